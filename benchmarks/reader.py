@@ -21,8 +21,8 @@ import webdataset
 
 from img2shards.records import Picture, Sample
 from img2shards.store.folder import Folder
-from img2shards.store.job import Job, Segment, write_job
-from img2shards.store.seal import count_outcomes, metadata_table, seal
+from img2shards.store.job.record import Job, Segment, write_job
+from img2shards.store.shard.seal import count_outcomes, metadata_table, seal
 from img2shards.torch import ShardStream
 
 _BUFFER = 1000

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from img2shards.cli.download import download_and_tell
+from img2shards.cli.commands.download import download_and_tell
 from img2shards.options.settings import OPTIONS, POSITIONAL, Settings, with_positional
 from img2shards.run.summary import Summary
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed
 import torch.utils.data
 
-from img2shards.dataset import epoch as _epoch
-from img2shards.dataset import reader as _reader
+from img2shards.dataset.read import epoch as _epoch
+from img2shards.dataset.read import reader as _reader
 from img2shards.errors import UsageError
 
 __all__ = ["ShardStream"]

@@ -9,7 +9,7 @@ from img2shards.run.decoders import Processor
 from img2shards.run.download import run_download
 from img2shards.run.mend import run_repair, run_retry
 from img2shards.store.folder import Folder
-from img2shards.store.shard import OpenShard, ShardResult
+from img2shards.store.shard.open_shard import OpenShard, ShardResult
 
 
 @dataclass

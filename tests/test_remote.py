@@ -3,8 +3,8 @@ import sys
 import fsspec
 import pytest
 
-from img2shards import remote
 from img2shards.errors import StorageError, UsageError
+from img2shards.storage import remote
 
 
 class Failing:

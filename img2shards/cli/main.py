@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command, write_examples
-from img2shards.cli.terminal import err, out
+from img2shards.cli.output.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
 from img2shards.version import __version__
 
@@ -26,7 +26,7 @@ class Interrupted(BaseException):
 
 
 def load_command(name: str) -> Command:
-    command: Command = getattr(importlib.import_module(f"img2shards.cli.{name}"), name)
+    command: Command = getattr(importlib.import_module(f"img2shards.cli.commands.{name}"), name)
     return command
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from img2shards.dataset.manifest import Manifest
+from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import common_schema
 from img2shards.formats.parquet import PLACE_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from img2shards.errors import UsageError
 from img2shards.store.folder import Folder
-from img2shards.store.job import Job, read_job
-from img2shards.store.marker import Marker, read_markers
+from img2shards.store.img2dataset.survey import survey
+from img2shards.store.job.record import Job, read_job
 from img2shards.store.names import MARKER_SUFFIX
-from img2shards.store.survey import survey
+from img2shards.store.shard.marker import Marker, read_markers
 
 
 @dataclass(frozen=True)

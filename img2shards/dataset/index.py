@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from img2shards.dataset.card import write_card
 from img2shards.dataset.catalog import Catalog, open_catalog
-from img2shards.dataset.manifest import Manifest, committed, make_manifest, require_complete, require_images
 from img2shards.dataset.patience import patiently
+from img2shards.dataset.read.manifest import Manifest, committed, make_manifest, require_complete, require_images
 from img2shards.dataset.sizes import write_sizes
 from img2shards.dataset.verify import verify
 from img2shards.errors import DamageError, OptionError, StorageError

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from img2shards.dataset.manifest import Manifest
 from img2shards.dataset.patience import patiently
+from img2shards.dataset.read.manifest import Manifest
 from img2shards.errors import UsageError
 from img2shards.formats.parquet import open_file
 from img2shards.formats.plain import with_children

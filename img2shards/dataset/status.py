@@ -7,8 +7,8 @@ from img2shards.dataset import next_command
 from img2shards.dataset.catalog import Catalog
 from img2shards.reasons import TRANSIENT
 from img2shards.store.locks import live_runs
-from img2shards.store.marker import Marker
 from img2shards.store.names import MARKER_SUFFIX
+from img2shards.store.shard.marker import Marker
 
 _MOST_SAMPLES_TO_MEASURE = 100_000
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from img2shards.dataset.catalog import Catalog
 from img2shards.formats.files import member_names
-from img2shards.store.inspect import check_hashes, read_through
-from img2shards.store.marker import Marker, read_marker
 from img2shards.store.names import MARKER_SUFFIX
+from img2shards.store.shard.inspect import check_hashes, read_through
+from img2shards.store.shard.marker import Marker, read_marker
 from img2shards.threads import ordered_map
 
 REWRITE_ADVICE = "delete the _stats.json file of each shard that verify names, and run the reshard command again."

@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from img2shards import remote
 from img2shards.errors import ListError
 from img2shards.lists.detect import format_by_name
 from img2shards.lists.remote_files import RemotePlace
 from img2shards.lists.source import LocalFile, Pipe, Source, reading
+from img2shards.storage import remote
 from img2shards.threads import ordered_map, reading_threads
 
 _NOT_A_LIST = re.compile(

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any, TypeVar
 from urllib.parse import urlsplit
 
-from img2shards import remote
 from img2shards.errors import ListError
 from img2shards.lists.source import FINGERPRINT_BYTES, ListFile, Source, fingerprint, open_descriptor, temporary_file
+from img2shards.storage import remote
 
 T = TypeVar("T")
 

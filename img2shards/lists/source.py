@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from img2shards.errors import ListError, StorageError
-from img2shards.remote import Cursor
+from img2shards.storage.remote import Cursor
 
 FINGERPRINT_BYTES = 64 << 10
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from img2shards import remote
 from img2shards.errors import ListError
 from img2shards.lists.chunks import rechunk, to_table
 from img2shards.lists.columns import Selection, asked_columns, find, output_names, select
@@ -20,6 +19,7 @@ from img2shards.lists.schema import Judging, declared_type, judged_types, output
 from img2shards.lists.source import ListFile, Source
 from img2shards.lists.tables import identify_table, read_table
 from img2shards.options.lists import ListOptions
+from img2shards.storage import remote
 from img2shards.threads import ordered_map, reading_threads
 
 _CHECKED_TEXT_FILES = 12

@@ -34,7 +34,7 @@ async def _serve(connection: Connection, slots_descriptor: int) -> NoReturn:
     from img2shards.errors import Img2ShardsError
     from img2shards.run.slots import Slots
     from img2shards.run.worker import Worker
-    from img2shards.store.disk import storage_errors
+    from img2shards.storage.disk import storage_errors
 
     try:
         brief = connection.recv()

@@ -16,9 +16,9 @@ from img2shards.run.plan import Plan
 from img2shards.run.session import check_files_named_by, close_folder, run_tasks, session
 from img2shards.run.summary import Summary
 from img2shards.run.tally import Observer, Tally
-from img2shards.store.admit import Admission, admit
 from img2shards.store.folder import Folder
-from img2shards.store.job import Job, Segment, update_job
+from img2shards.store.job.admit import Admission, admit
+from img2shards.store.job.record import Job, Segment, update_job
 
 _ORIGINAL_BYTES = 150_000
 _BYTES_PER_PIXEL = 0.5

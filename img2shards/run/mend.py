@@ -17,10 +17,10 @@ from img2shards.run.session import check_files_named_by, close_folder, run_tasks
 from img2shards.run.summary import Summary
 from img2shards.run.supervisor import supervise
 from img2shards.run.tally import Observer, Tally
-from img2shards.store.disk import storage_errors
+from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
-from img2shards.store.marker import Marker, read_markers
-from img2shards.store.shard import ShardTask
+from img2shards.store.shard.marker import Marker, read_markers
+from img2shards.store.shard.open_shard import ShardTask
 
 
 @dataclass(frozen=True)

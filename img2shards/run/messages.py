@@ -7,8 +7,8 @@ from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions, RunOptions, StorageOptions
 from img2shards.records import Failure
-from img2shards.store.job import Job
-from img2shards.store.shard import ShardResult, ShardTask
+from img2shards.store.job.record import Job
+from img2shards.store.shard.open_shard import ShardResult, ShardTask
 
 
 @dataclass(frozen=True)

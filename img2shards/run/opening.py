@@ -7,10 +7,10 @@ from functools import cache
 from img2shards.errors import DamageError, OptionError
 from img2shards.lists import Judging, UrlList, open_list
 from img2shards.options.settings import Settings
-from img2shards.store.disk import storage_errors
+from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
-from img2shards.store.job import Job, read_job
-from img2shards.store.strangers import could_write, name_within
+from img2shards.store.job.name_clashes import could_write, name_within
+from img2shards.store.job.record import Job, read_job
 
 
 def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], None] = lambda text: None) -> UrlList:

@@ -10,13 +10,13 @@ from img2shards.lists import UrlList
 from img2shards.options.job import DownloadOptions
 from img2shards.reasons import UNANSWERED
 from img2shards.run.tally import Tally
-from img2shards.store.cuts import Cut, cut_list, list_stamps
 from img2shards.store.folder import Folder
-from img2shards.store.job import Job, Segment, update_job
-from img2shards.store.marker import read_markers
+from img2shards.store.job.record import Job, Segment, update_job
+from img2shards.store.job.sharding import Cut, cut_list, list_stamps
 from img2shards.store.names import FOLDER_INDEXES, MARKER_SUFFIX
-from img2shards.store.rows import digest_rows, pack_rows
-from img2shards.store.shard import ShardTask, another_list
+from img2shards.store.shard.marker import read_markers
+from img2shards.store.shard.open_shard import ShardTask, another_list
+from img2shards.store.shard.rows import digest_rows, pack_rows
 
 _SAVE_SECONDS = 30.0
 

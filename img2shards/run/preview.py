@@ -9,9 +9,9 @@ from img2shards.formats.plain import plain_rows
 from img2shards.options.settings import Settings
 from img2shards.run.opening import open_url_list
 from img2shards.run.session import check_files_named_by
-from img2shards.store.cuts import cut_list
 from img2shards.store.folder import Folder
-from img2shards.store.job import ListEntry, Segment
+from img2shards.store.job.record import ListEntry, Segment
+from img2shards.store.job.sharding import cut_list
 
 _FIRST_ROWS = 5
 _ROWS_TO_COUNT = 1_000_000

@@ -15,7 +15,7 @@ from typing import IO
 
 from img2shards.run import slots
 from img2shards.run.slots import Decode, Slots
-from img2shards.store.shard import ShardTask
+from img2shards.store.shard.open_shard import ShardTask
 
 # A fresh interpreter, not multiprocessing's spawn, which would run the user's script again.
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from img2shards.run.child import main; main(*map(int, sys.argv[1:3]))"

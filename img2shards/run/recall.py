@@ -8,12 +8,12 @@ from img2shards.errors import DamageError, ListError, MismatchError
 from img2shards.lists import UrlList
 from img2shards.options.settings import Settings
 from img2shards.run.opening import open_url_list
-from img2shards.store.admit import same_files
-from img2shards.store.cuts import cut_list
-from img2shards.store.job import Segment
-from img2shards.store.marker import Marker
-from img2shards.store.rows import digest_rows, pack_rows, stored_rows
-from img2shards.store.shard import ShardTask
+from img2shards.store.job.admit import same_files
+from img2shards.store.job.record import Segment
+from img2shards.store.job.sharding import cut_list
+from img2shards.store.shard.marker import Marker
+from img2shards.store.shard.open_shard import ShardTask
+from img2shards.store.shard.rows import digest_rows, pack_rows, stored_rows
 
 
 def _task_from_shard(catalog: Catalog, shard: int, marker: Marker | None) -> ShardTask | None:

@@ -16,12 +16,12 @@ from img2shards.run.hashes import Hasher
 from img2shards.run.journal import Journal
 from img2shards.run.messages import Brief, Engine
 from img2shards.run.tally import Observer, Tally
-from img2shards.store.disk import storage_errors
+from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
-from img2shards.store.job import Job, read_job, update_job
+from img2shards.store.job.record import Job, read_job, update_job
 from img2shards.store.locks import run_lock
 from img2shards.store.names import SIZES
-from img2shards.store.shard import ShardTask
+from img2shards.store.shard.open_shard import ShardTask
 from img2shards.store.storage import PRIVATE
 
 _HINTS = 6

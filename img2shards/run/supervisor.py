@@ -13,7 +13,7 @@ from img2shards.run.messages import Beat, Brief, Notice, Report, ShardError, Use
 from img2shards.run.process import Gone, WorkerProcess
 from img2shards.run.suspects import Suspects
 from img2shards.store.folder import Folder
-from img2shards.store.shard import ShardResult, ShardTask
+from img2shards.store.shard.open_shard import ShardResult, ShardTask
 
 _TICK = 0.25
 _START_UP_SECONDS = 45.0

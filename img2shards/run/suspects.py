@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from img2shards.records import Failure
 from img2shards.run.messages import Assignment
 from img2shards.run.slots import Decode
-from img2shards.store.shard import ShardTask
+from img2shards.store.shard.open_shard import ShardTask
 
 _HANG = Failure("decoder_hang", "the image stalled the decoder")
 _CRASH = Failure("decoder_crash", "the image crashed the decoder")

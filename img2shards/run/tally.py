@@ -8,8 +8,8 @@ from typing import Protocol
 from img2shards.run.journal import Journal
 from img2shards.run.messages import Beat, Event, Notice
 from img2shards.run.summary import Progress, Summary
-from img2shards.store.marker import Marker
-from img2shards.store.shard import ShardResult
+from img2shards.store.shard.marker import Marker
+from img2shards.store.shard.open_shard import ShardResult
 
 _NOTICE_QUIET_SECONDS = 20.0
 _LOG_SECONDS = 60.0

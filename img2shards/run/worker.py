@@ -17,9 +17,9 @@ from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.run.decoders import Body, Decoders, Processor
 from img2shards.run.messages import Assignment, Beat, Brief, Notice, ShardError, UseThreads, WantsShard, Witnesses
 from img2shards.run.slots import Slots
-from img2shards.store.disk import storage_errors
+from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder, machine_folder
-from img2shards.store.shard import OpenShard, ShardResult
+from img2shards.store.shard.open_shard import OpenShard, ShardResult
 
 T = TypeVar("T")
 

@@ -7,10 +7,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from img2shards import remote
 from img2shards.errors import OptionError
 from img2shards.options.job import StorageOptions
-from img2shards.store import disk
+from img2shards.storage import disk, remote
 from img2shards.store.objects import ObjectStorage
 from img2shards.store.storage import PRIVATE, LocalStorage, Storage
 

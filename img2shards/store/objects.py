@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from img2shards import remote
 from img2shards.errors import Img2ShardsError, UsageError
+from img2shards.storage import remote
 from img2shards.threads import ordered_map
 
 T = TypeVar("T")

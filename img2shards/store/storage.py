@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from img2shards.formats.files import member_names
-from img2shards.store import disk
+from img2shards.storage import disk
 
 PRIVATE = "_img2shards"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import img2shards
-from img2shards.cli import download as download_module
+from img2shards.cli.commands import download as download_module
 from img2shards.cli.main import COMMANDS
+from img2shards.cli.output.terminal import printable
 from img2shards.cli.reference import reference
-from img2shards.cli.terminal import printable
 from img2shards.machine import usable_cores
 from img2shards.options.settings import OPTIONS
 from img2shards.run.summary import Summary

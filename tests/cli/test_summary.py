@@ -1,6 +1,6 @@
 import pytest
 
-from img2shards.cli.summary import tell_summary
+from img2shards.cli.output.summary import tell_summary
 from img2shards.run.summary import Summary
 
 

@@ -10,13 +10,13 @@ from functools import cache
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from img2shards.dataset.reshard.run import run_reshard
+from img2shards.dataset.rewrite.run import run_reshard
 from img2shards.options.dataset import ReshardOptions
 from img2shards.options.job import StorageOptions
 from img2shards.records import Failure, Picture, Sample
 from img2shards.store.folder import Folder
-from img2shards.store.job import Job, Segment, write_job
-from img2shards.store.seal import count_outcomes, metadata_table, seal
+from img2shards.store.job.record import Job, Segment, write_job
+from img2shards.store.shard.seal import count_outcomes, metadata_table, seal
 from tests.running import picture
 
 FORMATS = ("webdataset", "parquet", "files", "tfrecord")

@@ -6,8 +6,8 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from img2shards import remote
 from img2shards.dataset import patience
+from img2shards.storage import remote
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from img2shards.dataset.epoch import Share, read_share, samples_per_rank, through_buffer, worker_share
-from img2shards.dataset.reader import open_for_reading
+from img2shards.dataset.read.epoch import Share, read_share, samples_per_rank, through_buffer, worker_share
+from img2shards.dataset.read.reader import open_for_reading
 from tests.dataset.building import build, build_foreign, keys
 
 

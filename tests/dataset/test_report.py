@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from img2shards import UsageError
-from img2shards.cli.terminal import size_text
+from img2shards.cli.output.terminal import size_text
 from img2shards.dataset.catalog import open_catalog
 from img2shards.dataset.report.findings import gather
 from img2shards.dataset.report.page import render

@@ -12,7 +12,7 @@ import pytest
 
 from img2shards import TemporaryError, UsageError, open_dataset
 from img2shards.dataset.catalog import open_catalog
-from img2shards.dataset.reshard.layout import Permutation
+from img2shards.dataset.rewrite.layout import Permutation
 from img2shards.dataset.verify import verify
 from img2shards.store.folder import Folder
 from img2shards.store.locks import run_lock

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import fsspec
 import pytest
 
-from img2shards import remote
 from img2shards.errors import ListError, StorageError, UsageError
+from img2shards.storage import remote
 from tests.lists.reading import A, B, C, opened, read, rows_of, urls
 from tests.lists.test_files import as_parquet
 

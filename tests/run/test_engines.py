@@ -19,7 +19,7 @@ from img2shards.run.engines.news import News, Receiver, Reporter
 from img2shards.run.messages import Beat, Brief, Notice
 from img2shards.store import locks
 from img2shards.store.folder import Folder
-from img2shards.store.shard import ShardResult, ShardTask
+from img2shards.store.shard.open_shard import ShardResult, ShardTask
 from tests.running import fingerprints, serve_pictures, write_list
 
 

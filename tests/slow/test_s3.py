@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from img2shards import remote
 from img2shards.errors import StorageError
 from img2shards.options.job import StorageOptions
+from img2shards.storage import remote
 from img2shards.store.folder import Folder
 from img2shards.store.objects import PART_SIZE
 from tests.running import (

@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 
-from img2shards.store import disk
+from img2shards.storage import disk
 
 
 class Crash(BaseException):

@@ -12,7 +12,7 @@ import pytest
 
 from img2shards import TemporaryError
 from img2shards.records import Failure
-from img2shards.store import disk
+from img2shards.storage import disk
 from tests.inline import Inline
 from tests.running import members, picture, snapshot, write_list
 from tests.store.faulty_disk import Crash, FaultyDisk

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from img2shards import DamageError
 from img2shards.records import Failure, Picture, Sample
-from img2shards.store.spool import MAGIC, Spool, SpoolHeader, read_header
+from img2shards.store.shard.spool import MAGIC, Spool, SpoolHeader, read_header
 
 HEADER = SpoolHeader("digest", None)
 images = st.lists(st.binary(max_size=40) | st.just(MAGIC), max_size=5).map(b"".join)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from img2shards.dataset.catalog import Catalog
-from img2shards.dataset.checked import read_samples
-from img2shards.dataset.entries import entries_of, sample_rows
-from img2shards.dataset.manifest import Manifest, locate, make_manifest, running_total
 from img2shards.dataset.patience import patiently
-from img2shards.dataset.reader import caption_of
+from img2shards.dataset.read.checked import read_samples
+from img2shards.dataset.read.entries import entries_of, sample_rows
+from img2shards.dataset.read.manifest import Manifest, locate, make_manifest, running_total
+from img2shards.dataset.read.reader import caption_of
 from img2shards.dataset.report.tallies import COLUMNS, Tallies
 from img2shards.dataset.status import Status, read_status
 from img2shards.errors import DamageError

@@ -3,9 +3,8 @@
 import uuid
 from pathlib import Path
 
-from img2shards import remote
 from img2shards.errors import OptionError
-from img2shards.store import disk
+from img2shards.storage import disk, remote
 from img2shards.store.folder import Folder
 from img2shards.store.names import FOLDER_INDEXES, split_name
 

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 import pyarrow as pa
 
 from img2shards.dataset.digests import DigestSet
-from img2shards.dataset.entries import computed_hash
+from img2shards.dataset.read.entries import computed_hash
 from img2shards.records import HASH_NAMES, URL
-from img2shards.store.foreign import reason_for_message
+from img2shards.store.img2dataset.error_messages import reason_for_message
 
 _SIZE_COLUMNS = ("original_width", "original_height")
 COLUMNS = (URL, "key", "status", "reason", "error_message", *_SIZE_COLUMNS, *HASH_NAMES)

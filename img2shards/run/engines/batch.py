@@ -8,11 +8,11 @@ from img2shards.errors import BusyError, Img2ShardsError, UsageError
 from img2shards.run.engines.news import News, Reporter, ReturnAddress
 from img2shards.run.messages import Brief
 from img2shards.run.supervisor import supervise
-from img2shards.store.disk import storage_errors
+from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
-from img2shards.store.job import read_job
+from img2shards.store.job.record import read_job
 from img2shards.store.locks import shard_lock
-from img2shards.store.shard import ShardResult, ShardTask
+from img2shards.store.shard.open_shard import ShardResult, ShardTask
 
 # NFS keeps a dead client's locks for a lease of 90 seconds.
 _LOCK_PATIENCE = 150.0

@@ -15,7 +15,7 @@ from img2shards.options.declare import Group
 from img2shards.run.engines.batch import Batch, Finished
 from img2shards.run.engines.news import News, Receiver
 from img2shards.run.messages import Beat, Brief, Notice, Report
-from img2shards.store.shard import ShardTask
+from img2shards.store.shard.open_shard import ShardTask
 
 G = TypeVar("G", bound=Group)
 

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple, Self
 
 from img2shards.run.messages import Beat, Event, Notice
-from img2shards.store.shard import ShardResult
+from img2shards.store.shard.open_shard import ShardResult
 
 _SECONDS = 1.0
 _MOST_NOTICES = 20

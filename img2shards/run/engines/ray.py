@@ -19,7 +19,7 @@ from img2shards.run.engines.batch import Batch, Finished, run_batch
 from img2shards.run.engines.driver import drive
 from img2shards.run.engines.signals import keeping_handlers
 from img2shards.run.messages import Brief, Notice, Report
-from img2shards.store.shard import ShardTask
+from img2shards.store.shard.open_shard import ShardTask
 
 _DEATHS_PER_TASK = 10
 _CONNECT_SECONDS = 20.0

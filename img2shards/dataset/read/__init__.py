@@ -1,0 +1,1 @@
+"""Read the samples of a finished folder."""

@@ -1,0 +1,64 @@
+"""What a shard's parquet file records of its samples: what they are, where they lie, and their checksums."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from img2shards.dataset.patience import patiently
+from img2shards.dataset.read.manifest import Manifest
+from img2shards.dataset.schema import without_views
+from img2shards.errors import DamageError
+from img2shards.formats.parquet import PLACE_COLUMNS, read_metadata
+from img2shards.records import HASH_NAMES
+
+ROW = "_img2shards_row"
+ENTRY_COLUMNS = ("key", ROW, *PLACE_COLUMNS)
+_BATCH = 1024
+
+
+class Entry(NamedTuple):
+    key: str
+    row: int
+    """In the parquet file, where failures have rows too."""
+    crc: int | None
+    """img2dataset records neither this nor the byte range."""
+    offset: int | None
+    size: int | None
+
+
+def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None) -> pa.Table:
+    wanted = None if columns is None else list(dict.fromkeys(("key", "status", *PLACE_COLUMNS, *columns)))
+    table = read_metadata(manifest.address.folder.storage, manifest.stem(shard), wanted)
+    if not {"key", "status"} <= set(table.column_names):
+        raise DamageError("it has no key or no status column")
+    if (plain := without_views(table.schema)) != table.schema:
+        table = table.cast(plain)
+    is_sample = pc.equal(table["status"], "success").combine_chunks()
+    table = table.filter(is_sample).append_column(ROW, pc.indices_nonzero(is_sample))
+    if table.num_rows != manifest.count(shard):
+        raise DamageError(
+            f"it lists {table.num_rows:,} samples, where the shard had {manifest.count(shard):,} when it was opened"
+        )
+    for name in PLACE_COLUMNS:
+        if name not in table.column_names:
+            table = table.append_column(name, pa.nulls(table.num_rows, pa.int64()))
+    return table
+
+
+def sample_rows(manifest: Manifest, shard: int, columns: Sequence[str] | None = ()) -> pa.Table:
+    """A row per sample, in stored order: ENTRY_COLUMNS, and those of `columns` that the file has (None for all)."""
+    subject = f"{manifest.address.name}/{manifest.stem(shard)}.parquet"
+    return patiently(lambda: _successes(manifest, shard, columns), subject)
+
+
+def entries_of(rows: pa.Table) -> Iterator[Entry]:
+    for start in range(0, rows.num_rows, _BATCH):
+        yield from map(Entry, *(rows[name].slice(start, _BATCH).to_pylist() for name in ENTRY_COLUMNS))
+
+
+def computed_hash(names: Sequence[str]) -> str | None:
+    """The column of hashes of the downloaded bytes. One that comes before "key" is the list's own."""
+    own = names[names.index("key") :] if "key" in names else ()
+    return next((name for name in own if name in HASH_NAMES), None)

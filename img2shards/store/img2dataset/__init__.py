@@ -1,0 +1,1 @@
+"""Folders that img2dataset wrote: recognise them, and take them over."""

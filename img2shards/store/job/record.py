@@ -1,0 +1,145 @@
+"""job.json: what a folder was made from, so that nothing else is ever mixed into it."""
+
+import base64
+import dataclasses
+import json
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from img2shards.errors import DamageError
+from img2shards.formats.table import FORMATS, Format
+from img2shards.options.settings import OPTIONS, Settings, storable
+from img2shards.store.folder import Folder
+from img2shards.store.locks import job_lock
+from img2shards.store.names import JOB, Naming
+from img2shards.store.shard.marker import FORMAT_VERSION, require_known_version
+from img2shards.version import __version__
+
+
+@dataclass
+class ListEntry:
+    """One file of a list."""
+
+    location: str
+    size: int | None
+    fingerprint: str
+    rows: int | None = None
+    """Known once a run has read the file to its end."""
+
+
+@dataclass
+class Segment:
+    """One list, and the shards that it fills."""
+
+    first_shard: int
+    files: list[ListEntry]
+    settings: dict[str, Any]
+    """The list options, with detected columns filled in."""
+    source: str | None = None
+    """Where the list was last seen. Repair looks there for rows that a damaged shard has lost."""
+    shard_count: int | None = None
+    broken: bool = False
+    """The list proved damaged part-way, so a mended copy may take its place."""
+
+    def copy(self) -> "Segment":
+        """For a pass over the list that only checks, and must not note what it learns."""
+        return dataclasses.replace(self, files=[dataclasses.replace(entry) for entry in self.files])
+
+
+@dataclass
+class Job:
+    settings: dict[str, Any]
+    """The options that shape the output."""
+    segments: list[Segment]
+    input_schema: str = ""
+    """The Arrow schema of the input rows, in base64. Parquet alone does not keep every type."""
+    boxes_column: str | None = None
+    remembered: dict[str, Any] = field(default_factory=dict)
+    """Network settings of the last download, as defaults for retry and repair."""
+    base_directory: str | None = None
+    """What the list's relative paths are relative to."""
+    assumed: list[str] = field(default_factory=list)
+    """Settings that a folder we took over could not confirm."""
+    resizer: str | None = None
+    overwriting: bool = False
+    """An overwrite began this job and has not finished it."""
+    clearing: list[str] | None = None
+    """The names that an overwrite has yet to delete."""
+    resharded: dict[str, Any] | None = None
+    """How `reshard` made this folder. Its keys are then the source's, and it has no list."""
+    job_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    written_by: str = f"img2shards {__version__}"
+    format_version: int = FORMAT_VERSION
+
+    def setting(self, name: str) -> Any:
+        """An option that did not exist when the job began had its default."""
+        return self.settings.get(name, storable(OPTIONS[name].default))
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.setting("output_format")]
+
+    @property
+    def naming(self) -> Naming:
+        return Naming.of(self.setting("oom_shard_count"), self.setting("number_sample_per_shard"))
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.input_schema)))
+
+    @property
+    def shard_count(self) -> int | None:
+        """None until a run has read the last list to its end."""
+        last = self.segments[-1]
+        return None if last.shard_count is None else last.first_shard + last.shard_count
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize().to_pybytes()).decode()
+
+
+def read_job(folder: Folder) -> Job | None:
+    data = folder.storage.read(JOB)
+    if data is None:
+        return None
+    name = f"{folder.name}/{JOB}"
+    damaged = DamageError(
+        f"{name} is damaged. Restore it, or delete it and run the download command again, which takes the shards over."
+    )
+    try:
+        document = json.loads(data)
+        version = document["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged from error
+    require_known_version(version, name)
+    try:
+        for segment in document["segments"]:
+            segment["files"] = [ListEntry(**entry) for entry in segment["files"]]
+        job = Job(**document | {"segments": [Segment(**segment) for segment in document["segments"]]})
+        Settings.of(job.settings | job.remembered)
+        if not job.segments or (job.input_schema and not job.schema.names):
+            raise damaged
+    except (KeyError, TypeError, ValueError, OSError) as error:
+        raise damaged from error
+    return job
+
+
+def write_job(folder: Folder, job: Job, *, exclusive: bool = False) -> None:
+    folder.write(JOB, json.dumps(dataclasses.asdict(job), indent=2).encode(), exclusive=exclusive)
+
+
+def update_job(folder: Folder, change: Callable[[Job], None]) -> Job:
+    """Apply a change to job.json as it stands now, since another rank may have changed it too."""
+    with job_lock(folder):
+        job = read_job(folder)
+        if job is None:
+            raise DamageError(f"{folder.name}/{JOB} was deleted during the run. Run the same command again.")
+        before = dataclasses.asdict(job)
+        change(job)
+        if dataclasses.asdict(job) != before:
+            write_job(folder, job)
+        return job

@@ -1,0 +1,1 @@
+"""One shard's way from spool to marker, and back from damage."""

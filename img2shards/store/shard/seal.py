@@ -1,0 +1,75 @@
+"""Turn a full spool into a shard's files and marker."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from img2shards.formats.table import write_shard
+from img2shards.reasons import UNANSWERED
+from img2shards.records import PROBLEM, Failure, Outcome, Sample
+from img2shards.store.folder import Folder
+from img2shards.store.job.record import Job
+from img2shards.store.shard.commit import Staging
+from img2shards.store.shard.marker import Marker, encode_marker
+
+
+def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outcome]) -> pa.Table:
+    """img2dataset's columns in its order, then ours."""
+
+    def of_samples(value: Callable[[Sample], Any], kind: pa.DataType) -> pa.Array:
+        return pa.array([value(each) if isinstance(each, Sample) else None for each in outcomes], kind)
+
+    def of_failures(value: Callable[[Failure], str], otherwise: str | None = None) -> pa.Array:
+        return pa.array([value(each) if isinstance(each, Failure) else otherwise for each in outcomes], pa.string())
+
+    naming = job.naming
+    columns = {name: rows[name] for name in rows.column_names if name != PROBLEM} | {
+        "key": pa.array([naming.key(shard, index) for index in range(rows.num_rows)], pa.string()),
+        "status": of_failures(lambda failure: failure.status, "success"),
+        "error_message": of_failures(lambda failure: failure.message),
+        "width": of_samples(lambda sample: sample.picture.width, pa.int32()),
+        "height": of_samples(lambda sample: sample.picture.height, pa.int32()),
+        "original_width": of_samples(lambda sample: sample.picture.original_width, pa.int32()),
+        "original_height": of_samples(lambda sample: sample.picture.original_height, pa.int32()),
+    }
+    if job.setting("extract_exif"):
+        columns["exif"] = of_samples(lambda sample: sample.picture.exif, pa.string())
+    if hash_name := job.setting("compute_hash"):
+        columns[hash_name] = of_samples(lambda sample: sample.hash, pa.string())
+    if job.setting("keep_hash_mismatches"):
+        columns["hash_mismatch"] = of_samples(lambda sample: sample.hash_mismatch, pa.bool_())
+    columns["reason"] = of_failures(lambda failure: failure.reason)
+    columns["format"] = of_samples(lambda sample: sample.picture.format, pa.string())
+    return pa.table(columns)
+
+
+def count_outcomes(count: int, failures: Sequence[Failure], digest: str, list_stamp: str | None) -> Marker:
+    """A marker that has yet to learn its files."""
+    reasons = dict(Counter(failure.reason for failure in failures).most_common())
+    asked = reasons.keys() - {"invalid_row", "invalid_url", "blocked_domain", "blocked_address"}
+    unanswered = len(failures) == count and bool(asked) and asked <= UNANSWERED
+    return Marker(count, count - len(failures), reasons, digest=digest, list_stamp=list_stamp, unanswered=unanswered)
+
+
+def seal(
+    folder: Folder,
+    job: Job,
+    shard: int,
+    metadata: pa.Table,
+    images: Iterable[bytes | None],
+    marker: Marker,
+    *,
+    failures: Sequence[Failure] = (),
+    start_time: float,
+    replacing: bool,
+) -> Marker:
+    """Write and commit one shard. The caller holds its lock."""
+    with Staging(folder, job.format, job.naming.stem(shard)) as staging:
+        write_shard(job.format, metadata, images, job.setting("encode_format"), staging)
+        marker = replace(marker, files=staging.finish())
+        staging.commit(encode_marker(marker, failures, start_time, time.time()), replacing=replacing)
+    return marker
