@@ -12,7 +12,7 @@ from img2shards.version import __version__
 if TYPE_CHECKING:
     from img2shards.api import download
     from img2shards.dataset.read.reader import open_dataset
-    from img2shards.run.summary import Summary
+    from img2shards.downloader.summary import Summary
 
 __all__ = [
     "DamageError",
@@ -25,7 +25,7 @@ __all__ = [
     "open_dataset",
 ]
 
-_LAZY = {"download": "api", "open_dataset": "dataset.read.reader", "Summary": "run.summary"}
+_LAZY = {"download": "api", "open_dataset": "dataset.read.reader", "Summary": "downloader.summary"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,9 +3,12 @@
 import inspect
 from typing import Any
 
-from img2shards.cli.commands.download import download_and_tell
+from img2shards.display.preview import tell_preview
+from img2shards.display.progress import Display
+from img2shards.display.summary import tell_summary
+from img2shards.display.wandb_log import wandb_log
+from img2shards.downloader.summary import Summary
 from img2shards.options.settings import OPTIONS, POSITIONAL, Settings, with_positional
-from img2shards.run.summary import Summary
 
 
 def download(*args: Any, **options: Any) -> Summary:
@@ -18,7 +21,19 @@ def download(*args: Any, **options: Any) -> Summary:
     TemporaryError when it stops for now (a full disk, no network, a folder in use). After that, or a
     KeyboardInterrupt, the same call resumes.
     """
-    return download_and_tell(Settings.of(with_positional(args, options)))
+    from img2shards.downloader.download import run_download
+    from img2shards.downloader.preview import preview
+
+    settings = Settings.of(with_positional(args, options))
+    log_format = settings.run.log_format
+    if settings.download.dry_run:
+        found = preview(settings, Display(log_format).notice)
+        tell_preview(found, log_format)
+        return Summary(output_folder=settings.output.output_folder, shards=found.shards, rows=found.rows)
+    with wandb_log(settings) as log, Display(log_format, log) as display:
+        summary = run_download(settings, display)
+    tell_summary(summary, log_format)
+    return summary
 
 
 download.__signature__ = inspect.Signature(  # type: ignore[attr-defined]

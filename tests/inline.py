@@ -1,13 +1,16 @@
-"""An engine that runs the real store and image code in the test's own process, on canned replies."""
+"""Downloads that run the real store and image code in the test's own process, on canned replies."""
 
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
+from img2shards.downloader.download import run_download
+from img2shards.downloader.refetch import run_repair, run_retry
+from img2shards.downloader.worker.decoders import Processor
+from img2shards.execution.engine import Engine
+from img2shards.execution.messages import Done
 from img2shards.options.settings import Settings
 from img2shards.reasons import TRANSIENT
 from img2shards.records import Failure
-from img2shards.run.decoders import Processor
-from img2shards.run.download import run_download
-from img2shards.run.mend import run_repair, run_retry
 from img2shards.store.folder import Folder
 from img2shards.store.shard.open_shard import OpenShard, ShardResult
 
@@ -17,10 +20,10 @@ class Inline:
     replies: dict[str, bytes | Failure]
     asked: list[str] = field(default_factory=list)
 
-    def __call__(self, brief, tasks, report):
-        folder, process = Folder(brief.url, brief.storage), Processor(brief.images, brief.hashes)
-        for task in tasks:
-            shard = OpenShard(folder, brief.job, task)
+    def __call__(self, work, stream, report):
+        folder, process = Folder(work.url, work.storage), Processor(work.images, work.hashes)
+        for task in stream.tasks:
+            shard = OpenShard(folder, work.job, task.payload)
             try:
                 while not isinstance(step := shard.advance(), ShardResult):
                     for row in reversed(step):
@@ -29,7 +32,7 @@ class Inline:
                         shard.record(row.index, reply if isinstance(reply, Failure) else process(row, reply))
             finally:
                 shard.close()
-            report(step)
+            report(Done(task.number, step))
 
     def progress(self, progress):
         pass
@@ -37,11 +40,17 @@ class Inline:
     def notice(self, text):
         pass
 
+    def count(self, stage, done, total):
+        pass
+
     def download(self, **options):
-        return run_download(Settings.of(options), self, self)
+        with patch.object(Engine, "run", self):
+            return run_download(Settings.of(options), self)
 
     def retry(self, folder):
-        return run_retry(str(folder), TRANSIENT, {}, self, self)
+        with patch.object(Engine, "run", self):
+            return run_retry(str(folder), TRANSIENT, {}, self)
 
     def repair(self, folder, **options):
-        return run_repair(str(folder), {}, self, engine=self, **options)
+        with patch.object(Engine, "run", self):
+            return run_repair(str(folder), {}, self, **options)

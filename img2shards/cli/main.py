@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command, write_examples
-from img2shards.cli.output.terminal import err, out
+from img2shards.display.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
 from img2shards.version import __version__
 

@@ -85,6 +85,20 @@ class RunOptions(Group):
     log_format: str = option(
         "text", choice("text", "json", "none"), "Progress on standard error: a bar or lines, JSON records, or none."
     )
+    rank: int = option(0, integer(0), "Take only shards whose number modulo world_size is this.")
+    world_size: int = option(1, integer(1), "How many ranks share the job.")
+    distributor: str = option("multiprocessing", choice("multiprocessing", "pyspark", "ray"), "Where the work runs.")
+    subjob_size: int = option(1000, integer(1), "The most shards that Spark is given at a time.")
+
+    def check(self) -> None:
+        if self.rank >= self.world_size:
+            raise OptionError(
+                f"--rank {self.rank} needs a --world_size above it: ranks count from 0 to world_size - 1."
+            )
+
+    def owns(self, shard: int) -> bool:
+        """Whether the shard falls to this rank."""
+        return shard % self.world_size == self.rank
 
 
 @dataclass(frozen=True)
@@ -93,15 +107,5 @@ class DownloadOptions(Group):
 
     dry_run: bool = option(False, BOOLEAN, "Show the columns, first rows and shard count, and fetch nothing.")
     min_success_rate: float = option(0.0, number(0, 1), "Exit 3 if a smaller share of the rows was saved.")
-    rank: int = option(0, integer(0), "Take only shards whose number modulo world_size is this.")
-    world_size: int = option(1, integer(1), "How many ranks share the job.")
-    distributor: str = option("multiprocessing", choice("multiprocessing", "pyspark", "ray"), "Where the work runs.")
-    subjob_size: int = option(1000, integer(1), "The most shards that Spark is given at a time.")
     enable_wandb: bool = option(False, BOOLEAN, "Log progress to Weights & Biases.")
     wandb_project: str = option("img2dataset", TEXT, "The Weights & Biases project.")
-
-    def check(self) -> None:
-        if self.rank >= self.world_size:
-            raise OptionError(
-                f"--rank {self.rank} needs a --world_size above it: ranks count from 0 to world_size - 1."
-            )

@@ -2,8 +2,9 @@
 
 import difflib
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from img2shards.errors import OptionError
@@ -50,6 +51,12 @@ REFETCH = (*FetchOptions.declarations(), *_ROW_LIMITS, *RunOptions.declarations(
 def pick(group: type[G], values: Mapping[str, Any]) -> G:
     """One group, from those of the values that belong to it."""
     return group(**{name: values[name] for name in group.declarations() if name in values})
+
+
+def with_absolute_paths(group: G, *names: str) -> G:
+    """The same options for a cluster's node, which does not start in our working directory."""
+    paths = {name: getattr(group, name) for name in names}
+    return replace(group, **{name: os.path.abspath(path) for name, path in paths.items() if path and path[0] != "~"})
 
 
 def refuse_unknown(values: Iterable[str], known: Iterable[str]) -> None:
@@ -111,7 +118,7 @@ class Settings:
                 "--bbox_col blurs images, which --disable_all_reencoding forbids. Use --skip_reencode True "
                 "--resize_mode no: it re-encodes only what must change."
             )
-        if self.output.incremental_mode == "overwrite" and self.download.world_size > 1:
+        if self.output.incremental_mode == "overwrite" and self.run.world_size > 1:
             raise OptionError(
                 "--incremental_mode overwrite cannot go with --world_size, since ranks would delete each other's "
                 "shards. Give the ranks a new --output_folder."

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 import img2shards
+from img2shards import api
 from img2shards.cli.commands import download as download_module
 from img2shards.cli.main import COMMANDS
-from img2shards.cli.output.terminal import printable
 from img2shards.cli.reference import reference
+from img2shards.display.terminal import printable
+from img2shards.downloader.summary import Summary
 from img2shards.machine import usable_cores
-from img2shards.options.settings import OPTIONS
-from img2shards.run.summary import Summary
+from img2shards.options.settings import OPTIONS, Settings
 from tests.running import run
 
 
@@ -21,9 +22,7 @@ def parse(monkeypatch):
     """The settings that a command line gives, as one flat mapping."""
     seen = []
     monkeypatch.setattr(download_module, "keep_arrow_small", lambda: None)
-    monkeypatch.setattr(
-        download_module, "download_and_tell", lambda each: seen.append(each) or Summary(output_folder="")
-    )
+    monkeypatch.setattr(api, "download", lambda **values: seen.append(Settings.of(values)) or Summary(output_folder=""))
 
     def values(*words):
         download_module.download.main(list(words), standalone_mode=False)

@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 
 from img2shards import UsageError
-from img2shards.cli.output.terminal import size_text
 from img2shards.dataset.catalog import open_catalog
 from img2shards.dataset.report.findings import gather
 from img2shards.dataset.report.page import render
 from img2shards.dataset.report.saving import save_page
 from img2shards.dataset.report.tallies import RATIO_LABELS, SIDE_LABELS, Host
+from img2shards.display.terminal import size_text
 from img2shards.options.dataset import ReportOptions
 from img2shards.options.job import StorageOptions
 from img2shards.store.folder import Folder

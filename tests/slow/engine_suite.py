@@ -14,7 +14,7 @@ from tests.slow.loopback import kill, only_loopback
 
 SHARDS, ROWS = 12, 10
 SLOTS = 2
-WORKER = "img2shards.run.child"
+WORKER = "img2shards.execution.child"
 
 
 def records(text, event):

@@ -5,13 +5,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from img2shards.cli.commands.download import download_and_tell
+from img2shards import api
 from img2shards.cli.flags import command
-from img2shards.cli.output.terminal import err
+from img2shards.display.terminal import err
 from img2shards.errors import UsageError
 from img2shards.machine import keep_arrow_small
 from img2shards.options.commands import DemoOptions
-from img2shards.options.settings import Settings
 
 _LIST_NAME = "img2shards-demo.tsv"
 
@@ -35,7 +34,7 @@ def demo(**options: Any) -> int:
     """
     chosen = DemoOptions(**options)
     keep_arrow_small()
-    from img2shards.run.demo import demo_site
+    from img2shards.demo.site import demo_site
 
     _refuse_real_data(chosen.output_folder)
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
@@ -45,4 +44,4 @@ def demo(**options: Any) -> int:
         url_list.write_text("".join(f"{url}\t{caption}\n" for url, caption in [("url", "caption"), *rows]))
         values = {"url_list": url_list, "caption_col": "caption", "output_folder": chosen.output_folder}
         values |= {"number_sample_per_shard": 100, "incremental_mode": "overwrite", "retries": 0}
-        return download_and_tell(Settings.of(values)).exit_code
+        return api.download(**values).exit_code

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from img2shards.cli.flags import command
-from img2shards.cli.output.terminal import out
+from img2shards.display.terminal import out
 from img2shards.machine import keep_arrow_small
 from img2shards.options.dataset import IndexOptions
 from img2shards.options.job import StorageOptions
@@ -25,8 +25,8 @@ def index(folder: str, **options: Any) -> int:
     """
     chosen, storage = pick(IndexOptions, options), pick(StorageOptions, options)
     keep_arrow_small()
-    from img2shards.cli.output.progress import counting
     from img2shards.dataset.index import write_indexes
+    from img2shards.display.progress import counting
     from img2shards.storage.disk import storage_errors
     from img2shards.store.folder import Folder
 

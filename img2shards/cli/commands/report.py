@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from img2shards.cli.flags import command
-from img2shards.cli.output.terminal import err, out, size_text
+from img2shards.display.terminal import err, out, size_text
 from img2shards.machine import keep_arrow_small
 from img2shards.options.dataset import ReportOptions
 from img2shards.options.job import StorageOptions
@@ -25,11 +25,11 @@ def report(folder: str, **options: Any) -> int:
     """
     chosen, storage = pick(ReportOptions, options), pick(StorageOptions, options)
     keep_arrow_small()
-    from img2shards.cli.output.progress import counting
     from img2shards.dataset.catalog import open_catalog
     from img2shards.dataset.report.findings import gather
     from img2shards.dataset.report.page import render
     from img2shards.dataset.report.saving import save_page
+    from img2shards.display.progress import counting
     from img2shards.storage.disk import storage_errors
     from img2shards.store.folder import Folder
 

@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from img2shards.cli.flags import command
-from img2shards.cli.output.terminal import counted, err, out
+from img2shards.display.terminal import counted, err, out
 from img2shards.machine import keep_arrow_small, usable_cores
 from img2shards.options.dataset import ReshardOptions
 from img2shards.options.job import RunOptions, StorageOptions
@@ -55,8 +55,8 @@ def reshard(source: str, destination: str, **options: Any) -> int:
     chosen, storage = pick(ReshardOptions, options), pick(StorageOptions, options)
     processes = pick(RunOptions, options).processes_count or usable_cores()
     keep_arrow_small()
-    from img2shards.cli.output.progress import counting
     from img2shards.dataset.rewrite.run import run_reshard
+    from img2shards.display.progress import counting
 
     _tell(run_reshard(source, destination, chosen, storage, processes, counting))
     return 0

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from img2shards.cli.flags import command
-from img2shards.cli.output.terminal import counted
+from img2shards.display.terminal import counted
 from img2shards.machine import keep_arrow_small
 from img2shards.options.commands import RetryOptions
 from img2shards.options.job import RunOptions
@@ -26,9 +26,9 @@ def retry(folder: str, **options: Any) -> int:
     """
     reasons = frozenset(RetryOptions(options.pop("reasons", None) or ("transient",)).reasons)
     keep_arrow_small()
-    from img2shards.cli.output.progress import Display
-    from img2shards.cli.output.summary import tell_summary
-    from img2shards.run.mend import run_retry
+    from img2shards.display.progress import Display
+    from img2shards.display.summary import tell_summary
+    from img2shards.downloader.refetch import run_retry
 
     log_format = pick(RunOptions, options).log_format
     with Display(log_format) as display:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from img2shards.cli.flags import command
-from img2shards.cli.output.terminal import counted, out, size_text
+from img2shards.display.terminal import counted, out, size_text
 from img2shards.machine import keep_arrow_small
 from img2shards.options.dataset import StatusOptions
 from img2shards.options.job import StorageOptions
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _tell(status: "Status", *, remote: bool, has_storage_options: bool) -> None:
-    from img2shards.cli.output.summary import failure_lines
+    from img2shards.display.summary import failure_lines
 
     state = "running" if status.running else "complete" if status.complete else "unfinished"
     total = "an as yet unknown number" if status.shards is None else f"{status.shards:,}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from img2shards.cli.flags import command
-from img2shards.cli.output.terminal import counted, out
+from img2shards.display.terminal import counted, out
 from img2shards.machine import keep_arrow_small, usable_cores
 from img2shards.options.commands import VerifyOptions
 from img2shards.options.job import RunOptions, StorageOptions
@@ -17,7 +17,7 @@ from img2shards.options.settings import GROUPS, REFETCH, pick
 
 if TYPE_CHECKING:
     from img2shards.dataset.verify import Verdict
-    from img2shards.run.mend import Repair
+    from img2shards.downloader.refetch import Repair
 
 _MOST_NAMED = 20
 _UNFINISHED = "The download has not reached the end of its list. Run its command again."
@@ -73,8 +73,8 @@ def _tell_repair(repair: "Repair") -> None:
 
 
 def _repair(folder: str, checking: VerifyOptions, options: dict[str, Any]) -> bool:
-    from img2shards.cli.output.progress import Display, counting
-    from img2shards.run.mend import run_repair
+    from img2shards.display.progress import Display, counting
+    from img2shards.downloader.refetch import run_repair
 
     with counting("Verifying") as show, Display(pick(RunOptions, options).log_format) as display:
         repair = run_repair(
@@ -88,9 +88,9 @@ def _repair(folder: str, checking: VerifyOptions, options: dict[str, Any]) -> bo
 
 
 def _check(location: str, checking: VerifyOptions, options: dict[str, Any]) -> bool:
-    from img2shards.cli.output.progress import counting
     from img2shards.dataset.catalog import open_catalog
     from img2shards.dataset.verify import REWRITE_ADVICE, verify
+    from img2shards.display.progress import counting
     from img2shards.storage.disk import storage_errors
     from img2shards.store.folder import Folder
 

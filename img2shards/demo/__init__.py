@@ -1,0 +1,1 @@
+"""The demo: a real download from a site on loopback."""

@@ -1,0 +1,167 @@
+"""Show a run's progress: one bar on a terminal, and otherwise a line, or a JSON record, every so often."""
+
+import dataclasses
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from img2shards.display.terminal import duration_text, err, printable
+from img2shards.downloader.summary import Progress
+
+_LINE_SECONDS = 10.0
+_BAR_SECONDS = 0.2
+_RATE_WINDOW = 30.0
+
+
+def _bar(**settings: Any) -> Any:
+    from tqdm import tqdm
+
+    # Its monitor thread and its multiprocessing lock serve several bars, and we have one.
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0
+
+    Bar.set_lock(threading.RLock())
+    return Bar(file=_BarStream(), dynamic_ncols=True, **settings)
+
+
+class _BarStream:
+    """tqdm finds the width and the character set through these."""
+
+    write, flush = staticmethod(err.write), staticmethod(err.flush)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    images_per_second: float
+    megabytes_per_second: float
+    success_rate: float
+    seconds_left: float | None
+
+    def text(self) -> str:
+        left = "" if self.seconds_left is None else f", {duration_text(self.seconds_left)} left"
+        speed = f"{self.images_per_second:,.0f} images/s"
+        return f"{speed}, {self.success_rate:.1%} saved, {self.megabytes_per_second:.1f} MB/s{left}"
+
+
+class Display:
+    """The run's observer. `on_line` also gets the figures, as often as a line would be printed."""
+
+    def __init__(self, log_format: str, on_line: Callable[[Progress, Rates], None] | None = None) -> None:
+        self._format = "bar" if log_format == "text" and err.isatty() else log_format
+        self._on_line = on_line
+        self._bar: Any = None
+        self._stage_bar: Any = None
+        self._history: deque[Progress] = deque()
+        self._sampled = self._printed = time.monotonic()
+        self._latest: Progress | None = None
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close_stage()
+        if self._latest is not None:
+            self._history.clear()
+            self._show(self._latest, with_line=True)
+        if self._bar is not None:
+            self._bar.close()
+
+    def notice(self, text: str) -> None:
+        if self._format == "json":
+            err.record("notice", message=text)
+        elif (bar := self._bar if self._stage_bar is None else self._stage_bar) is not None:
+            bar.write(printable(text), file=bar.fp)
+        elif self._format != "none":
+            err.line(text)
+
+    def count(self, stage: str, done: int, total: int) -> None:
+        """Show work that is only a count of shards. Its bar goes when the count is full."""
+        if self._format == "bar":
+            if self._stage_bar is None and done < total:
+                self._stage_bar = _bar(desc=stage, total=total, unit=" shards", leave=False)
+            if self._stage_bar is not None:
+                self._stage_bar.update(done - self._stage_bar.n)
+            if done == total:
+                self._close_stage()
+        elif time.monotonic() - self._printed >= _LINE_SECONDS:
+            self._printed = time.monotonic()
+            if self._format == "json":
+                err.record("stage", stage=stage, shards=done, total_shards=total)
+            elif self._format == "text":
+                err.line(f"{stage}: {done:,}/{total:,} shards")
+
+    def _close_stage(self) -> None:
+        if self._stage_bar is not None:
+            self._stage_bar.close()
+            self._stage_bar = None
+
+    def progress(self, progress: Progress) -> None:
+        self._latest, now = progress, time.monotonic()
+        if now - self._sampled < _BAR_SECONDS:
+            return
+        self._sampled, with_line = now, now - self._printed >= _LINE_SECONDS
+        if with_line:
+            self._printed = now
+        self._show(progress, with_line=with_line)
+
+    def _rates(self, now: Progress) -> Rates:
+        """Over the last half minute, so that they tell of the present."""
+        while len(self._history) > 1 and now.seconds - self._history[0].seconds > _RATE_WINDOW:
+            self._history.popleft()
+        then = self._history[0] if self._history else Progress(0, None, 0, 0, 0, 0, 0, 0, {})
+        self._history.append(now)
+        seconds, rows = max(now.seconds - then.seconds, 1e-6), now.fetched_rows - then.fetched_rows
+        rows_left = (now.total_rows or 0) - now.rows
+        return Rates(
+            (now.fetched_images - then.fetched_images) / seconds,
+            (now.fetched_bytes - then.fetched_bytes) / seconds / 1e6,
+            now.saved / now.rows if now.rows else 0,
+            rows_left * seconds / rows if rows_left > 0 and rows else None,
+        )
+
+    def _show(self, progress: Progress, *, with_line: bool) -> None:
+        rates = self._rates(progress)
+        total = "" if progress.total_rows is None else f"/{progress.total_rows:,}"
+        text = f"{progress.rows:,}{total} rows, {rates.text()}"
+        if self._format == "bar":
+            self._bar = self._bar if self._bar is not None else _bar(bar_format="{desc}")
+            self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if progress.total_rows else "{desc}"
+            self._bar.total, self._bar.n = progress.total_rows, progress.rows
+            self._bar.set_description_str(text)
+        elif with_line and self._format == "text":
+            err.line(text)
+        elif with_line and self._format == "json":
+            err.record("progress", **dataclasses.asdict(progress), **dataclasses.asdict(rates))
+        if with_line and self._on_line:
+            self._on_line(progress, rates)
+
+
+@contextmanager
+def counting(verb: str, unit: str = "shards") -> Iterator[Callable[[int, int], None]]:
+    """Progress for work that is only a count: yields a function of (done, total)."""
+    bar: Any = None
+    printed = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal bar, printed
+        if err.isatty():
+            bar = bar if bar is not None else _bar(desc=verb, total=total, unit=f" {unit}", leave=False)
+            bar.update(done - bar.n)
+            if done == total:
+                bar.close()
+        elif time.monotonic() - printed >= _LINE_SECONDS:
+            printed = time.monotonic()
+            err.line(f"{verb}: {done:,}/{total:,} {unit}")
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
+            bar.close()

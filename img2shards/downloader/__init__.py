@@ -1,0 +1,1 @@
+"""Make shards from a list of URLs: download, retry and repair."""

@@ -1,0 +1,102 @@
+"""A download from start to summary."""
+
+import itertools
+import math
+import shutil
+
+from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards
+from img2shards.downloader.open_list import open_url_list
+from img2shards.downloader.plan import Plan
+from img2shards.downloader.summary import Summary
+from img2shards.downloader.tally import DownloadObserver, Tally
+from img2shards.errors import Img2ShardsError, MismatchError, OptionError, UsageError
+from img2shards.execution.engine import Engine, open_engine
+from img2shards.formats.table import FORMATS
+from img2shards.lists import UrlList
+from img2shards.machine import usable_cores
+from img2shards.options.settings import Settings
+from img2shards.store.folder import Folder
+from img2shards.store.job.admit import Admission, admit
+from img2shards.store.job.record import Job, Segment, update_job
+
+_ORIGINAL_BYTES = 150_000
+_BYTES_PER_PIXEL = 0.5
+
+
+def _warn_of_limits(engine: Engine, job: Job, segment: Segment, settings: Settings, rows: int) -> None:
+    folder = engine.folder
+    rows_per_shard, digits = job.setting("number_sample_per_shard"), job.setting("oom_shard_count")
+    last = segment.first_shard + math.ceil(rows / rows_per_shard) - 1
+    if len(str(last)) > digits:
+        engine.notice(
+            f"About {last + 1:,} shards will outgrow --oom_shard_count {digits}: their names will differ in length "
+            f"and sort out of order. {len(str(last))} would fit."
+        )
+    images = settings.images
+    as_is = images.resize_mode == "no" or images.disable_all_reencoding
+    sample_bytes = _ORIGINAL_BYTES if as_is else _BYTES_PER_PIXEL * images.image_size**2
+    # Each worker holds about two spools, and the sealed copy of one.
+    spooled = min(2 * rows, 3 * rows_per_shard * (settings.run.processes_count or usable_cores()))
+    needed, free = spooled * sample_bytes, shutil.disk_usage(folder.spools).free
+    if needed > free:
+        engine.notice(
+            f"{folder.spools} has {free / 1e9:.2g} GB free, and the spools may need {needed / 1e9:.2g} GB. Make room, "
+            "lower --number_sample_per_shard, or move them with --work_dir."
+        )
+
+
+def _fetch(engine: Engine, admission: Admission, settings: Settings, url_list: UrlList, tally: Tally) -> None:
+    job, segment = admission.job, admission.segment
+    plan = Plan(engine, job, segment, url_list, tally)
+    tally.total_rows = url_list.estimated_rows and math.ceil(url_list.estimated_rows / settings.run.world_size)
+    tasks = plan.tasks()
+    if (first := next(tasks, None)) is None:
+        return
+    if tally.shards:
+        engine.notice(f"Resuming, with {tally.rows:,} rows committed already.")
+    _warn_of_limits(engine, job, segment, settings, url_list.estimated_rows or 0)
+    fetch_shards(engine, job, settings, itertools.chain([first], tasks), tally, plan.shard_with_samples, plan.interrupt)
+    if tally.lost or tally.altered:
+        keys = sorted([*(key for key, _ in tally.lost), *tally.altered])
+        engine.log.info(f"Samples that are gone or changed: {' '.join(keys)}")
+        engine.notice(
+            f"Of the samples that damage had taken, {len(tally.lost):,} could not be had again and "
+            f"{len(tally.altered):,} came back different. {engine.log_path} lists their keys."
+        )
+
+
+def _remove_what_shows_old_shards(folder: Folder) -> None:
+    # The card's module loads pyarrow.compute, which other downloads need not wait for.
+    from img2shards.dataset.card import remove_card
+    from img2shards.dataset.report.saving import remove_page
+
+    remove_card(folder)
+    remove_page(folder)
+
+
+def run_download(settings: Settings, observer: DownloadObserver) -> Summary:
+    folder = Folder(settings.output.output_folder, settings.storage)
+    if folder.root is None and settings.output.output_format == "files":
+        raise OptionError("--output_format files needs a folder rename, which an object store lacks. Use webdataset.")
+    FORMATS[settings.output.output_format].require()
+    check_files_named_by(settings)
+    url_list = open_url_list(settings, folder, notify=observer.notice)
+
+    with open_engine(folder, "download", settings.run, observer) as engine:
+        tally = Tally(observer, engine.log)
+        admission = admit(folder, settings, url_list)
+        if admission.job.overwriting:
+            _remove_what_shows_old_shards(folder)
+        for text in (url_list.description, *url_list.notices, *admission.notices):
+            engine.notice(text)
+        try:
+            _fetch(engine, admission, settings, url_list, tally)
+        except UsageError as error:
+            if isinstance(error, MismatchError) and settings.output.incremental_mode == "overwrite":
+                # It is not the overwrite that was interrupted, so the next one must start again.
+                update_job(folder, lambda job: setattr(job, "overwriting", False))
+            if admission.cleared:
+                raise Img2ShardsError(f"{error} The overwrite had deleted the old shards by then.") from error
+            raise
+        complete = close_folder(engine, tally)
+    return tally.summary(folder.name, complete=complete, min_success_rate=settings.download.min_success_rate)

@@ -1,0 +1,92 @@
+"""What download, retry and repair have in common: the checks before, the run of the workers, and the checks after."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from img2shards.dataset.catalog import Catalog
+from img2shards.dataset.sizes import write_sizes
+from img2shards.downloader.tally import Tally
+from img2shards.downloader.worker.hashes import Hasher
+from img2shards.downloader.worker.work import DownloadWork
+from img2shards.errors import DamageError, StorageError
+from img2shards.execution.engine import Engine
+from img2shards.execution.messages import Task
+from img2shards.execution.read_ahead import TaskStream
+from img2shards.fetch import preflight
+from img2shards.formats.parquet import read_metadata
+from img2shards.options.settings import Settings, with_absolute_paths
+from img2shards.records import URL
+from img2shards.store.folder import Folder
+from img2shards.store.job.record import Job, read_job, update_job
+from img2shards.store.names import SIZES
+from img2shards.store.shard.open_shard import ShardTask
+from img2shards.store.storage import PRIVATE
+
+_SAVED_URLS = 6
+
+
+def check_files_named_by(settings: Settings) -> None:
+    """Meet a bad side file now, not in every worker."""
+    preflight.check(settings.fetch)
+    Hasher(settings.hashes)
+
+
+def _saved_urls(folder: Folder, job: Job, shard: int | None) -> tuple[str, ...]:
+    if shard is not None:
+        with suppress(DamageError, FileNotFoundError):
+            rows = read_metadata(folder.storage, job.naming.stem(shard), (URL, "status")).to_pylist()
+            saved = [row[URL] for row in rows if row["status"] == "success"]
+            return tuple(saved[:: max(1, len(saved) // _SAVED_URLS)][:_SAVED_URLS])
+    return ()
+
+
+def fetch_shards(
+    engine: Engine,
+    job: Job,
+    settings: Settings,
+    tasks: Iterator[ShardTask],
+    tally: Tally,
+    shard_with_samples: int | None,
+    interrupt: Callable[[], None] = lambda: None,
+) -> None:
+    """Commit every task's shard, or raise. `interrupt` ends `tasks` from another thread."""
+    folder = engine.folder
+    if folder.root is None:
+        # Keys that can only read should fail now, not after a shard's worth of fetching.
+        probe = f"{PRIVATE}/probe-{uuid.uuid4().hex}"
+        folder.write(probe, b"probe")
+        folder.storage.remove([probe])
+    work = DownloadWork(
+        folder.url,
+        with_absolute_paths(folder.options, "work_dir"),
+        replace(job, segments=[]),  # A list of thousands of files is of no use to a worker.
+        settings.images,
+        with_absolute_paths(settings.hashes, "placeholder_hashes"),
+        with_absolute_paths(settings.fetch, "blocked_domains"),
+        _saved_urls(folder, job, shard_with_samples),
+    )
+    wrapped = (Task(task.number, task, task.count, len(task.rows)) for task in tasks)
+    engine.run(work, TaskStream(wrapped, interrupt), tally.report)
+
+
+def close_folder(engine: Engine, tally: Tally) -> bool:
+    """Check this run's files against a fresh listing. If every shard is committed, write sizes.json and say so."""
+    folder = engine.folder
+    listing = folder.storage.list()
+    for marker in tally.written.values():
+        if faults := marker.faults(listing):
+            raise StorageError(f"{folder.name} does not hold what was written: {faults[0]}.")
+    job = read_job(folder)
+    if job is None:
+        raise DamageError(f"{folder.name} lost its job.json during the run. Run the same command again.")
+    unchanged = SIZES in listing and not tally.written and tally.shards == job.shard_count
+    complete = unchanged or write_sizes(Catalog(folder, job, listing))
+    if complete and job.overwriting:
+        update_job(folder, lambda stored: setattr(stored, "overwriting", False))
+    engine.log.info(
+        f"Finished: {tally.saved:,} of {tally.rows:,} rows saved, in {tally.shards:,} shards. "
+        f"Failures: {dict(tally.reasons.most_common()) or 'none'}"
+    )
+    return complete

@@ -1,0 +1,157 @@
+"""Which shards of a list still need work. The list is streamed, and files whose shards are all done are not read."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from img2shards.downloader.tally import Tally
+from img2shards.errors import ListError
+from img2shards.execution.engine import Engine
+from img2shards.lists import UrlList
+from img2shards.reasons import UNANSWERED
+from img2shards.store.job.record import Job, Segment, update_job
+from img2shards.store.job.sharding import Cut, cut_list, list_stamps
+from img2shards.store.names import FOLDER_INDEXES, MARKER_SUFFIX
+from img2shards.store.shard.marker import read_markers
+from img2shards.store.shard.open_shard import ShardTask, another_list
+from img2shards.store.shard.rows import digest_rows, pack_rows
+
+_SAVE_SECONDS = 30.0
+
+
+class _Committed(NamedTuple):
+    digest: str
+    stamp: str | None
+    settled: bool
+    sound: bool
+    unanswered: bool
+
+
+class Plan:
+    def __init__(self, engine: Engine, job: Job, segment: Segment, url_list: UrlList, tally: Tally) -> None:
+        self._engine, self._folder, self._job, self._segment = engine, engine.folder, job, segment
+        self._list, self._tally, self._is_ours = url_list, tally, engine.options.owns
+        self._interrupted, self._writing = False, threading.Lock()
+        self._rows_per_shard: int = job.setting("number_sample_per_shard")
+        self._committed: dict[int, _Committed] = {}
+        self._stale_indexes = True
+        self.shard_with_samples: int | None = None
+        self._read_markers()
+        self._check_digests()
+
+    def tasks(self) -> Iterator[ShardTask]:
+        # Now, so that a run that is killed has left retry its network settings.
+        self.save()
+        try:
+            yield from self._tasks()
+        except ListError:
+            self.save(broken=True)
+            raise
+
+    def _tasks(self) -> Iterator[ShardTask]:
+        saved_at, own_rows = time.monotonic(), self._tally.rows
+        for cut in cut_list(self._list, self._segment, self._rows_per_shard, self._has_work):
+            if not self._is_ours(cut.shard):
+                continue
+            committed = self._committed.get(cut.shard)
+            if committed and not self._list.rereadable:
+                self._check_digest(cut)
+            if committed is None or not committed.settled:
+                own_rows += cut.rows.num_rows
+                yield self._task(cut, committed)
+            if time.monotonic() - saved_at > _SAVE_SECONDS:
+                self.save()
+                saved_at = time.monotonic()
+        self._tally.total_rows = own_rows
+        self._check_end(self._segment)
+        self.save()
+
+    def save(self, *, broken: bool = False) -> None:
+        """Note in job.json what has been learnt of the list."""
+
+        def note(job: Job) -> None:
+            stored = next(each for each in job.segments if each.first_shard == self._segment.first_shard)
+            if [entry.fingerprint for entry in stored.files] != [entry.fingerprint for entry in self._segment.files]:
+                stored.files = self._segment.files
+            for theirs, ours in zip(stored.files, self._segment.files, strict=True):
+                theirs.rows = theirs.rows if ours.rows is None else ours.rows
+            if self._segment.shard_count is not None:
+                stored.shard_count = self._segment.shard_count
+            stored.source, stored.broken = self._segment.source, broken
+            job.remembered, job.base_directory = self._job.remembered, self._job.base_directory
+
+        with self._writing:
+            if not self._interrupted:
+                update_job(self._folder, note)
+
+    def interrupt(self) -> None:
+        """End the plan from another thread. Nothing is written after this returns."""
+        with self._writing:
+            self._interrupted = True
+
+    def _has_work(self, shards: range) -> bool:
+        done = (shard in self._committed and self._committed[shard].settled for shard in shards if self._is_ours(shard))
+        return not self._list.rereadable or not all(done)
+
+    def _task(self, cut: Cut, committed: _Committed | None) -> ShardTask:
+        if committed is None and self._stale_indexes:
+            self._folder.storage.remove(FOLDER_INDEXES)
+            self._stale_indexes = False
+        return ShardTask(
+            cut.shard,
+            cut.rows.num_rows,
+            pack_rows(cut.rows),
+            digest_rows(cut.rows),
+            cut.stamp,
+            refetch=UNANSWERED if committed and committed.unanswered else frozenset(),
+            rebuild=bool(committed and not committed.sound),
+        )
+
+    def _read_markers(self) -> None:
+        naming, first, listing = self._job.naming, self._segment.first_shard, self._folder.storage.list()
+        end = min((each.first_shard for each in self._job.segments if each.first_shard > first), default=math.inf)
+        shards = sorted(
+            each for each in naming.shards(listing, MARKER_SUFFIX) if first <= each < end and self._is_ours(each)
+        )
+        spooled = naming.shards(self._folder.spooled(), "")
+        self._stale_indexes = any(name in listing for name in FOLDER_INDEXES)
+        faults = []
+        for shard, marker in zip(shards, read_markers(self._folder, map(naming.stem, shards)), strict=True):
+            if marker is None or marker.digest is None:
+                continue
+            found = marker.faults(listing)
+            faults += found
+            settled = not (found or marker.unanswered or shard in spooled)
+            self._committed[shard] = _Committed(marker.digest, marker.list_stamp, settled, not found, marker.unanswered)
+            if settled:
+                self._tally.count(marker)
+                self.shard_with_samples = shard if marker.successes else self.shard_with_samples
+        if faults:
+            more = f", and {len(faults) - 1:,} more files are amiss" if len(faults) > 1 else ""
+            self._engine.notice(f"{faults[0]}{more}. What is lost will be fetched again.")
+
+    def _check_digests(self) -> None:
+        """If the list may have changed since any shard was committed, compare them before anything is fetched."""
+        stamps = set(list_stamps(self._list)) - {None}
+        doubtful = {shard for shard, committed in self._committed.items() if committed.stamp not in stamps}
+        if not doubtful or not self._list.rereadable:
+            return
+        scratch = self._segment.copy()
+        for cut in cut_list(self._list, scratch, self._rows_per_shard, lambda shards: not doubtful.isdisjoint(shards)):
+            if cut.shard in doubtful:
+                self._check_digest(cut)
+                doubtful.remove(cut.shard)
+                if not doubtful:
+                    return
+        raise another_list(self._folder, self._job.naming.stem(min(doubtful)))
+
+    def _check_digest(self, cut: Cut) -> None:
+        if digest_rows(cut.rows) != self._committed[cut.shard].digest:
+            raise another_list(self._folder, self._job.naming.stem(cut.shard))
+
+    def _check_end(self, segment: Segment) -> None:
+        end = segment.first_shard + (segment.shard_count or 0)
+        if beyond := [shard for shard in self._committed if shard >= end]:
+            raise another_list(self._folder, self._job.naming.stem(min(beyond)))

@@ -1,0 +1,95 @@
+"""A worker's threads that turn bodies into outcomes, so that no image can stall its event loop."""
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+from img2shards.downloader.worker.hashes import Hasher
+from img2shards.execution.activity import MAX_THREADS
+from img2shards.execution.child import Parent
+from img2shards.images.pipeline import Pipeline
+from img2shards.options.images import ImageOptions
+from img2shards.options.job import HashOptions
+from img2shards.records import Failure, Outcome, Row, Sample
+
+PIXEL_BUDGET = 100_000_000
+
+
+class Body(NamedTuple):
+    shard: int
+    row: Row
+    data: bytes
+
+
+class Processor:
+    """Turns a row's downloaded bytes into its sample or failure."""
+
+    def __init__(self, images: ImageOptions, hashes: HashOptions) -> None:
+        self._hasher = Hasher(hashes)
+        self._pipeline = Pipeline(images, PIXEL_BUDGET)
+
+    def __call__(self, row: Row, data: bytes) -> Outcome:
+        hashed = self._hasher.check(data, row.expected_hash)
+        if isinstance(hashed, Failure):
+            return hashed
+        picture = self._pipeline.process(data, row.boxes)
+        return picture if isinstance(picture, Failure) else Sample(picture, *hashed)
+
+
+class Decoders:
+    """`finished` gets each outcome, on the decoder's thread. An exception in its place is a fault of the run."""
+
+    def __init__(
+        self, process: Processor, parent: Parent, finished: Callable[[Body, Outcome | Exception], None]
+    ) -> None:
+        self._process, self._parent, self._finished = process, parent, finished
+        self._queue: queue.SimpleQueue[Body] = queue.SimpleQueue()
+        self._wanted = 0
+        self._running: set[int] = set()
+        self._resizing = threading.Lock()
+        self._alone = threading.Lock()
+        self.crashed_rows: set[tuple[int, int]] = set()
+        """Shard and row of each image that a worker died with, until it has an outcome. While there are any, images
+        are decoded one at a time, so that another crash points at one row."""
+
+    @property
+    def queued(self) -> int:
+        return self._queue.qsize()
+
+    def submit(self, body: Body) -> None:
+        self._queue.put(body)
+
+    def use_threads(self, count: int) -> None:
+        with self._resizing:
+            # Part of each image needs the GIL, so more threads in one process would only queue for it.
+            self._wanted = min(count, MAX_THREADS)
+            for thread in set(range(self._wanted)) - self._running:
+                self._running.add(thread)
+                self._parent.start_thread(partial(self._serve, thread))
+
+    def _serve(self, thread: int) -> None:
+        for turn in itertools.count(1):
+            if thread >= self._wanted and self._retire(thread):
+                return
+            self._decode(thread, turn, self._queue.get())
+
+    def _retire(self, thread: int) -> bool:
+        with self._resizing:
+            if thread >= self._wanted:
+                self._running.discard(thread)
+            return thread not in self._running
+
+    def _decode(self, thread: int, turn: int, body: Body) -> None:
+        with self._alone if self.crashed_rows else nullcontext():
+            self._parent.activity.enter(thread, turn, body.shard, body.row.index)
+            outcome: Outcome | Exception
+            try:
+                outcome = self._process(body.row, body.data)
+            except Exception as error:  # What is wrong with an image comes as a Failure, so this is our own fault.
+                outcome = error
+            self._parent.activity.leave(thread)
+        self._finished(body, outcome)

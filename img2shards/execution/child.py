@@ -1,0 +1,101 @@
+"""The inside of a worker process. It never writes to the terminal, and never outlives its parent."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn, Protocol
+
+from img2shards.errors import Img2ShardsError
+from img2shards.execution.activity import Activity
+from img2shards.execution.messages import Heartbeat
+from img2shards.machine import keep_arrow_small
+
+HEARTBEAT_SECONDS = 0.25
+EXIT_EXCEPTION = 70
+"""The exit status after a Python exception, which is never the doing of the rows that were in progress."""
+_PR_SET_PDEATHSIG = 1
+
+
+class Work(Protocol):
+    """What worker processes do. Each gets a pickled copy."""
+
+    @property
+    def uses_numpy(self) -> bool:
+        """Otherwise numpy and pandas are kept out of the process, since pyarrow would load them for nothing."""
+
+    def serve(self, parent: "Parent") -> None:
+        """Answer each Assignment with Done, and send heartbeats, until killed. An Img2ShardsError stops the run."""
+
+
+class Parent:
+    """A worker's connection to its supervisor. Any thread may use it."""
+
+    def __init__(self, connection: Connection, activity: Activity, machine_workers: int) -> None:
+        self._connection, self._sending = connection, threading.Lock()
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self.activity = activity
+        self.machine_workers = machine_workers
+        """The most workers that the run has on this machine. On a cluster's node, one for each core."""
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._connection.send(message)
+
+    def heartbeat(self, counts: Mapping[str, int], shards: dict[int, Any], status: Any = None) -> None:
+        self.send(Heartbeat(Counter(counts), shards, {} if status is None else {self._name: status}))
+
+    def listen(self, deliver: Callable[[object], object]) -> None:
+        """Pass each message to `deliver`, on a thread that also ends the process when the parent is gone."""
+
+        def receive() -> None:
+            while True:
+                deliver(self._connection.recv())
+
+        self.start_thread(receive)
+
+    def start_thread(self, function: Callable[[], object]) -> None:
+        """Start a thread whose exception ends the process."""
+
+        def guarded() -> None:
+            try:
+                function()
+            except BaseException as error:
+                self.exit(error)
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def exit(self, error: BaseException) -> NoReturn:
+        """One of our errors stops the run. After any other, the supervisor replaces this worker."""
+        try:
+            if isinstance(error, Img2ShardsError):
+                self.send(error)
+            elif not isinstance(error, EOFError | ConnectionError):
+                traceback.print_exception(error)
+        finally:
+            os._exit(EXIT_EXCEPTION)
+
+
+def main(connection_descriptor: int, activity_descriptor: int, machine_workers: int, uses_numpy: int) -> None:
+    # The terminal's signals reach the whole group, and the parent alone decides what they mean.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # The listening thread cannot act in a process that is stopped, or in which a C call holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.enable()
+    if not uses_numpy:
+        keep_arrow_small()
+    connection = Connection(connection_descriptor)
+    parent = Parent(connection, Activity(activity_descriptor), machine_workers)
+    try:
+        connection.recv().serve(parent)
+    except BaseException as error:
+        parent.exit(error)

@@ -1,0 +1,70 @@
+"""The usual kind of work: a plain function of a shard's number."""
+
+import errno
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from img2shards.errors import Img2ShardsError, TemporaryError
+from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
+from img2shards.execution.messages import Assignment, Done, WantsShard
+from img2shards.storage.disk import storage_errors
+
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EAGAIN)
+
+
+def run_fault(error: Exception, subject: str, memory_flags: str = "--processes_count") -> Img2ShardsError:
+    """Our error for any exception. It can cross from a worker or a node, and has a bug's traceback as text."""
+    if isinstance(error, Img2ShardsError):
+        return error
+    if isinstance(error, MemoryError):
+        return TemporaryError(f"Out of memory on {subject}. Allow more, or lower {memory_flags}.")
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        return TemporaryError(f"The machine ran short on {subject}: {error.strerror}. Raise the limit.")
+    return Img2ShardsError(f"The work on {subject} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+@dataclass(frozen=True)
+class FunctionWork:
+    function: Callable[[int], Any]
+    place: str
+    """Named in the message for an OSError."""
+    threads: int
+    uses_numpy: bool
+
+    def call(self, number: int) -> Any:
+        try:
+            with storage_errors(self.place):
+                return self.function(number)
+        except Img2ShardsError:
+            raise
+        except Exception as error:
+            raise run_fault(error, f"shard {number}") from error
+
+    def serve(self, parent: Parent) -> None:
+        inbox, spare_threads = queue.SimpleQueue[object](), threading.Semaphore(self.threads - 1)
+
+        def keep_beating() -> None:
+            while True:
+                parent.heartbeat({}, {})
+                time.sleep(HEARTBEAT_SECONDS)
+
+        def run(number: int) -> None:
+            value = self.call(number)
+            # On a cluster, heartbeats reach the driver long before the batch's results do.
+            parent.heartbeat({}, {number: "done"})
+            parent.send(Done(number, value))
+            spare_threads.release()
+
+        parent.listen(inbox.put)
+        parent.start_thread(keep_beating)
+        while True:
+            if isinstance(message := inbox.get(), Assignment):
+                parent.start_thread(partial(run, message.task.number))
+                spare_threads.acquire()
+                parent.send(WantsShard())

@@ -1,0 +1,112 @@
+"""The supervisor's handle on one worker process. Nothing here blocks on the worker, which may be frozen."""
+
+import os
+import queue
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO
+
+from img2shards.execution import activity
+from img2shards.execution.activity import Activity, BusyRow
+from img2shards.execution.child import Work
+from img2shards.execution.messages import Task
+
+# A fresh interpreter, not multiprocessing's spawn, which would run the user's script again.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[5:]; from img2shards.execution.child import main; "
+    "main(*map(int, sys.argv[1:5]))"
+)
+
+# By default glibc gives each image's buffers back to the kernel, and pays page faults to get them again.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(48 << 20)}
+
+
+class Disconnected:
+    """The last message from a worker: its end of the connection has closed."""
+
+
+def _anonymous_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("activity"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+class WorkerProcess:
+    def __init__(
+        self, work: Work, machine_workers: int, log: Path, deliver: Callable[[tuple["WorkerProcess", object]], None]
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, _anonymous_file() as memory, log.open("ab") as output:
+            memory.truncate(activity.SIZE)
+            self.activity = Activity(memory.fileno())
+            descriptors = (theirs.fileno(), memory.fileno())
+            arguments = (*descriptors, machine_workers, int(work.uses_numpy))
+            paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, arguments), *paths],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=_ALLOCATOR | os.environ,
+                pass_fds=descriptors,
+            )
+        self._connection = Connection(ours.detach())
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._write, daemon=True),
+            threading.Thread(target=self._read, args=(deliver,), daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+        self.send(work)
+
+        self.tasks: dict[int, Task] = {}
+        self.wants_shard = False
+        self.started = False
+        self.made_progress = False
+        self.cores = 0
+        self.silence = 0.0
+        """Seconds since its last message."""
+        self.row_ages: dict[BusyRow, float] = {}
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def reap(self) -> int | None:
+        """End the process, and give its exit status. None if the kernel will not let go of it yet."""
+        self.kill()
+        self._outbox.put(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(3)
+            for thread in self._threads:
+                thread.join(1)
+            self._connection.close()
+        self.activity.close()
+        return self._process.returncode
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while (message := self._outbox.get()) is not None:
+                self._connection.send(message)
+
+    def _read(self, deliver: Callable[[tuple["WorkerProcess", object]], None]) -> None:
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    deliver((self, self._connection.recv()))
+        finally:
+            deliver((self, Disconnected()))

@@ -1,0 +1,193 @@
+"""Hand shards to worker processes, and replace any worker that dies or stalls."""
+
+import math
+import queue
+import time
+from collections import deque
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from img2shards.errors import Img2ShardsError
+from img2shards.execution.child import EXIT_EXCEPTION, HEARTBEAT_SECONDS, Work
+from img2shards.execution.messages import (
+    Assignment,
+    Broadcast,
+    CoreShare,
+    Crash,
+    Done,
+    Heartbeat,
+    Notice,
+    Report,
+    ShardError,
+    Task,
+    WantsShard,
+)
+from img2shards.execution.process import Disconnected, WorkerProcess
+from img2shards.execution.read_ahead import ReadAhead, TaskStream
+from img2shards.options.job import RunOptions
+
+_START_UP_SECONDS = 45.0
+_DEATHS_WITHOUT_PROGRESS = 5
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What one supervisor may use of its machine."""
+
+    workers: int
+    cores: int
+    machine_workers: int
+    """With those of the run's other supervisors on the machine."""
+
+
+@dataclass
+class _Attempts:
+    """What has gone wrong with a shard so far."""
+
+    errors: int = 0
+    deaths: int = 0
+    """Of its workers, in a row and with no work done between them."""
+    crashes: list[Crash] = field(default_factory=list)
+
+
+class Supervisor:
+    def __init__(self, work: Work, options: RunOptions, capacity: Capacity, log: Path, report: Report) -> None:
+        self._work, self._options, self._capacity, self._log, self._report = work, options, capacity, log, report
+        self._inbox: queue.SimpleQueue[tuple[WorkerProcess, object] | None] = queue.SimpleQueue()
+        self._workers: list[WorkerProcess] = []
+        self._returned: deque[Task] = deque()
+        self._attempts: dict[int, _Attempts] = {}
+        self._abandoned: dict[int, str] = {}
+        self._broadcasts: dict[str, Broadcast] = {}
+
+    def run(self, stream: TaskStream) -> None:
+        """Reports every task as Done, or raises."""
+        with closing(ReadAhead(stream, 2, lambda: self._inbox.put(None))) as planned:
+            try:
+                self._loop(planned)
+            finally:
+                for worker in self._workers:
+                    worker.kill()
+                for worker in self._workers:
+                    worker.reap()
+        if self._abandoned:
+            shard, cause = min(self._abandoned.items())
+            where = f"See {self._log}; the" if self._log.is_file() else "The"
+            raise Img2ShardsError(
+                f"{len(self._abandoned)} of the shards could not be finished. Shard {shard}: {cause}. "
+                f"{where} same command tries again."
+            )
+
+    def _loop(self, planned: ReadAhead) -> None:
+        checked = time.monotonic()
+        while not planned.exhausted or self._returned or any(worker.tasks for worker in self._workers):
+            try:
+                if received := self._inbox.get(timeout=HEARTBEAT_SECONDS):
+                    self._handle(*received)
+            except queue.Empty:
+                self._report(Heartbeat())
+            if (now := time.monotonic()) - checked >= HEARTBEAT_SECONDS:
+                # Time for which the whole job was suspended is no worker's silence.
+                self._replace_stalled(min(now - checked, 4 * HEARTBEAT_SECONDS))
+                checked = now
+            # What fails shard after shard is no shard's own fault, so the rest of the list would fare no better.
+            if len(self._abandoned) >= max(3, self._capacity.workers):
+                planned.close()
+                self._returned.clear()
+            self._assign(planned)
+
+    def _handle(self, worker: WorkerProcess, message: object) -> None:
+        if isinstance(message, Img2ShardsError):
+            raise message
+        if worker not in self._workers:
+            return
+        worker.silence, worker.started = 0, True
+        match message:
+            case Heartbeat(counts):
+                worker.made_progress |= any(counts.values())
+                self._report(message)
+            case Notice():
+                self._report(message)
+            case WantsShard():
+                worker.wants_shard = True
+            case Done(number):
+                del worker.tasks[number]
+                del self._attempts[number]
+                self._report(message)
+            case ShardError(number, text):
+                self._attempts[number].errors += 1
+                hopeless = self._attempts[number].errors > self._options.max_shard_retry
+                self._take_back(worker.tasks.pop(number), text, hopeless)
+            case Broadcast(topic) if message != self._broadcasts.get(topic):
+                self._broadcasts[topic] = message
+                for other in self._workers:
+                    if other is not worker:
+                        other.send(message)
+            case Disconnected():
+                self._replace(worker, stalled=False)
+
+    def _assign(self, planned: ReadAhead) -> None:
+        while (planned.peek() or self._returned) and (worker := self._worker_with_room()):
+            task = self._returned.popleft() if self._returned else planned.pop()
+            worker.tasks[task.number], worker.wants_shard = task, False
+            worker.send(Assignment(task, tuple(self._attempts.setdefault(task.number, _Attempts()).crashes)))
+        busy = [worker for worker in self._workers if worker.tasks]
+        cores = math.ceil(self._capacity.cores / max(1, len(busy)))
+        for worker in busy:
+            if worker.cores != cores:
+                worker.cores = cores
+                worker.send(CoreShare(cores))
+
+    def _worker_with_room(self) -> WorkerProcess | None:
+        """An idle worker, else a new one, else the least busy of those that want more."""
+        willing = (worker for worker in self._workers if worker.wants_shard)
+        worker = min(willing, key=lambda each: len(each.tasks), default=None)
+        if len(self._workers) < self._capacity.workers and (worker is None or worker.tasks):
+            worker = WorkerProcess(self._work, self._capacity.machine_workers, self._log, self._inbox.put)
+            self._workers.append(worker)
+            for message in self._broadcasts.values():
+                worker.send(message)
+        return worker
+
+    def _replace_stalled(self, elapsed: float) -> None:
+        for worker in list(self._workers):
+            worker.silence += elapsed
+            worker.row_ages = {
+                busy: worker.row_ages.get(busy, -elapsed) + elapsed for busy in worker.activity.busy_rows()
+            }
+            limit = self._options.stall_timeout
+            # A row's second stall is held against it, so it gets longer.
+            if any(self._crashed_before(busy.shard, busy.row) for busy in worker.row_ages):
+                limit *= 2
+            if not worker.started:
+                limit = max(limit, _START_UP_SECONDS)
+            if max([worker.silence, *worker.row_ages.values()]) > limit:
+                self._replace(worker, stalled=True)
+
+    def _crashed_before(self, shard: int, row: int) -> bool:
+        return shard in self._attempts and any(row in crash.rows for crash in self._attempts[shard].crashes)
+
+    def _replace(self, worker: WorkerProcess, *, stalled: bool) -> None:
+        busy = worker.activity.busy_rows()
+        self._workers.remove(worker)
+        status = worker.reap()
+        if status == EXIT_EXCEPTION:
+            busy = []
+        how = f"was ended by signal {-status}" if status and status < 0 else f"exited with status {status}"
+        how = "stalled" if stalled else how
+        self._report(Notice(f"Worker {worker.pid} {how}. Another takes over its shards."))
+        for number, task in sorted(worker.tasks.items(), reverse=True):
+            attempts = self._attempts[number]
+            if rows := frozenset(each.row for each in busy if each.shard == number):
+                attempts.crashes.append(Crash(rows, len(busy) == 1, status, stalled))
+            # Work that marks its rows gives one up when it keeps crashing. Other deaths must come to an end too.
+            attempts.deaths = 0 if worker.made_progress or busy else attempts.deaths + 1
+            hopeless = attempts.deaths > _DEATHS_WITHOUT_PROGRESS + self._options.max_shard_retry
+            self._take_back(task, f"its worker {how}, again and again", hopeless)
+
+    def _take_back(self, task: Task, cause: str, hopeless: bool) -> None:
+        if hopeless:
+            self._abandoned[task.number] = cause
+        else:
+            self._returned.appendleft(task)

@@ -1,1 +1,0 @@
-"""The job: plan, supervisor, workers, and the engines that place them."""
