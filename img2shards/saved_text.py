@@ -2,44 +2,43 @@
 
 import codecs
 import re
+from collections.abc import Callable, Iterable, Iterator
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_FALL_BACK = "img2shards.windows-1252"
-_WINDOWS_1252 = [bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256)]
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_EAST_ASIAN = ("gb18030", "big5", "cp932", "euc-jp", "cp949")
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874")
+_LEAST_CONFIDENCE = 0.07
+"""For a code page other than Windows-1252. chardet gives a lone "à la" 0.05 as Cyrillic."""
+_SAMPLE_BYTES = 64 << 10
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return "".join(_WINDOWS_1252[byte] for byte in error.object[error.start : error.end]), error.end
+def decode_blocks(
+    blocks: Iterable[bytes], encoding: str | None, detected: Callable[[str], None] = lambda name: None
+) -> Iterator[str]:
+    """Decode strictly. Without an `encoding`, chardet names it from the first block that is not ASCII."""
+    blocks = iter(blocks)
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    for block in blocks:
+        if decoder is None and not (block.isascii() and b"\0" not in block[:4]):
+            block += next(blocks, b"")  # noqa: PLW2901 (A block may end within its first character that is not ASCII.)
+            detected(encoding := _name_encoding(block))
+            decoder = codecs.getincrementaldecoder(encoding)()
+        yield decoder.decode(block) if decoder else block.decode("ascii")
+    yield decoder.decode(b"", True) if decoder else ""
 
 
-codecs.register_error(_FALL_BACK, _as_windows_1252)
+def _name_encoding(data: bytes) -> str:
+    import chardet
 
-
-def detect_encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:1000:2], head[1:1000:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 10:
-            return encoding
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
-    invalid = text.count("\ufffd") - head.count("\ufffd".encode())
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    return "windows-1252" if invalid and not valid else "utf-8"
-
-
-def decoder_for(encoding: str) -> codecs.IncrementalDecoder:
-    # A file whose first accent comes late is only then seen not to be UTF-8.
-    errors = _FALL_BACK if encoding in ("utf-8", "windows-1252") else "replace"
-    return codecs.getincrementaldecoder(encoding)(errors)
+    start = max(len(re.split(rb"[\0\x80-\xff]", data, maxsplit=1)[0]) - 100, 0)
+    sample = data[start : start + _SAMPLE_BYTES]
+    lines = [line for line in sample.splitlines(keepends=True) if not line.isascii()]
+    # The first line is asked about alone, so that one stray byte in UTF-8 is an error and not a sign of a code page.
+    for part in [sample] if b"\0" in sample[:4] else [b"".join(lines[:1]), b"".join(lines)]:
+        guess = chardet.detect(part, include_encodings=_UNICODE + _EAST_ASIAN + _CODE_PAGES, compat_names=False)
+        if (name := guess["encoding"] or "utf-8") in _UNICODE:
+            break
+    return "cp1252" if name in _CODE_PAGES and guess["confidence"] < _LEAST_CONFIDENCE else name
 
 
 def lone_cell(line: str) -> str:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 from img2shards.errors import DamageError, OptionError
-from img2shards.lists import Judging, UrlList, open_list
+from img2shards.lists import JobHistory, UrlList, open_list
 from img2shards.options.settings import Settings
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
@@ -28,14 +28,19 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
         name = name_within(folder, location)
         return bool(name and (known := job()) and could_write(known, name))
 
-    def judging() -> Judging:
-        known = None if settings.output.incremental_mode == "overwrite" else job()
-        if known is None or not known.input_schema:
-            return Judging(notify=notify)
+    def history() -> JobHistory:
+        known = job()
+        # An overwrite starts afresh, unless it is one that was interrupted, whose shards are there to be kept.
+        if known is None or not known.input_schema or (overwrite and not known.overwriting):
+            return JobHistory()
+        files = [(file, segment.list_rules) for segment in known.segments for file in segment.files]
+        old = frozenset(name for file, rules in files if rules == 1 for name in (file.fingerprint, file.location))
+        if overwrite:
+            return JobHistory(first_release_files=old)
         # A pipe is known by its start alone.
-        files = frozenset(file.fingerprint for each in known.segments for file in each.files if file.size is not None)
-        return Judging(known.schema, files, notify)
+        return JobHistory(known.schema, frozenset(file.fingerprint for file, _ in files if file.size is not None), old)
 
+    overwrite = settings.output.incremental_mode == "overwrite"
     hashes = settings.hashes
     with storage_errors(folder.name):
         return open_list(
@@ -44,5 +49,6 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
             computed_hash=hashes.compute_hash,
             storage_options=settings.storage.storage_options,
             skip=is_ours,
-            judging=judging,
+            history=history(),
+            notify=notify,
         )

@@ -10,7 +10,7 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from img2shards.options.images import ImageOptions
 
-_BRIEF = 100_000
+_SMALL_PIXELS = 100_000
 """Up to this many pixels, holding the GIL costs other threads less than handing it over would."""
 _KEPT_BYTES = 2 << 20
 
@@ -20,17 +20,13 @@ def encode(image: Image.Image, options: ImageOptions) -> bytes:
     quality = options.encode_quality
     if options.encode_format == "jpg":
         return encode_jpeg(image, quality)
-    file = io.BytesIO()
     if options.encode_format == "png":
-        image.save(file, PngImagePlugin.PngImageFile.format, compress_level=options.png_compression)
-    elif quality > 100:
-        image.save(file, WebPImagePlugin.WebPImageFile.format, lossless=True)
-    else:
-        image.save(file, WebPImagePlugin.WebPImageFile.format, quality=quality)
-    return file.getvalue()
+        return _saved(image, PngImagePlugin.PngImageFile.format, compress_level=options.png_compression)
+    settings = {"lossless": True} if quality > 100 else {"quality": quality}
+    return _saved(image, WebPImagePlugin.WebPImageFile.format, **settings)
 
 
-class _Scratch(threading.local):
+class _MemoryFile(threading.local):
     """A thread's file in memory. It is kept, since a new one would pay for its pages on every image."""
 
     _file: io.FileIO | None = None
@@ -48,12 +44,18 @@ class _Scratch(threading.local):
         return data
 
 
-_scratch = _Scratch()
+_memory_file = _MemoryFile()
 
 
 def encode_jpeg(image: Image.Image, quality: int) -> bytes:
-    if image.width * image.height > _BRIEF and hasattr(os, "memfd_create"):
+    if image.width * image.height > _SMALL_PIXELS and hasattr(os, "memfd_create"):
         # Pillow releases the GIL only when it writes to a descriptor. Without one to spare, the bytes are the same.
         with contextlib.suppress(OSError):
-            return _scratch.encode(image, quality)
-    return image.tobytes("jpeg", image.mode, quality)
+            return _memory_file.encode(image, quality)
+    return _saved(image, JpegImagePlugin.JpegImageFile.format, quality=quality)
+
+
+def _saved(image: Image.Image, format: str | None, **settings: int) -> bytes:
+    file = io.BytesIO()
+    image.save(file, format, **settings)
+    return file.getvalue()

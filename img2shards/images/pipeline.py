@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from img2shards.images.boxes import blur_boxes, parse_boxes
 from img2shards.images.budget import PixelBudget
-from img2shards.images.decoders import allow_pixels, open_source, silence_pillow
+from img2shards.images.decoding.decoders import allow_pixels, open_image, silence_pillow
+from img2shards.images.decoding.opened import OpenedImage, Size
+from img2shards.images.editing.boxes import blur_boxes, parse_boxes
+from img2shards.images.editing.geometry import ResizePlan, plan_resize, source_box
+from img2shards.images.editing.profiles import conversion, to_srgb
 from img2shards.images.encoders import encode
 from img2shards.images.exif import exif_json, read_orientation
-from img2shards.images.geometry import Layout, lay_out, source_box
 from img2shards.images.orientation import reversed_axes, swap_sides, turn_upright
-from img2shards.images.profiles import conversion, to_srgb
 from img2shards.images.rejection import Rejection, oversized
 from img2shards.images.resizer import make_resizer
-from img2shards.images.source import Size, Source
 from img2shards.options.images import LONGEST_SIDE, ImageOptions
 from img2shards.records import Box, Failure, Picture
 
@@ -38,7 +38,7 @@ class Pipeline:
         silence_pillow()
 
     def process(self, body: bytes, boxes: object = None) -> Picture | Failure:
-        """`boxes` is the list's cell as it is. Faults of the machine, such as MemoryError, are raised."""
+        """`boxes` is the list's cell as it is. What is not the image's fault, such as MemoryError, is raised."""
         try:
             return self._process(body, parse_boxes(boxes))
         except Rejection as rejection:
@@ -46,7 +46,7 @@ class Pipeline:
 
     def _process(self, body: bytes, boxes: Sequence[Box]) -> Picture:
         options = self._options
-        source = open_source(body)
+        source = open_image(body)
         self._check_size(source.size)
         exif = exif_json(source.exif) if options.extract_exif else None
         pixels = source.size[0] * source.size[1]
@@ -60,21 +60,21 @@ class Pipeline:
             return Picture(body, source.format, *source.size, *source.size, exif)
 
         orientation = read_orientation(source.exif) if options.apply_exif_orientation else 1
-        layout = lay_out(source.size, options)
-        if options.skip_reencode and not boxes and orientation == 1 and self._can_keep(source, layout):
+        plan = plan_resize(source.size, options)
+        if options.skip_reencode and not boxes and orientation == 1 and self._can_keep(source, plan):
             if source.format == "webp":  # It has no checksum, and its decoder refuses damaged data.
                 with self._budget.hold(pixels):
                     source.decode()
             return Picture(body, source.format, *source.size, *source.size, exif)
 
-        final_pixels = layout.final[0] * layout.final[1]
-        if max(layout.final) > LONGEST_SIDE[options.encode_format] or final_pixels > max(pixels, _LARGEST_ENLARGEMENT):
+        final_pixels = plan.final[0] * plan.final[1]
+        if max(plan.final) > LONGEST_SIDE[options.encode_format] or final_pixels > max(pixels, _LARGEST_ENLARGEMENT):
             raise Rejection("too_many_pixels", f"image would be too large to store as {options.encode_format}")
         upright = swap_sides(source.size, orientation)
         with self._budget.hold(max(pixels, final_pixels)):
-            data = encode(self._render(source, layout, orientation, boxes), options)
+            data = encode(self._render(source, plan, orientation, boxes), options)
             del source  # It may hold the decoded pixels, which must go before the budget is given back.
-        return Picture(data, options.encode_format, *swap_sides(layout.final, orientation), *upright, exif)
+        return Picture(data, options.encode_format, *swap_sides(plan.final, orientation), *upright, exif)
 
     def _check_size(self, size: Size) -> None:
         options, shorter, longer = self._options, min(size), max(size)
@@ -87,24 +87,24 @@ class Pipeline:
         if shorter * longer > options.max_pixels or longer > _LONGEST_INPUT_SIDE:
             raise oversized()
 
-    def _can_keep(self, source: Source, layout: Layout) -> bool:
+    def _can_keep(self, source: OpenedImage, plan: ResizePlan) -> bool:
         """A reader that ignores profiles and transparency must get the right pixels from the kept bytes."""
         return (
             source.format == self._options.encode_format
-            and source.size == layout.scaled == layout.final
+            and source.size == plan.scaled == plan.final
             and source.plain
             and conversion(source.profile, "L" if source.gray else "RGB") is None
             and source.looks_whole()
         )
 
-    def _render(self, source: Source, layout: Layout, orientation: int, boxes: Sequence[Box]) -> Image.Image:
+    def _render(self, source: OpenedImage, plan: ResizePlan, orientation: int, boxes: Sequence[Box]) -> Image.Image:
         """Colours are converted on whichever side of the resize has fewer pixels."""
         options = self._options
-        shrinks = max(layout.scaled) < max(source.size)
+        shrinks = max(plan.scaled) < max(source.size)
         interpolation = options.downscale_interpolation if shrinks else options.upscale_interpolation
         at_least = None
         if headroom := _HEADROOM.get(interpolation):
-            at_least = int(layout.scaled[0] * headroom), int(layout.scaled[1] * headroom)
+            at_least = int(plan.scaled[0] * headroom), int(plan.scaled[1] * headroom)
         image, factor = source.decode(at_least)
         # A reduced decode rounds its size up, so its last row and column are only partly picture.
         extent = source.size[0] / factor, source.size[1] / factor
@@ -112,13 +112,13 @@ class Pipeline:
             blur_boxes(image, boxes, extent)
         if not shrinks:
             image = to_srgb(image, source.profile)
-        if not extent == layout.scaled == layout.kept:
-            region = source_box(layout, extent, reversed_axes(orientation))
-            image = self._resize(image, layout.kept, region, interpolation)
+        if not extent == plan.scaled == plan.kept:
+            region = source_box(plan, extent, reversed_axes(orientation))
+            image = self._resize(image, plan.kept, region, interpolation)
         if shrinks:
             image = to_srgb(image, source.profile)
         image = turn_upright(image, orientation)
-        return image if layout.kept == layout.final else self._pad(image, layout.final)
+        return image if plan.kept == plan.final else self._pad(image, plan.final)
 
     def _pad(self, image: Image.Image, size: Size) -> Image.Image:
         red, green, blue = self._border
@@ -133,7 +133,7 @@ class Pipeline:
 def decodes(data: bytes) -> bool:
     """Whether a stored image is whole."""
     try:
-        open_source(data).decode((1, 1))
+        open_image(data).decode((1, 1))
     except Rejection:
         return False
     return True

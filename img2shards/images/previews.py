@@ -5,11 +5,11 @@ import functools
 from PIL import Image
 
 from img2shards.errors import DamageError
-from img2shards.images.decoders import open_source
+from img2shards.images.decoding.decoders import open_image
+from img2shards.images.editing.profiles import to_srgb
 from img2shards.images.exif import read_orientation
 from img2shards.images.orientation import turn_upright
 from img2shards.images.pipeline import Pipeline
-from img2shards.images.profiles import to_srgb
 from img2shards.images.rejection import Rejection
 from img2shards.options.images import ImageOptions
 from img2shards.records import Picture
@@ -24,7 +24,7 @@ def thumbnail(data: bytes, size: int) -> bytes | None:
 def open_rgb(data: bytes, *, upright: bool = True) -> Image.Image:
     """The decoded image in sRGB, on white. Only bytes that were stored unchanged can still need turning upright."""
     try:
-        source = open_source(data)
+        source = open_image(data)
         image, _ = source.decode()
     except Rejection as rejection:
         raise DamageError(f"A stored image cannot be decoded: {rejection.message}.") from None

@@ -1,8 +1,17 @@
-"""Tell an image's faults from our own."""
+"""Tell an image's faults, which fail its row, from our own, which stop the run."""
 
-from types import TracebackType
+import struct
+import traceback
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from PIL import Image
+
+_BAD_DATA = (OSError, ValueError, SyntaxError, EOFError, struct.error, zlib.error, Image.DecompressionBombError)
+"""What decoders raise on purpose."""
+_BAD_DATA_IN_LIBRARY = (LookupError, ArithmeticError, RuntimeError, AssertionError)
+"""What they run into on a damaged file. From our own code these are bugs."""
 
 
 class Rejection(Exception):
@@ -22,21 +31,28 @@ def oversized() -> Rejection:
     return Rejection("too_many_pixels", "image has too many pixels")
 
 
-class Decoding:
-    """Within this block a library reads untrusted bytes, and may raise nearly anything about them."""
-
-    def __init__(self, format: str) -> None:
-        self._format = format
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if not isinstance(error, Exception) or isinstance(error, Rejection | MemoryError | ImportError):
-            return
-        if isinstance(error, OSError) and error.errno is not None:
-            return  # Decoders raise OSError without a number; one with a number came from the system.
+@contextmanager
+def decoding(format: str) -> Iterator[None]:
+    """Turn a decoder's complaint about the image into a Rejection. Any other exception passes."""
+    try:
+        yield
+    except Exception as error:
+        if not is_about_the_image(error, format):
+            raise
         # libtiff's decoder says this of absurd strip sizes too.
-        if "out of memory" in str(error).lower() and self._format != "tiff":
+        if "out of memory" in str(error).lower() and format != "tiff":
             raise MemoryError(str(error)) from error
-        raise oversized() if isinstance(error, Image.DecompressionBombError) else damaged(self._format)
+        raise (oversized() if isinstance(error, Image.DecompressionBombError) else damaged(format)) from error
+
+
+def is_about_the_image(error: BaseException, format: str) -> bool:
+    if isinstance(error, SyntaxError) and error.__cause__:  # Pillow wraps what goes wrong in reading a header.
+        error = error.__cause__
+    if isinstance(error, _BAD_DATA):
+        return getattr(error, "errno", None) is None  # An OSError with a number came from the system.
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not (modules and modules[-1].startswith(("PIL.", "pillow_heif."))):
+        return False
+    # In a TIFF file each tag declares its own type, so a damaged one hands Pillow text where it needs a number.
+    typed_by_file = format == "tiff" and isinstance(error, TypeError | AttributeError)
+    return typed_by_file or isinstance(error, _BAD_DATA_IN_LIBRARY)

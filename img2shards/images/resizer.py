@@ -5,7 +5,9 @@ The supervisor asks for the resizer's name, so nothing heavy is imported until a
 
 from __future__ import annotations
 
+import errno
 import importlib.util
+import os
 import threading
 from typing import TYPE_CHECKING, Protocol
 
@@ -40,7 +42,10 @@ def resizer_name() -> str:
 def make_resizer() -> Resize:
     try:
         return _cykooz()
-    except ImportError:
+    except ImportError as error:
+        # A passing shortage must not give one worker another resizer than the rest.
+        if any(os.strerror(code) in str(error) for code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)):
+            raise
         return _pillow()
 
 

@@ -6,23 +6,32 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.arrays import is_binary, string_array, texts_of
-from img2shards.lists.columns import Selection
-from img2shards.lists.json_types import Misfit, converter
-from img2shards.lists.json_values import JsonColumn
-from img2shards.lists.reader import Batch, Reader
+from img2shards.lists.columns import ChosenColumns
+from img2shards.lists.first_release import FIRST_RULES
+from img2shards.lists.readers.arrays import is_binary, string_array, text_array, texts_of
+from img2shards.lists.readers.json.types import TypeMismatch, typed_array
+from img2shards.lists.readers.json.values import JsonColumn
+from img2shards.lists.readers.reader import ListReader, RowBatch
 
 
-def to_table(batch: Batch, reader: Reader, selection: Selection, extras: Sequence[str], schema: pa.Schema) -> pa.Table:
-    """`batch` holds the columns of `selection.names`, and `extras` is this file's name for each extra column."""
-    columns = dict(zip(selection.names, batch.columns, strict=True))
+def to_table(
+    batch: RowBatch, reader: ListReader, chosen: ChosenColumns, extras: Sequence[str], schema: pa.Schema, rules: int
+) -> pa.Table:
+    """`batch` holds the columns of `chosen.names`, and `extras` is this file's name for each extra column."""
+    columns = dict(zip(chosen.names, batch.columns, strict=True))
     arrays = [_typed(columns[name], field.type, name, reader) for name, field in zip(extras, schema, strict=False)]
-    if selection.caption is not None:
-        arrays.append(string_array(texts_of(columns[selection.caption])))
-    if selection.hash is not None:
-        arrays.append(string_array(_hashes(columns[selection.hash])))
-
-    urls = [(url and url.strip()) or None for url in texts_of(columns[selection.url])]
+    errors = "replace" if rules == FIRST_RULES else "strict"
+    try:
+        if chosen.caption is not None:
+            arrays.append(text_array(columns[chosen.caption], errors))
+        if chosen.hash is not None:
+            arrays.append(string_array(_hashes(columns[chosen.hash], errors)))
+        urls = [(url and url.strip()) or None for url in texts_of(columns[chosen.url], errors)]
+    except UnicodeDecodeError as error:
+        raise ListError(
+            f"{reader.label} has text that is not UTF-8 in rows {batch.numbers[0]} to {batch.numbers[-1]}: "
+            f"{error.object[max(error.start - 40, 0) : error.end + 40]!r}. Write the list again with that corrected."
+        ) from error
     arrays.append(string_array(urls))
     if None in urls:
         problems = [
@@ -35,13 +44,13 @@ def to_table(batch: Batch, reader: Reader, selection: Selection, extras: Sequenc
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
-def _typed(column: Any, kind: pa.DataType, name: str, reader: Reader) -> pa.Array:
+def _typed(column: Any, kind: pa.DataType, name: str, reader: ListReader) -> pa.Array:
     try:
         if isinstance(column, JsonColumn) and kind != pa.string():
-            return pa.array(list(map(converter(kind), column)), kind)
+            return typed_array(column, kind)
         array = column if isinstance(column, pa.Array) else string_array(texts_of(column))
         return array if array.type == kind else array.cast(kind)
-    except (pa.ArrowException, Misfit) as error:
+    except (pa.ArrowException, TypeMismatch) as error:
         raise ListError(
             f'The column "{name}" of {reader.label} does not fit {kind}, its type in the other files or rows: '
             f"{str(error) or 'a value is of another kind'}. Give it one type, or leave it out of "
@@ -49,10 +58,10 @@ def _typed(column: Any, kind: pa.DataType, name: str, reader: Reader) -> pa.Arra
         ) from error
 
 
-def _hashes(column: Any) -> Sequence[str | None]:
+def _hashes(column: Any, errors: str) -> Sequence[str | None]:
     if isinstance(column, pa.Array) and is_binary(column.type):
         return [None if digest is None else _hex(digest) for digest in column.to_pylist()]
-    return texts_of(column)
+    return texts_of(column, errors)
 
 
 def _hex(digest: bytes) -> str:
@@ -66,18 +75,20 @@ def rechunk(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
     for table in tables:
         rest = table
         while count + len(rest) >= rows:
-            yield _compact([*held, rest.slice(0, rows - count)])
-            rest, held, count = rest.slice(rows - count), [], 0
+            held.append(rest.slice(0, rows - count))
+            rest, count = rest.slice(rows - count), 0
+            yield _join(held)
         if len(rest):
             held.append(rest)
             count += len(rest)
     if held:
-        yield _compact(held)
+        yield _join(held)
 
 
-def _compact(parts: Sequence[pa.Table]) -> pa.Table:
-    """A copy, since a slice takes its whole parent along to another process."""
+def _join(parts: list[pa.Table]) -> pa.Table:
+    """Empty `parts` into one table. It is a copy, since a slice takes its whole parent along to another process."""
     table = pa.concat_tables(parts)
+    parts.clear()
     try:
         return pa.Table.from_arrays([pa.concat_arrays(column.chunks) for column in table.columns], schema=table.schema)
     except (pa.ArrowInvalid, pa.ArrowCapacityError):  # More than the 2 GiB that one array holds.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.arrays import holds_text
-from img2shards.lists.reader import Reader, fold, url_columns
+from img2shards.lists.readers.arrays import holds_text
+from img2shards.lists.readers.reader import ListReader, fold, url_columns
 from img2shards.options.lists import ListOptions
 from img2shards.records import CAPTION, OUTPUT_COLUMNS, URL
 
@@ -17,7 +17,7 @@ _CAPTION_WORDS = ("caption", "text", "title", "alt", "description")
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenColumns:
     """The columns of one file that a job uses, under that file's names."""
 
     url: str
@@ -52,7 +52,7 @@ def asked_columns(options: ListOptions, hash_column: str | None) -> list[str]:
     return [name for name in names if name]
 
 
-def select(reader: Reader, options: ListOptions, hash_column: str | None) -> Selection:
+def select(reader: ListReader, options: ListOptions, hash_column: str | None) -> ChosenColumns:
     def optional(name: str | None, flag: str) -> str | None:
         return None if name is None else find(reader, name, flag)
 
@@ -61,18 +61,25 @@ def select(reader: Reader, options: ListOptions, hash_column: str | None) -> Sel
         kind = reader.schema.field(url).type
         if not holds_text(kind) and not pa.types.is_null(kind):
             raise ListError(f'{reader.label} has {kind} in its column "{url}", not URLs. Name another with --url_col.')
-    selection = Selection(
+    chosen = ChosenColumns(
         url,
         optional(options.caption_col, "caption_col") or reader.caption,
         optional(hash_column, "verify_hash"),
         optional(options.bbox_col, "bbox_col"),
         tuple(dict.fromkeys(find(reader, name, "save_additional_columns") for name in options.save_additional_columns)),
     )
-    reader.check(selection.names)
-    return selection
+    reader.check(chosen.names)
+    return chosen
 
 
-def find(reader: Reader, name: str, flag: str) -> str:
+def select_alike(reader: ListReader, resolved: ListOptions, first: ChosenColumns) -> tuple[ChosenColumns, list[str]]:
+    """The first file's columns in another file, which may spell their names differently, and its extra columns."""
+    extras = [find(reader, name, "save_additional_columns") for name in first.extras]
+    chosen = select(reader, replace(resolved, url_list=None), first.hash)
+    return replace(chosen, caption=first.caption and chosen.caption), extras
+
+
+def find(reader: ListReader, name: str, flag: str) -> str:
     """The file's own spelling of a column's name."""
     matches = [each for each in reader.names if each == name] or [e for e in reader.names if fold(e) == fold(name)]
     if len(matches) == 1:
@@ -87,7 +94,7 @@ def find(reader: Reader, name: str, flag: str) -> str:
     raise ListError(f'{reader.label} has no column "{name}". {_its_columns(reader)} {_advice(reader, name, flag)}')
 
 
-def _advice(reader: Reader, name: str, flag: str) -> str:
+def _advice(reader: ListReader, name: str, flag: str) -> str:
     folded = {fold(each): each for each in reader.names}
     guesses = [folded[each] for each in difflib.get_close_matches(fold(name), folded, cutoff=0.6)]
     if flag == "url_col":
@@ -100,7 +107,7 @@ def _advice(reader: Reader, name: str, flag: str) -> str:
     return f"Check --{flag}." if reader.named else f"Check --{flag}, or name the columns with --columns."
 
 
-def _detect_url(reader: Reader) -> str:
+def _detect_url(reader: ListReader) -> str:
     if len(reader.names) == 1 and not reader.named:
         return reader.names[0]
     if any(fold(name) == URL for name in reader.names):
@@ -119,7 +126,7 @@ def _detect_url(reader: Reader) -> str:
     raise ListError(f"Found no column of URLs in {reader.label}. {_its_columns(reader)} Name one with --url_col.")
 
 
-def _its_columns(reader: Reader) -> str:
+def _its_columns(reader: ListReader) -> str:
     return f"{'Its' if reader.named else 'It has no header, and its'} columns are: {_listed(reader.names)}."
 
 

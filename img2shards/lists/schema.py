@@ -1,44 +1,36 @@
 """One schema for all of a list's files: each extra column gets a type that holds its values in every one of them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.arrays import plain_type
-from img2shards.lists.columns import Selection, find
-from img2shards.lists.json_types import judge_types
-from img2shards.lists.reader import Reader
+from img2shards.lists.columns import ChosenColumns, find
+from img2shards.lists.readers.arrays import plain_type
+from img2shards.lists.readers.json.types import infer_types
+from img2shards.lists.readers.reader import ListReader
 from img2shards.records import CAPTION, EXPECTED_HASH, PROBLEM, URL
 
 
-@dataclass(frozen=True)
-class Judging:
-    """JSON declares no types, so they take a pass over the list. This says how much of it is needed."""
-
-    recorded: pa.Schema | None = None
-    """The output folder's, which is kept if the values fit."""
-    judged_files: frozenset[str] = frozenset()
-    """The fingerprints of the files that `recorded` is known to fit."""
-    notify: Callable[[str], None] = lambda text: None
-
-
-def output_schema(selection: Selection, names: Sequence[str], kinds: Sequence[pa.DataType]) -> pa.Schema:
-    ours = {CAPTION: selection.caption, EXPECTED_HASH: selection.hash, URL: True, PROBLEM: True}
+def output_schema(chosen: ChosenColumns, names: Sequence[str], kinds: Sequence[pa.DataType]) -> pa.Schema:
+    ours = {CAPTION: chosen.caption, EXPECTED_HASH: chosen.hash, URL: True, PROBLEM: True}
     return pa.schema([*zip(names, kinds, strict=True), *((name, pa.string()) for name, used in ours.items() if used)])
 
 
-def judged_types(
-    readers: Iterable[Reader], extras: Sequence[str], names: Sequence[str], judging: Judging, limit: int | None
+def inferred_types(
+    readers: Iterable[ListReader],
+    extras: Sequence[str],
+    names: Sequence[str],
+    recorded: pa.Schema | None,
+    limit: int | None,
 ) -> list[pa.DataType]:
     """`names` are those that the extra columns are saved under."""
-    recorded = {field.name: field.type for field in judging.recorded or ()}
+    known = {field.name: field.type for field in recorded or ()}
     files = ((reader, [find(reader, extra, "save_additional_columns") for extra in extras]) for reader in readers)
-    return judge_types(files, [recorded.get(name) for name in names], limit)
+    return infer_types(files, [known.get(name) for name in names], limit)
 
 
-def declared_type(readers: Sequence[Reader], extra: str) -> pa.DataType:
+def declared_type(readers: Sequence[ListReader], extra: str) -> pa.DataType:
     """Text, in a file that declares none."""
     merged = pa.null()
     for reader in readers:

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Collection, Iterator
 
 from img2shards.errors import OptionError
-from img2shards.saved_text import decoder_for, detect_encoding, lone_cell
+from img2shards.saved_text import decode_blocks, lone_cell
 
 
 def read_values(flag: str, path: str, headers: Collection[str]) -> Iterator[tuple[int, str]]:
@@ -19,10 +19,11 @@ def read_values(flag: str, path: str, headers: Collection[str]) -> Iterator[tupl
                 "Save the values to a file."
             )
         with open(place, "rb") as file:
-            data = file.read()
+            lines = "".join(decode_blocks([file.read()], None)).splitlines()
     except OSError as error:
         raise OptionError(f"Cannot read --{flag} {path}: {error.strerror}.") from error
-    lines = decoder_for(detect_encoding(data)).decode(data, True).splitlines()
+    except UnicodeError as error:
+        raise OptionError(f"Cannot read --{flag} {path}: {error}. Save it as UTF-8.") from error
     for number, line in enumerate(lines, 1):
         if value := lone_cell(line).partition("#")[0].rstrip(" \t,;"):
             if value.lower() not in headers:

@@ -23,10 +23,24 @@ def test_threads_that_share_a_pipeline_get_what_one_thread_gets(resizer):
         assert list(pool.map(pipeline.process, bodies)) == [pipeline.process(body) for body in bodies]
 
 
-def test_images_that_fit_the_budget_run_together():
+def starts_at_once(budget, pixels):
+    """Whether another thread gets these pixels without joining the queue."""
+    started = threading.Event()
+
+    def work():
+        with budget.hold(pixels):
+            started.set()
+
+    threading.Thread(target=work, daemon=True).start()
+    until(lambda: started.is_set() or budget.waiting)
+    return started.is_set()
+
+
+@pytest.mark.parametrize(("second", "fits"), [(40, True), (41, False)])
+def test_images_run_together_while_they_fit_the_budget(second, fits):
     budget = PixelBudget(100)
-    with budget.hold(60), budget.hold(40):
-        assert budget.waiting == 0
+    with budget.hold(60):
+        assert starts_at_once(budget, second) == fits
 
 
 def test_an_image_over_the_budget_runs_alone_and_is_not_overtaken():
@@ -49,8 +63,7 @@ def test_a_failure_gives_its_pixels_back():
     budget = PixelBudget(100)
     with pytest.raises(MemoryError), budget.hold(100):
         raise MemoryError
-    with budget.hold(100):
-        assert budget.waiting == 0
+    assert starts_at_once(budget, 100)
 
 
 def test_the_pipeline_holds_back_a_second_large_image(monkeypatch):

@@ -8,10 +8,9 @@ from typing import Any
 from img2shards.dataset.digests import DigestSet
 from img2shards.errors import ListError, OptionError
 from img2shards.hash_text import HASH_BY_SIZE
-from img2shards.lists.compression import detect_compression
-from img2shards.lists.locate import locate
-from img2shards.lists.source import Source
-from img2shards.lists.text import TextFile
+from img2shards.lists.files.locate import locate
+from img2shards.lists.files.source import ByteSource
+from img2shards.lists.files.text import TextFile
 from img2shards.records import EXPECTED_HASH, HASH_NAMES, URL
 from img2shards.saved_text import lone_cell
 
@@ -41,10 +40,8 @@ def _other_readings(url: str) -> list[str]:
     return [member[1]] if member else [url[: mark.start()] for mark in re.finditer("[,; ]", url)]
 
 
-def _lines(source: Source) -> Iterator[str]:
-    with source.open() as stream:
-        compression = detect_compression(stream.read(16))
-    text = TextFile(source, compression, None)
+def _lines(source: ByteSource) -> Iterator[str]:
+    text = TextFile(source)
     source.start_last_pass()
     return itertools.chain.from_iterable(text.lines())
 
@@ -90,7 +87,7 @@ class Listed:
                 f"--{self.flag} takes one key, URL or hash a line, with no other columns and no file extension."
             )
 
-    def _read(self, source: Source) -> None:
+    def _read(self, source: ByteSource) -> None:
         for number, line in enumerate(map(lone_cell, _lines(source)), 1):
             if not line or line.startswith("#") or line.lower().rstrip(",;") in _HEADERS or not line.strip(",;"):
                 continue

@@ -48,7 +48,7 @@ def _new_job(settings: Settings, url_list: UrlList) -> Job:
     remembered = settings.remembered()
     for name in remembered.keys() & {"blocked_domains", "placeholder_hashes"}:
         remembered[name] = os.path.abspath(os.path.expanduser(remembered[name]))
-    segment = Segment(0, files, list_settings(url_list), source)
+    segment = Segment(0, files, list_settings(url_list), source, list_rules=url_list.rules)
     schema = encode_schema(url_list.schema)
     job = Job(settings.shaping(), [segment], schema, url_list.boxes_column, remembered, resizer=resizer_name())
     job.base_directory = os.getcwd() if settings.fetch.allow_local_files else None

@@ -44,6 +44,8 @@ class Segment:
     shard_count: int | None = None
     broken: bool = False
     """The list proved damaged part-way, so a mended copy may take its place."""
+    list_rules: int = 1
+    """The version of the rules by which its files become rows. The first release recorded none."""
 
     def copy(self) -> "Segment":
         """For a pass over the list that only checks, and must not note what it learns."""

@@ -1,0 +1,95 @@
+"""Walk the chunks, blocks and boxes of image files, to find where they were cut off."""
+
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+
+from img2shards.images.rejection import damaged
+
+
+def ends_properly(format: str, body: bytes) -> bool:
+    """True if the structure is complete, False if it leaves doubt. Rejects a file that is plainly damaged."""
+    check = _CHECKS.get(format)
+    try:
+        return check is not None and check(body)
+    except (EOFError, IndexError, ValueError, struct.error):
+        raise damaged(format) from None
+
+
+def png_chunks(body: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's type, and where its data starts and ends."""
+    position, kind = 8, b""
+    while position < len(body) and kind != b"IEND":
+        length, kind = struct.unpack_from(">I4s", body, position)
+        yield kind, position + 8, position + 8 + length
+        position += length + 12
+
+
+def png_without_text(body: bytes) -> bytes:
+    """The file without its text and its damaged optional chunks, which browsers pass over and Pillow may refuse."""
+    parts = [body[:8]]
+    for kind, start, end in png_chunks(body):
+        sound = zlib.crc32(body[start - 4 : end]) == int.from_bytes(body[end : end + 4])
+        if kind[:1].isupper() or (sound and kind not in (b"tEXt", b"zTXt", b"iTXt")):
+            parts.append(body[start - 8 : end + 4])
+    return b"".join(parts)
+
+
+def iso_boxes(body: bytes, position: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each box's type, and where the box, with its header, starts and ends."""
+    while position + 8 <= end:
+        length, kind = struct.unpack_from(">I4s", body, position)
+        if length == 1:
+            length = int.from_bytes(body[position + 8 : position + 16])
+        if length < 8:
+            return
+        yield kind, position, position + length
+        position += length
+
+
+def _png(body: bytes) -> bool:
+    view, kinds, sound = memoryview(body), set(), True
+    for kind, start, end in png_chunks(body):
+        (checksum,) = struct.unpack_from(">I", body, end)
+        if zlib.crc32(view[start - 4 : end]) != checksum:
+            if kind == b"IDAT":  # Pillow does not check these, and may decode wrong pixels from them.
+                raise ValueError("bad checksum")
+            sound = False
+        kinds.add(kind)
+    return sound and {b"IDAT", b"IEND"} <= kinds
+
+
+def _gif(body: bytes) -> bool:
+    position = 13 + _palette_length(body[10])
+    while position != len(body):
+        introducer = body[position]
+        if introducer == ord("!"):
+            position += 2
+        elif introducer == ord(","):
+            position += 11 + _palette_length(body[position + 9])
+        else:
+            return introducer == ord(";")
+        while length := body[position]:
+            position += 1 + length
+        position += 1
+    return False  # Some encoders leave the trailer out.
+
+
+def _palette_length(flags: int) -> int:
+    return 6 << (flags & 7) if flags & 0x80 else 0
+
+
+def _webp(body: bytes) -> bool:
+    if len(body) < 8 + int.from_bytes(body[4:8], "little"):
+        raise EOFError
+    return True
+
+
+def _iso(body: bytes) -> bool:
+    ends = [end for kind, _, end in iso_boxes(body, 0, len(body)) if kind == b"mdat"]
+    if ends and ends[-1] > len(body):  # libheif would leave the missing tiles blank.
+        raise EOFError
+    return ends == [len(body)]
+
+
+_CHECKS: dict[str, Callable[[bytes], bool]] = {"png": _png, "gif": _gif, "webp": _webp, "avif": _iso, "heic": _iso}

@@ -1,0 +1,1 @@
+"""Change decoded pixels: their size, their colours, and the boxes to blur."""

@@ -1,0 +1,1 @@
+"""Read lists with one row a line: CSV, TSV and bare URLs."""

@@ -1,0 +1,152 @@
+"""Split the lines of a CSV or TSV file into fields, so that a stray quote costs no other row.
+
+The csv module splits each sound line, but neither it nor pyarrow can be given the whole file. In CC12M, and in any TSV
+written without a CSV writer, a caption may open a quote and never close it: both then merge the following rows into
+that caption, with no error. WIT needs quoting on, and a list may show which kind it is only after a million rows.
+Here a quote counts only if it closes properly, and a field spans lines only if those lines are not rows themselves.
+"""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from img2shards.lists.files.text import LINE_LIMIT
+from img2shards.lists.readers.reader import is_address
+
+_MOST_LINES = 2000
+"""In one record."""
+
+Quoting = Literal["on", "off", "where needed"]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoting: Quoting = "on"
+    """With "where needed", quotes that a CSV writer would have left out are part of the text."""
+    newline: str = "\n"
+    padded: bool = False
+    """A space follows every separator."""
+    width: int | None = None
+    url_index: int | None = None
+    """With `width`, how to know a line that is a row on its own. Both are None until detected."""
+    trusted: bool = False
+    """The user vouches for the quotes, so a field may hold lines that look like rows."""
+
+
+class Splitter:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect, self._separator = dialect, dialect.separator
+        end = rf" *(?={re.escape(dialect.separator)}|\Z)"
+        self._doubled = re.compile(r' *"([^"]*(?:""[^"]*)*)"' + end)
+        self._escaped = re.compile(r' *"([^"\\]*(?:\\.[^"\\]*)*)"' + end, re.DOTALL)
+        self._unclosed = re.compile(r' *"[^"]*(?:""[^"]*)*\Z')
+        self._format = csv.reader((), delimiter=dialect.separator, skipinitialspace=dialect.padded, strict=True).dialect
+
+    def records(self, lines: Iterable[str], first_number: int = 1) -> Iterator[tuple[int, list[str]]]:
+        """Each record's first line number and its fields. A blank line gives one empty field."""
+        lines = iter(lines)
+        ahead: deque[str] = deque()
+        separator, quoting, padded = self._separator, self._dialect.quoting != "off", self._dialect.padded
+        number = first_number
+        while (line := ahead.popleft() if ahead else next(lines, None)) is not None:
+            spanned = 1
+            if quoting and '"' in line:
+                fields, unclosed = self._split(line.rstrip("\r"))
+                if unclosed and (joined := self._join(line, ahead, lines)):
+                    fields, spanned = joined
+            else:
+                fields = line.rstrip("\r").split(separator)
+                if padded:
+                    fields = [field.lstrip(" ") for field in fields]
+            yield number, fields
+            number += spanned
+
+    def _split(self, line: str) -> tuple[list[str], bool]:
+        """A line's fields if it stands alone, and whether one of them opens a quote that a later line may close."""
+        dialect = self._dialect
+        if dialect.quoting == "on" and ' "' not in line:
+            try:
+                if len(fields := next(csv.reader((line,), self._format))) == dialect.width:
+                    return fields, False
+            except csv.Error:
+                pass
+        fields, stray, unclosed = self._scan(line, self._doubled)
+        if (stray or unclosed or len(fields) != dialect.width) and '\\"' in line:
+            # Spark writes \" for a quote.
+            escaped, *faults = self._scan(line, self._escaped)
+            if not any(faults) and dialect.width in (None, len(escaped)):
+                return escaped, unclosed
+        plain = line.split(self._separator)
+        if len(plain) == dialect.width and not dialect.trusted:
+            needless = dialect.quoting != "on" and not any(self._needs_quotes(field) for field in plain)
+            if self._url_in(plain) and (needless or not self._url_in(fields, any_width=True)):
+                return plain, unclosed
+        return fields, unclosed
+
+    def _needs_quotes(self, field: str) -> bool:
+        return '""' in field[1:-1] and self._doubled.fullmatch(field) is not None
+
+    def _scan(self, text: str, quoted: re.Pattern[str]) -> tuple[list[str], bool, bool]:
+        """The fields; whether any closes its quote in the wrong place; and whether one leaves its quote open."""
+        fields: list[str] = []
+        stray = unclosed = False
+        position = 0
+        while position <= len(text):
+            if match := quoted.match(text, position):
+                inner, end = match[1], match.end()
+                fields.append(
+                    inner.replace('""', '"') if quoted is self._doubled else re.sub(r'\\(["\\])', r"\1", inner)
+                )
+            else:
+                end = text.find(self._separator, position)
+                end = len(text) if end < 0 else end
+                field = text[position:end].lstrip(" ") if self._dialect.padded else text[position:end]
+                if field.startswith('"') and not unclosed:
+                    unclosed = self._unclosed.match(text, position) is not None
+                    stray = stray or not unclosed
+                fields.append(field)
+            position = end + 1
+        return fields, stray, unclosed
+
+    def _join(self, first: str, ahead: deque[str], lines: Iterator[str]) -> tuple[list[str], int] | None:
+        """Read on to the closing quote. If the lines do not make one sound record, they are left in `ahead`."""
+        dialect = self._dialect
+        taken, size = [first], len(first)
+        urls = self._own_url(first)
+        while len(taken) < _MOST_LINES and size < LINE_LIMIT and len(urls) < 2:
+            if (line := ahead.popleft() if ahead else next(lines, None)) is None:
+                break
+            taken.append(line)
+            size += len(line)
+            urls += self._own_url(line)
+            if '"' not in line.replace('""', ""):
+                continue
+            fields, stray, unclosed = self._scan(dialect.newline.join(taken).rstrip("\r"), self._doubled)
+            if unclosed and not stray:
+                continue
+            fits = dialect.width is None or (len(fields) >= dialect.width and not any(fields[dialect.width :]))
+            if not stray and fits and len(urls) < 2 and all(url in fields for url in urls):
+                return fields, len(taken)
+            break
+        ahead.extendleft(reversed(taken[1:]))
+        return None
+
+    def _own_url(self, line: str) -> list[str]:
+        """The URL, if any, of the row that a line would be on its own."""
+        if self._dialect.trusted:
+            return []
+        plain = line.rstrip("\r").split(self._separator)
+        if self._dialect.width is None:
+            return [field for field in plain if len(plain) > 1 and is_address(field) and '"' not in field][:1]
+        url = self._url_in(plain)
+        return [url.lstrip(" ") if self._dialect.padded else url] if url and '"' not in url else []
+
+    def _url_in(self, fields: list[str], *, any_width: bool = False) -> str | None:
+        index = self._dialect.url_index
+        if index is None or index >= len(fields) or not (any_width or len(fields) == self._dialect.width):
+            return None
+        return fields[index] if is_address(fields[index]) and not fields[index].startswith('"') else None
