@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from img2shards.errors import import_extra
 from img2shards.execution.child import Work
@@ -68,19 +68,20 @@ class Engine:
 
     def map(
         self,
-        function: Callable[[int], R],
+        function: Callable[[Any], R],
         shards: Sequence[int],
         stage: str,
         *,
+        inputs: Iterable[Any] | None = None,
         threads: int = 1,
         light: bool = False,
         uses_numpy: bool = False,
     ) -> dict[int, R]:
-        """Call a function with each shard's number, and give the results in the order of `shards`.
+        """Call a function with each shard's number, or with its item of `inputs`, and give the results by number.
 
         The function is pickled once for each process, which works on `threads` shards at a time. It must be safe to
         call again for a shard after a worker's death. Its exception stops the run. Work that is `light`, meaning that
-        starting processes would take longer, stays in this process unless --processes_count asks for more.
+        starting processes would take longer, stays in this process unless there is a cluster.
         """
         work = FunctionWork(function, self.folder.name, threads, uses_numpy)
         results: dict[int, R] = {}
@@ -94,12 +95,12 @@ class Engine:
                 finished.update(event.shards)
             self._observer.count(stage, len(finished), len(shards))
 
-        needs_workers = min(self._processes, len(shards)) > 1 and (self.options.processes_count or not light)
-        if needs_workers or (shards and self.options.distributor in _EXTRAS):
-            self.run(work, TaskStream(map(Task, shards)), report)
+        tasks = map(Task, shards, shards if inputs is None else inputs)
+        if shards and (self.options.distributor in _EXTRAS or not (light or min(self._processes, len(shards)) == 1)):
+            self.run(work, TaskStream(tasks), report)
         else:
-            for shard, value in zip(shards, ordered_map(work.call, shards, threads), strict=True):
-                report(Done(shard, value))
+            for done in ordered_map(work.call, tasks, threads):
+                report(done)
         return {shard: results[shard] for shard in shards}
 
     def run(self, work: Work, stream: TaskStream, report: Report) -> None:

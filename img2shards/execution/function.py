@@ -1,4 +1,4 @@
-"""The usual kind of work: a plain function of a shard's number."""
+"""The usual kind of work: a plain function of one shard."""
 
 import errno
 import queue
@@ -12,7 +12,7 @@ from typing import Any
 
 from img2shards.errors import Img2ShardsError, TemporaryError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
-from img2shards.execution.messages import Assignment, Done, WantsShard
+from img2shards.execution.messages import Assignment, Done, Task, WantsShard
 from img2shards.storage.disk import storage_errors
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EAGAIN)
@@ -31,20 +31,20 @@ def run_fault(error: Exception, subject: str, memory_flags: str = "--processes_c
 
 @dataclass(frozen=True)
 class FunctionWork:
-    function: Callable[[int], Any]
+    function: Callable[[Any], Any]
     place: str
     """Named in the message for an OSError."""
     threads: int
     uses_numpy: bool
 
-    def call(self, number: int) -> Any:
+    def call(self, task: Task) -> Done:
         try:
             with storage_errors(self.place):
-                return self.function(number)
+                return Done(task.number, self.function(task.payload))
         except Img2ShardsError:
             raise
         except Exception as error:
-            raise run_fault(error, f"shard {number}") from error
+            raise run_fault(error, f"shard {task.number}") from error
 
     def serve(self, parent: Parent) -> None:
         inbox, spare_threads = queue.SimpleQueue[object](), threading.Semaphore(self.threads - 1)
@@ -54,17 +54,17 @@ class FunctionWork:
                 parent.heartbeat({}, {})
                 time.sleep(HEARTBEAT_SECONDS)
 
-        def run(number: int) -> None:
-            value = self.call(number)
+        def run(task: Task) -> None:
+            done = self.call(task)
             # On a cluster, heartbeats reach the driver long before the batch's results do.
-            parent.heartbeat({}, {number: "done"})
-            parent.send(Done(number, value))
+            parent.heartbeat({}, {task.number: "done"})
+            parent.send(done)
             spare_threads.release()
 
         parent.listen(inbox.put)
         parent.start_thread(keep_beating)
         while True:
             if isinstance(message := inbox.get(), Assignment):
-                parent.start_thread(partial(run, message.task.number))
+                parent.start_thread(partial(run, message.task))
                 spare_threads.acquire()
                 parent.send(WantsShard())

@@ -16,7 +16,6 @@ from typing import IO
 from img2shards.execution import activity
 from img2shards.execution.activity import Activity, BusyRow
 from img2shards.execution.child import Work
-from img2shards.execution.messages import Task
 
 # A fresh interpreter, not multiprocessing's spawn, which would run the user's script again.
 _BOOT = (
@@ -67,7 +66,7 @@ class WorkerProcess:
             thread.start()
         self.send(work)
 
-        self.tasks: dict[int, Task] = {}
+        self.shards: set[int] = set()
         self.wants_shard = False
         self.started = False
         self.made_progress = False
@@ -102,6 +101,7 @@ class WorkerProcess:
         with suppress(OSError):
             while (message := self._outbox.get()) is not None:
                 self._connection.send(message)
+                del message  # It may be large, and the next one long in coming.
 
     def _read(self, deliver: Callable[[tuple["WorkerProcess", object]], None]) -> None:
         try:

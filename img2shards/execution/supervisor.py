@@ -1,11 +1,14 @@
 """Hand shards to worker processes, and replace any worker that dies or stalls."""
 
+import io
 import math
+import pickle
 import queue
+import tempfile
 import time
 from collections import deque
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from img2shards.errors import Img2ShardsError
@@ -29,6 +32,7 @@ from img2shards.options.job import RunOptions
 
 _START_UP_SECONDS = 45.0
 _DEATHS_WITHOUT_PROGRESS = 5
+_LARGE_TASK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,25 @@ class Capacity:
     """With those of the run's other supervisors on the machine."""
 
 
-@dataclass
-class _Attempts:
-    """What has gone wrong with a shard so far."""
+class _Unfinished:
+    """A task that has been handed out, kept in case its worker dies, and what has gone wrong with it so far."""
 
-    errors: int = 0
-    deaths: int = 0
-    """Of its workers, in a row and with no work done between them."""
-    crashes: list[Crash] = field(default_factory=list)
+    def __init__(self, task: Task, scratch: Path | None) -> None:
+        self.errors = 0
+        self.deaths = 0
+        """Of its workers, in a row and with no work done between them."""
+        self.crashes: list[Crash] = []
+        # Large ones wait on disk, or the parent would hold as much as all its workers together.
+        large = task.size > _LARGE_TASK_BYTES
+        self._file = tempfile.TemporaryFile(dir=scratch) if large else io.BytesIO()  # noqa: SIM115
+        pickle.dump(task, self._file)
+
+    def assignment(self) -> Assignment:
+        self._file.seek(0)
+        return Assignment(pickle.load(self._file), tuple(self.crashes))
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Supervisor:
@@ -56,8 +71,8 @@ class Supervisor:
         self._work, self._options, self._capacity, self._log, self._report = work, options, capacity, log, report
         self._inbox: queue.SimpleQueue[tuple[WorkerProcess, object] | None] = queue.SimpleQueue()
         self._workers: list[WorkerProcess] = []
-        self._returned: deque[Task] = deque()
-        self._attempts: dict[int, _Attempts] = {}
+        self._returned: deque[int] = deque()
+        self._unfinished: dict[int, _Unfinished] = {}
         self._abandoned: dict[int, str] = {}
         self._broadcasts: dict[str, Broadcast] = {}
 
@@ -71,6 +86,8 @@ class Supervisor:
                     worker.kill()
                 for worker in self._workers:
                     worker.reap()
+                for unfinished in self._unfinished.values():
+                    unfinished.close()
         if self._abandoned:
             shard, cause = min(self._abandoned.items())
             where = f"See {self._log}; the" if self._log.is_file() else "The"
@@ -81,7 +98,7 @@ class Supervisor:
 
     def _loop(self, planned: ReadAhead) -> None:
         checked = time.monotonic()
-        while not planned.exhausted or self._returned or any(worker.tasks for worker in self._workers):
+        while not planned.exhausted or self._returned or any(worker.shards for worker in self._workers):
             try:
                 if received := self._inbox.get(timeout=HEARTBEAT_SECONDS):
                     self._handle(*received)
@@ -112,13 +129,14 @@ class Supervisor:
             case WantsShard():
                 worker.wants_shard = True
             case Done(number):
-                del worker.tasks[number]
-                del self._attempts[number]
+                worker.shards.remove(number)
+                self._unfinished.pop(number).close()
                 self._report(message)
             case ShardError(number, text):
-                self._attempts[number].errors += 1
-                hopeless = self._attempts[number].errors > self._options.max_shard_retry
-                self._take_back(worker.tasks.pop(number), text, hopeless)
+                self._unfinished[number].errors += 1
+                hopeless = self._unfinished[number].errors > self._options.max_shard_retry
+                worker.shards.remove(number)
+                self._take_back(number, text, hopeless)
             case Broadcast(topic) if message != self._broadcasts.get(topic):
                 self._broadcasts[topic] = message
                 for other in self._workers:
@@ -129,10 +147,16 @@ class Supervisor:
 
     def _assign(self, planned: ReadAhead) -> None:
         while (planned.peek() or self._returned) and (worker := self._worker_with_room()):
-            task = self._returned.popleft() if self._returned else planned.pop()
-            worker.tasks[task.number], worker.wants_shard = task, False
-            worker.send(Assignment(task, tuple(self._attempts.setdefault(task.number, _Attempts()).crashes)))
-        busy = [worker for worker in self._workers if worker.tasks]
+            if self._returned:
+                assignment = self._unfinished[self._returned.popleft()].assignment()
+            else:
+                assignment = Assignment(planned.pop())
+                scratch = self._log.parent if self._log.is_file() else None
+                self._unfinished[assignment.task.number] = _Unfinished(assignment.task, scratch)
+            worker.shards.add(assignment.task.number)
+            worker.wants_shard = False
+            worker.send(assignment)
+        busy = [worker for worker in self._workers if worker.shards]
         cores = math.ceil(self._capacity.cores / max(1, len(busy)))
         for worker in busy:
             if worker.cores != cores:
@@ -142,8 +166,8 @@ class Supervisor:
     def _worker_with_room(self) -> WorkerProcess | None:
         """An idle worker, else a new one, else the least busy of those that want more."""
         willing = (worker for worker in self._workers if worker.wants_shard)
-        worker = min(willing, key=lambda each: len(each.tasks), default=None)
-        if len(self._workers) < self._capacity.workers and (worker is None or worker.tasks):
+        worker = min(willing, key=lambda each: len(each.shards), default=None)
+        if len(self._workers) < self._capacity.workers and (worker is None or worker.shards):
             worker = WorkerProcess(self._work, self._capacity.machine_workers, self._log, self._inbox.put)
             self._workers.append(worker)
             for message in self._broadcasts.values():
@@ -166,7 +190,7 @@ class Supervisor:
                 self._replace(worker, stalled=True)
 
     def _crashed_before(self, shard: int, row: int) -> bool:
-        return shard in self._attempts and any(row in crash.rows for crash in self._attempts[shard].crashes)
+        return shard in self._unfinished and any(row in crash.rows for crash in self._unfinished[shard].crashes)
 
     def _replace(self, worker: WorkerProcess, *, stalled: bool) -> None:
         busy = worker.activity.busy_rows()
@@ -177,17 +201,17 @@ class Supervisor:
         how = f"was ended by signal {-status}" if status and status < 0 else f"exited with status {status}"
         how = "stalled" if stalled else how
         self._report(Notice(f"Worker {worker.pid} {how}. Another takes over its shards."))
-        for number, task in sorted(worker.tasks.items(), reverse=True):
-            attempts = self._attempts[number]
+        for number in sorted(worker.shards, reverse=True):
+            shard = self._unfinished[number]
             if rows := frozenset(each.row for each in busy if each.shard == number):
-                attempts.crashes.append(Crash(rows, len(busy) == 1, status, stalled))
+                shard.crashes.append(Crash(rows, len(busy) == 1, status, stalled))
             # Work that marks its rows gives one up when it keeps crashing. Other deaths must come to an end too.
-            attempts.deaths = 0 if worker.made_progress or busy else attempts.deaths + 1
-            hopeless = attempts.deaths > _DEATHS_WITHOUT_PROGRESS + self._options.max_shard_retry
-            self._take_back(task, f"its worker {how}, again and again", hopeless)
+            shard.deaths = 0 if worker.made_progress or busy else shard.deaths + 1
+            hopeless = shard.deaths > _DEATHS_WITHOUT_PROGRESS + self._options.max_shard_retry
+            self._take_back(number, f"its worker {how}, again and again", hopeless)
 
-    def _take_back(self, task: Task, cause: str, hopeless: bool) -> None:
+    def _take_back(self, number: int, cause: str, hopeless: bool) -> None:
         if hopeless:
-            self._abandoned[task.number] = cause
+            self._abandoned[number] = cause
         else:
-            self._returned.appendleft(task)
+            self._returned.appendleft(number)

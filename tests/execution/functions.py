@@ -1,0 +1,114 @@
+"""Functions of a shard for the engine's tests. Worker processes import them from here."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from img2shards.errors import DamageError
+from img2shards.execution.messages import Assignment, Broadcast, Done, WantsShard
+
+
+def process_id(shard):
+    return os.getpid()
+
+
+def square(shard):
+    return shard * shard
+
+
+def has_numpy(shard):
+    import pyarrow
+
+    pyarrow.array([1])
+    return "numpy" in sys.modules
+
+
+def raising(error, shard):
+    if shard == 3:
+        raise {"bug": KeyError("no such column"), "ours": DamageError("torn"), "disk": OSError(28, "No space")}[error]
+
+
+def signalling_once(folder, number, shard):
+    if shard == 3 and not (folder / "signalled").exists():
+        (folder / "signalled").touch()
+        os.kill(os.getpid(), number)
+    return shard
+
+
+def dying(shard):
+    if shard == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def meeting(folder, count, shard):
+    """Returns only once so many shards are in progress together."""
+    (folder / f"{shard}.begun").touch()
+    while len(list(folder.glob("*.begun"))) < count:
+        time.sleep(0.01)
+    return os.getpid()
+
+
+@dataclass
+class Scorer:
+    folder: Path
+
+    @cached_property
+    def model(self):
+        with (self.folder / "loads").open("a") as file:
+            print(os.getpid(), file=file)
+        return os.getpid()
+
+    def __call__(self, shard):
+        return self.model
+
+
+class Gossip:
+    """Each worker takes one shard, and answers with what it hears from the other."""
+
+    uses_numpy = False
+
+    def serve(self, parent):
+        state = {}
+
+        def receive(message):
+            if isinstance(message, Assignment):
+                state["shard"] = message.task.number
+                parent.heartbeat({"rows": 2}, {}, status=parent.machine_workers)
+                parent.send(Broadcast(f"from {state['shard']}", state["shard"]))
+            elif isinstance(message, Broadcast):
+                state["heard"] = message.value
+            if len(state) == 2:
+                parent.send(Done(state.pop("shard"), state.pop("heard")))
+
+        parent.listen(receive)
+        threading.Event().wait()
+
+
+@dataclass
+class Hoarder:
+    """Takes so many shards before it finishes any. The first worker to get that far dies."""
+
+    folder: Path
+    count: int
+    uses_numpy = False
+
+    def serve(self, parent):
+        held = []
+
+        def receive(message):
+            if isinstance(message, Assignment):
+                held.append(Done(message.task.number, len(message.task.payload)))
+                parent.heartbeat({"rows": 1}, {})
+                parent.send(WantsShard())
+                if len(held) == self.count:
+                    signalling_once(self.folder, signal.SIGKILL, 3)
+                    for done in held:
+                        parent.send(done)
+
+        parent.listen(receive)
+        threading.Event().wait()
