@@ -28,6 +28,10 @@ class MismatchError(UsageError):
     """The output folder was made from another list or with other settings."""
 
 
+class AccessError(UsageError):
+    """A folder or a store refuses us: no permission, read-only, or wrong credentials."""
+
+
 class DamageError(Img2ShardsError):
     """Stored data is not what its marker or checksum says."""
 

@@ -3,6 +3,8 @@ from hypothesis import settings
 
 from tests.servers.web import WebServer
 
+pytest_plugins = ["tests.storage.fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import common_schema
-from img2shards.formats.parquet import PLACE_COLUMNS
+from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
 from img2shards.records import CAPTION
 from img2shards.store.folder import Folder
 
 CARD = "README.md"
-_SEAL = "<!-- Written by img2shards index, which keeps it current until it is edited. {} -->\n"
+_FOOTER = "<!-- Written by img2shards index, which keeps it current until it is edited. {} -->\n"
 _FLOATS = {"halffloat": "float16", "float": "float32", "double": "float64"}
 
 Feature = dict[str, Any]
@@ -90,19 +90,19 @@ def _front_matter(manifest: Manifest) -> dict[str, Any]:
         if len(features) < len(schema):
             config["columns"] = [feature["name"] for feature in features]
     else:
-        fields = [field for field in fields if field.name not in PLACE_COLUMNS]
+        fields = [field for field in fields if field.name not in LOCATION_COLUMNS]
         texts = ["txt"] * (CAPTION in schema.names) + ["__key__", "__url__"]
         features.append({"name": "json", "struct": _features(fields, in_json=True)})
         features += [{"name": name, "dtype": "string"} for name in texts]
     return {"configs": [config], "dataset_info": {"features": features}}
 
 
-def _sealed(text: str) -> bytes:
-    return (text + _SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16])).encode()
+def _with_footer(text: str) -> bytes:
+    return (text + _FOOTER.format(hashlib.sha256(text.encode()).hexdigest()[:16])).encode()
 
 
 def _is_unedited(card: bytes) -> bool:
-    return card == _sealed(card.decode(errors="replace").rpartition(_SEAL.partition("{")[0])[0])
+    return card == _with_footer(card.decode(errors="replace").rpartition(_FOOTER.partition("{")[0])[0])
 
 
 def remove_card(folder: Folder) -> None:
@@ -113,13 +113,13 @@ def remove_card(folder: Folder) -> None:
 
 def write_card(manifest: Manifest) -> str:
     """Says what was done."""
-    folder, format = manifest.address.folder, manifest.job.format
-    if format.name == "tfrecord":
-        return f"No {CARD}: Hugging Face datasets does not read tfrecord."
+    folder, format = manifest.folder, manifest.job.format
+    if format.name not in ("webdataset", "parquet", "files"):
+        return f"No {CARD}: Hugging Face datasets does not read {format.name}."
     before = folder.storage.read(CARD)
     if before is not None and not _is_unedited(before):
         return f"{CARD} is yours, and was left as it is. For a new dataset card, move it away and run this again."
-    card = _sealed(
+    card = _with_footer(
         f"---{_yaml(_front_matter(manifest))}\n---\n\n# Image dataset\n\n"
         f"Images in the {format.name} format. `sizes.json` counts the samples of each shard.\n\n"
         '```python\nimport datasets\n\ndataset = datasets.load_dataset("path/to/this/folder", split="train")\n```\n\n'

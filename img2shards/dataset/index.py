@@ -6,14 +6,14 @@ import tarfile
 from collections.abc import Callable, Iterator
 
 from img2shards.dataset.card import write_card
-from img2shards.dataset.catalog import Catalog, open_catalog
-from img2shards.dataset.patience import patiently
-from img2shards.dataset.read.manifest import Manifest, committed, make_manifest, require_complete, require_images
+from img2shards.dataset.read.manifest import Manifest, make_manifest, require_complete, require_images
 from img2shards.dataset.sizes import write_sizes
 from img2shards.dataset.verify import verify
 from img2shards.errors import DamageError, OptionError, StorageError
 from img2shards.options.dataset import IndexOptions
+from img2shards.storage.retry import reread
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory
 from img2shards.store.locks import run_lock
 from img2shards.store.names import DALI_SUFFIX, SHARD_INDEX, SIZES
 from img2shards.threads import ordered_map
@@ -21,7 +21,7 @@ from img2shards.threads import ordered_map
 _REMOTE_TARS_AT_ONCE = 8
 
 
-def _write_shard_index(catalog: Catalog, manifest: Manifest) -> None:
+def _write_shard_index(catalog: Inventory, manifest: Manifest) -> None:
     # wids cannot open a tar without samples.
     counts = {f"{manifest.stem(shard)}.tar": count for shard in manifest.shards if (count := manifest.count(shard))}
     shards = [{"url": name, "nsamples": count, "filesize": catalog.listing[name]} for name, count in counts.items()]
@@ -49,14 +49,14 @@ def _dali_index(folder: Folder, name: str, count: int) -> bytes:
 
 
 def _write_dali_index(manifest: Manifest, shard: int) -> None:
-    folder, stem = manifest.address.folder, manifest.stem(shard)
-    data = patiently(lambda: _dali_index(folder, f"{stem}.tar", manifest.count(shard)), f"{folder.name}/{stem}.tar")
+    folder, stem = manifest.folder, manifest.stem(shard)
+    data = reread(lambda: _dali_index(folder, f"{stem}.tar", manifest.count(shard)), f"{folder.name}/{stem}.tar")
     folder.write(stem + DALI_SUFFIX, data)
 
 
-def _sound_manifest(catalog: Catalog, threads: int, on_progress: Callable[[int, int], None]) -> Manifest:
+def _sound_manifest(catalog: Inventory, threads: int, on_progress: Callable[[int, int], None]) -> Manifest:
     """An index that promised samples which are not there would fail in the middle of an epoch."""
-    manifest = make_manifest(catalog, committed(catalog))
+    manifest = make_manifest(catalog)
     require_complete(catalog, manifest, "copy the finished shards with img2shards reshard --allow_partial")
     verdict = verify(catalog, quick=True, count_foreign=True, threads=threads, on_progress=on_progress)
     for faults in verdict.damaged.values():
@@ -66,7 +66,7 @@ def _sound_manifest(catalog: Catalog, threads: int, on_progress: Callable[[int, 
 
 def write_indexes(folder: Folder, options: IndexOptions, on_progress: Callable[[int, int], None]) -> Iterator[str]:
     """Yields a sentence about each file."""
-    catalog = open_catalog(folder)
+    catalog = Inventory.open(folder)
     require_images(catalog)
     is_tar = catalog.job.format.suffix == ".tar"
     if options.dali and not is_tar:
@@ -77,7 +77,7 @@ def write_indexes(folder: Folder, options: IndexOptions, on_progress: Callable[[
     threads = 1 if folder.root else _REMOTE_TARS_AT_ONCE
     folder.prepare()
     with run_lock(folder, "index"):
-        catalog = open_catalog(folder)
+        catalog = Inventory.open(folder)
         manifest = _sound_manifest(catalog, threads, on_progress)
         if not write_sizes(catalog):
             raise StorageError(f"The markers of {folder.name} changed while they were read.")

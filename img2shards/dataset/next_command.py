@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from img2shards.dataset.catalog import Catalog
 from img2shards.options.dataset import ReshardOptions
 from img2shards.options.declare import Option
 from img2shards.options.settings import OPTIONS, storable
+from img2shards.store.inventory import Inventory
 
 
 def _flags(values: Mapping[str, Any], declared: Mapping[str, Option]) -> Iterator[str]:
@@ -18,27 +18,27 @@ def _flags(values: Mapping[str, Any], declared: Mapping[str, Option]) -> Iterato
             yield from (f"--{name}", "tab" if text == "\t" else text)
 
 
-def _line(catalog: Catalog, *words: str) -> str:
-    work_dir = _flags({"work_dir": catalog.folder.options.work_dir}, OPTIONS)
+def _line(inventory: Inventory, *words: str) -> str:
+    work_dir = _flags({"work_dir": inventory.folder.options.work_dir}, OPTIONS)
     return shlex.join(("img2shards", *words, *work_dir))
 
 
-def on_folder(catalog: Catalog, *words: str) -> str:
-    return _line(catalog, *words, catalog.folder.name)
+def on_folder(inventory: Inventory, *words: str) -> str:
+    return _line(inventory, *words, inventory.folder.name)
 
 
-def download(catalog: Catalog) -> str | None:
+def download(inventory: Inventory) -> str | None:
     """None where the list came from a pipe or from Python."""
-    job = catalog.job
+    job = inventory.job
     segment = job.segments[-1]
     if segment.source is None:
         return None
-    values = {"url_list": segment.source, "output_folder": catalog.folder.name}
+    values = {"url_list": segment.source, "output_folder": inventory.folder.name}
     values |= {name: value for name, value in segment.settings.items() if name != "url_list"}
-    return _line(catalog, "download", *_flags(values | job.settings | job.remembered, OPTIONS))
+    return _line(inventory, "download", *_flags(values | job.settings | job.remembered, OPTIONS))
 
 
-def reshard(catalog: Catalog) -> str:
-    record = catalog.job.resharded or {}
+def reshard(inventory: Inventory) -> str:
+    record = inventory.job.resharded or {}
     flags = _flags(record["options"] | record["files"], ReshardOptions.declarations())
-    return _line(catalog, "reshard", record["source"], catalog.folder.name, *flags)
+    return _line(inventory, "reshard", record["source"], inventory.folder.name, *flags)

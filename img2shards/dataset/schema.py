@@ -2,11 +2,11 @@
 
 import pyarrow as pa
 
-from img2shards.dataset.patience import patiently
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.errors import UsageError
 from img2shards.formats.parquet import open_file
 from img2shards.formats.plain import with_children
+from img2shards.storage.retry import reread
 from img2shards.threads import ordered_map, reading_threads
 
 
@@ -24,22 +24,22 @@ def without_views(schema: pa.Schema) -> pa.Schema:
 
 def _schema_of(manifest: Manifest, shard: int) -> pa.Schema:
     def read() -> pa.Schema:
-        with open_file(manifest.address.folder.storage, manifest.stem(shard)) as file:
+        with open_file(manifest.folder.storage, manifest.stem(shard)) as file:
             return without_views(file.schema_arrow)
 
-    return patiently(read, f"{manifest.address.name}/{manifest.stem(shard)}.parquet")
+    return reread(read, f"{manifest.folder.name}/{manifest.stem(shard)}.parquet")
 
 
 def common_schema(manifest: Manifest) -> pa.Schema:
     """Every column that any shard's parquet file has."""
     common = pa.schema([])
-    threads = reading_threads(remote=not manifest.address.folder.root)
+    threads = reading_threads(remote=not manifest.folder.root)
     for shard, schema in enumerate(ordered_map(lambda shard: _schema_of(manifest, shard), manifest.shards, threads)):
         try:
             common = common if schema == common else pa.unify_schemas([common, schema], promote_options="permissive")
         except pa.ArrowException as error:
             raise UsageError(
-                f"The columns of {manifest.address.name}/{manifest.stem(shard)}.parquet do not fit those of the shards "
+                f"The columns of {manifest.folder.name}/{manifest.stem(shard)}.parquet do not fit those of the shards "
                 f"before it ({error}). Keep shards of different lists in different folders."
             ) from error
     return common

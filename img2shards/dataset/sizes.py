@@ -2,24 +2,21 @@
 
 import json
 
-from img2shards.dataset.catalog import Catalog
+from img2shards.store.inventory import Inventory
 from img2shards.store.names import SIZES
 
 
-def write_sizes(catalog: Catalog) -> bool:
+def write_sizes(inventory: Inventory) -> bool:
     """Write it if every shard has its marker, and say whether that is so."""
-    job, expected = catalog.job, catalog.expected()
-    if (catalog.has_job and catalog.planned is None) or not set(catalog.marked()) >= set(expected):
+    if inventory.open_ended or not set(inventory.marked).issuperset(inventory.expected):
         return False
-    suffix = job.format.suffix
+    suffix = inventory.job.format.suffix
     if suffix is None:
         return True
-    sizes = {
-        job.naming.stem(shard) + suffix: marker.successes for shard, marker in catalog.markers() if shard in expected
-    }
-    if len(sizes) != len(expected):
+    sizes = {shard.stem + suffix: shard.marker.successes for shard in inventory.shards() if shard.marker}
+    if len(sizes) != len(inventory.expected):
         return False
     document = json.dumps(sizes, indent=2).encode()
-    if SIZES not in catalog.listing or catalog.folder.storage.read(SIZES) != document:
-        catalog.folder.write(SIZES, document)
+    if SIZES not in inventory.listing or inventory.folder.storage.read(SIZES) != document:
+        inventory.folder.write(SIZES, document)
     return True

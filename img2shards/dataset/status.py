@@ -4,10 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from img2shards.dataset import next_command
-from img2shards.dataset.catalog import Catalog
 from img2shards.reasons import TRANSIENT
+from img2shards.store.inventory import Inventory, ShardState
 from img2shards.store.locks import live_runs
-from img2shards.store.names import MARKER_SUFFIX
 from img2shards.store.shard.marker import Marker
 
 _MOST_SAMPLES_TO_MEASURE = 100_000
@@ -15,6 +14,8 @@ _MOST_SAMPLES_TO_MEASURE = 100_000
 
 @dataclass(frozen=True)
 class Status:
+    """How far a folder has got, and what to do next."""
+
     folder: str
     format: str
     complete: bool
@@ -37,78 +38,77 @@ class Status:
     next_command: str | None
 
 
-def _stored_bytes(catalog: Catalog, number: int, marker: Marker) -> int:
+def _stored_bytes(inventory: Inventory, stem: str, marker: Marker) -> int:
     """Of a shard's files. img2dataset's markers do not record it."""
     if not marker.foreign:
         return marker.size
-    stem = catalog.job.naming.stem(number)
-    sizes = [catalog.listing.get(name) for name in catalog.job.format.file_names(stem)]
-    if catalog.job.format.suffix == "":
-        sizes += catalog.folder.storage.list(stem).values()
+    sizes = [inventory.listing.get(name) for name in inventory.job.format.file_names(stem)]
+    if inventory.job.format.suffix == "":
+        sizes += inventory.folder.storage.list(stem).values()
     return sum(filter(None, sizes))
 
 
 def _advise(
-    catalog: Catalog, *, unfinished: bool, damaged: bool, samples: int, transient: int
+    inventory: Inventory, *, unfinished: bool, damaged: bool, samples: int, transient: int
 ) -> tuple[str, str | None]:
-    job = catalog.job
-    if (unfinished or damaged) and not catalog.has_job:
+    job = inventory.job
+    if (unfinished or damaged) and not inventory.has_job:
         return "Run the command that made the folder, with img2shards in place of img2dataset.", None
     if (unfinished or damaged) and job.resharded is not None:
-        return "Finish the reshard.", next_command.reshard(catalog)
+        return "Finish the reshard.", next_command.reshard(inventory)
     if unfinished:
-        command = next_command.download(catalog)
+        command = next_command.download(inventory)
         return "Resume the download." if command else "Run the same download again: it resumes.", command
     if damaged:
-        return "Mend the damaged shards.", next_command.on_folder(catalog, "verify", "--repair")
-    if transient and catalog.has_job and job.format.suffix is not None:
+        return "Mend the damaged shards.", next_command.on_folder(inventory, "verify", "--repair")
+    if transient and inventory.has_job and job.format.suffix is not None:
         rows = f"{transient:,} row" + "s" * (transient != 1)
-        return f"Ask again for the {rows} that may work later.", next_command.on_folder(catalog, "retry")
-    if not catalog.has_job:
-        return "Check the shards, since img2dataset's markers can be wrong.", next_command.on_folder(catalog, "verify")
+        return f"Ask again for the {rows} that may work later.", next_command.on_folder(inventory, "retry")
+    if not inventory.has_job:
+        return "Check the shards, since img2dataset's markers can be wrong.", next_command.on_folder(
+            inventory, "verify"
+        )
     advice = "Look at the result." if samples else "See why no image was saved."
-    return advice, next_command.on_folder(catalog, "report")
+    return advice, next_command.on_folder(inventory, "report")
 
 
-def read_status(catalog: Catalog) -> Status:
-    folder, job, listing = catalog.folder, catalog.job, catalog.listing
-    done, reasons = set[int](), Counter[str]()
-    rows = samples = size = damaged = unanswered = 0
+def read_status(inventory: Inventory) -> Status:
+    folder, job = inventory.folder, inventory.job
+    states, reasons = Counter[ShardState](), Counter[str]()
+    rows = samples = size = unanswered = 0
     measurable = True
-    for number, marker in catalog.markers():
-        done.add(number)
+    for shard in inventory.shards():
+        states[shard.state] += 1
+        if (marker := shard.marker) is None:
+            continue
         rows += marker.count
         samples += marker.successes
         if marker.foreign and job.format.suffix == "" and samples > _MOST_SAMPLES_TO_MEASURE:
             measurable = False
         else:
-            size += _stored_bytes(catalog, number, marker)
+            size += _stored_bytes(inventory, shard.stem, marker)
         reasons.update(marker.reasons)
-        names = job.format.file_names(job.naming.stem(number))
-        damaged += bool(marker.faults(listing)) or any(name not in listing for name in names)
         unanswered += marker.unanswered
-    expected = catalog.expected()
-    begun = job.naming.shards(listing, MARKER_SUFFIX, ".parquet", job.format.suffix or "")
-    begun |= job.naming.shards(folder.spooled(), "")
-    shards = None if catalog.has_job and catalog.planned is None else len(expected)
-    complete = shards is not None and done.issuperset(expected)
+    shards = None if inventory.open_ended else states.total()
+    done = states.total() - states[ShardState.MISSING] - states[ShardState.STARTED]
+    complete, damaged = done == shards, states[ShardState.DAMAGED]
     command: str | None
     if runs := live_runs(folder):
         # A shard that was rewritten since the listing would pass for damaged.
-        damaged, advice, command = 0, "Wait for the run, and look again.", next_command.on_folder(catalog, "status")
+        damaged, advice, command = 0, "Wait for the run, and look again.", next_command.on_folder(inventory, "status")
     else:
         transient = sum(count for reason, count in reasons.items() if reason in TRANSIENT)
         unfinished = not complete or bool(unanswered)
         advice, command = _advise(
-            catalog, unfinished=unfinished, damaged=bool(damaged), samples=samples, transient=transient
+            inventory, unfinished=unfinished, damaged=bool(damaged), samples=samples, transient=transient
         )
     return Status(
         folder=folder.name,
         format=job.format.name,
         complete=complete,
         shards=shards,
-        shards_done=len(done),
-        shards_open=sum(number in expected for number in begun - done),
+        shards_done=done,
+        shards_open=states[ShardState.STARTED],
         shards_damaged=damaged,
         rows=rows,
         samples=samples,

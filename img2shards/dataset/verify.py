@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from img2shards.dataset.catalog import Catalog
-from img2shards.formats.files import member_names
-from img2shards.store.names import MARKER_SUFFIX
-from img2shards.store.shard.inspect import check_hashes, read_through
-from img2shards.store.shard.marker import Marker, read_marker
+from img2shards.store.inventory import Inventory
+from img2shards.store.shard.soundness import Depth, check_shard
 from img2shards.threads import ordered_map
 
 REWRITE_ADVICE = "delete the _stats.json file of each shard that verify names, and run the reshard command again."
@@ -32,35 +29,8 @@ class Verdict:
         return not (self.damaged or self.missing or self.unfinished)
 
 
-def _quick_faults(catalog: Catalog, stem: str, marker: Marker) -> list[str]:
-    faults = marker.faults(catalog.listing)
-    if marker.foreign:
-        faults += [f"{name} is missing" for name in catalog.job.format.file_names(stem) if name not in catalog.listing]
-    elif stem in marker.files and not faults:
-        sizes = catalog.folder.storage.list(stem)
-        size = sum(sizes[name] or 0 for name in member_names(catalog.folder.storage, stem))
-        if size != marker.files[stem].size:
-            faults.append(f"{stem} has {size:,} bytes, not {marker.files[stem].size:,}")
-    return faults
-
-
-def _check(catalog: Catalog, stem: str, quick: bool, count_foreign: bool) -> tuple[Marker | None, list[str]]:
-    folder, format, marker_name = catalog.folder, catalog.job.format, stem + MARKER_SUFFIX
-    if marker_name not in catalog.listing:
-        has_files = any(name in catalog.listing for name in format.file_names(stem))
-        return None, [f"{marker_name} is missing, so the shard was never finished"] if has_files else []
-    marker = read_marker(folder, stem)
-    if marker is None:
-        return None, [f"{marker_name} is not a whole marker"]
-    if not marker.foreign and list(marker.files) != format.file_names(stem):
-        return None, [f"{marker_name} names other files: {', '.join(marker.files)}"]
-    if marker.foreign and (count_foreign or not quick):
-        return marker, read_through(folder, format, stem, marker, decode=not quick)
-    return marker, _quick_faults(catalog, stem, marker) if quick else check_hashes(folder, marker)
-
-
 def verify(
-    catalog: Catalog,
+    catalog: Inventory,
     *,
     quick: bool,
     count_foreign: bool = False,
@@ -68,13 +38,16 @@ def verify(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Verdict:
     """With `count_foreign`, even a quick check counts the samples of shards whose markers record no sizes."""
-    stems = [catalog.job.naming.stem(shard) for shard in catalog.expected()]
+    depth = (Depth.COUNTS if count_foreign else Depth.SIZES) if quick else Depth.BYTES
+    stems = catalog.expected
     damaged, missing = {}, []
     samples = unchecked = 0
-    checks = ordered_map(lambda stem: _check(catalog, stem, quick, count_foreign), stems, threads)
-    for done, (stem, (marker, faults)) in enumerate(zip(stems, checks, strict=True), 1):
+    folder, format = catalog.folder, catalog.job.format
+    checks = ordered_map(lambda shard: (shard, check_shard(folder, format, shard, depth)), catalog.shards(), threads)
+    for done, (shard, faults) in enumerate(checks, 1):
+        stem, marker = shard.stem, shard.marker
         if faults:
-            damaged[stem] = faults
+            damaged[stem] = list(faults)
         elif marker is None:
             missing.append(stem)
         else:

@@ -9,9 +9,9 @@ from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.plan import Plan
 from img2shards.downloader.summary import Summary
 from img2shards.downloader.tally import DownloadObserver, Tally
-from img2shards.errors import Img2ShardsError, MismatchError, OptionError, UsageError
+from img2shards.errors import AccessError, Img2ShardsError, MismatchError, OptionError, UsageError
 from img2shards.execution.engine import Engine, open_engine
-from img2shards.formats.table import FORMATS
+from img2shards.formats.registry import get_format
 from img2shards.lists import UrlList
 from img2shards.machine import usable_cores
 from img2shards.options.settings import Settings
@@ -78,7 +78,7 @@ def run_download(settings: Settings, observer: DownloadObserver) -> Summary:
     folder = Folder(settings.output.output_folder, settings.storage)
     if folder.root is None and settings.output.output_format == "files":
         raise OptionError("--output_format files needs a folder rename, which an object store lacks. Use webdataset.")
-    FORMATS[settings.output.output_format].require()
+    get_format(settings.output.output_format).require()
     check_files_named_by(settings)
     url_list = open_url_list(settings, folder, notify=observer.notice)
 
@@ -95,7 +95,7 @@ def run_download(settings: Settings, observer: DownloadObserver) -> Summary:
             if isinstance(error, MismatchError) and settings.output.incremental_mode == "overwrite":
                 # It is not the overwrite that was interrupted, so the next one must start again.
                 update_job(folder, lambda job: setattr(job, "overwriting", False))
-            if admission.cleared:
+            if admission.cleared and not isinstance(error, AccessError):
                 raise Img2ShardsError(f"{error} The overwrite had deleted the old shards by then.") from error
             raise
         complete = close_folder(engine, tally)

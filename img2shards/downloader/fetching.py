@@ -1,11 +1,9 @@
 """What download, retry and repair have in common: the checks before, the run of the workers, and the checks after."""
 
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from img2shards.dataset.catalog import Catalog
 from img2shards.dataset.sizes import write_sizes
 from img2shards.downloader.tally import Tally
 from img2shards.downloader.worker.hashes import Hasher
@@ -19,10 +17,10 @@ from img2shards.formats.parquet import read_metadata
 from img2shards.options.settings import Settings, with_absolute_paths
 from img2shards.records import URL
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory
 from img2shards.store.job.record import Job, read_job, update_job
 from img2shards.store.names import SIZES
 from img2shards.store.shard.open_shard import ShardTask
-from img2shards.store.storage import PRIVATE
 
 _SAVED_URLS = 6
 
@@ -53,11 +51,7 @@ def fetch_shards(
 ) -> None:
     """Commit every task's shard, or raise. `interrupt` ends `tasks` from another thread."""
     folder = engine.folder
-    if folder.root is None:
-        # Keys that can only read should fail now, not after a shard's worth of fetching.
-        probe = f"{PRIVATE}/probe-{uuid.uuid4().hex}"
-        folder.write(probe, b"probe")
-        folder.storage.remove([probe])
+    folder.check_writable()
     work = DownloadWork(
         folder.url,
         with_absolute_paths(folder.options, "work_dir"),
@@ -82,7 +76,7 @@ def close_folder(engine: Engine, tally: Tally) -> bool:
     if job is None:
         raise DamageError(f"{folder.name} lost its job.json during the run. Run the same command again.")
     unchanged = SIZES in listing and not tally.written and tally.shards == job.shard_count
-    complete = unchanged or write_sizes(Catalog(folder, job, listing))
+    complete = unchanged or write_sizes(Inventory(folder, job, listing))
     if complete and job.overwriting:
         update_job(folder, lambda stored: setattr(stored, "overwriting", False))
     engine.log.info(

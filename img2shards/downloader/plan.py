@@ -11,12 +11,12 @@ from img2shards.errors import ListError
 from img2shards.execution.engine import Engine
 from img2shards.lists import UrlList
 from img2shards.reasons import UNANSWERED
+from img2shards.store.inventory import Inventory
 from img2shards.store.job.record import Job, Segment, update_job
-from img2shards.store.job.sharding import Cut, cut_list, list_stamps
+from img2shards.store.job.sharding import ShardRows, list_stamps, split_list
 from img2shards.store.names import FOLDER_INDEXES, MARKER_SUFFIX
-from img2shards.store.shard.marker import read_markers
 from img2shards.store.shard.open_shard import ShardTask, another_list
-from img2shards.store.shard.rows import digest_rows, pack_rows
+from img2shards.store.shard.rows import has_digest
 
 _SAVE_SECONDS = 30.0
 
@@ -52,7 +52,7 @@ class Plan:
 
     def _tasks(self) -> Iterator[ShardTask]:
         saved_at, own_rows = time.monotonic(), self._tally.rows
-        for cut in cut_list(self._list, self._segment, self._rows_per_shard, self._has_work):
+        for cut in split_list(self._list, self._segment, self._rows_per_shard, self._has_work):
             if not self._is_ours(cut.shard):
                 continue
             committed = self._committed.get(cut.shard)
@@ -95,16 +95,12 @@ class Plan:
         done = (shard in self._committed and self._committed[shard].settled for shard in shards if self._is_ours(shard))
         return not self._list.rereadable or not all(done)
 
-    def _task(self, cut: Cut, committed: _Committed | None) -> ShardTask:
+    def _task(self, cut: ShardRows, committed: _Committed | None) -> ShardTask:
         if committed is None and self._stale_indexes:
             self._folder.storage.remove(FOLDER_INDEXES)
             self._stale_indexes = False
-        return ShardTask(
-            cut.shard,
-            cut.rows.num_rows,
-            pack_rows(cut.rows),
-            digest_rows(cut.rows),
-            cut.stamp,
+        return ShardTask.from_list(
+            cut,
             refetch=UNANSWERED if committed and committed.unanswered else frozenset(),
             rebuild=bool(committed and not committed.sound),
         )
@@ -117,11 +113,11 @@ class Plan:
         )
         spooled = naming.shards(self._folder.spooled(), "")
         self._stale_indexes = any(name in listing for name in FOLDER_INDEXES)
-        faults = []
-        for shard, marker in zip(shards, read_markers(self._folder, map(naming.stem, shards)), strict=True):
+        faults: list[str] = []
+        for each in Inventory(self._folder, self._job, listing).shards(shards):
+            shard, marker, found = each.number, each.marker, each.faults
             if marker is None or marker.digest is None:
                 continue
-            found = marker.faults(listing)
             faults += found
             settled = not (found or marker.unanswered or shard in spooled)
             self._committed[shard] = _Committed(marker.digest, marker.list_stamp, settled, not found, marker.unanswered)
@@ -139,7 +135,9 @@ class Plan:
         if not doubtful or not self._list.rereadable:
             return
         scratch = self._segment.copy()
-        for cut in cut_list(self._list, scratch, self._rows_per_shard, lambda shards: not doubtful.isdisjoint(shards)):
+        for cut in split_list(
+            self._list, scratch, self._rows_per_shard, lambda shards: not doubtful.isdisjoint(shards)
+        ):
             if cut.shard in doubtful:
                 self._check_digest(cut)
                 doubtful.remove(cut.shard)
@@ -147,8 +145,8 @@ class Plan:
                     return
         raise another_list(self._folder, self._job.naming.stem(min(doubtful)))
 
-    def _check_digest(self, cut: Cut) -> None:
-        if digest_rows(cut.rows) != self._committed[cut.shard].digest:
+    def _check_digest(self, cut: ShardRows) -> None:
+        if not has_digest(cut.rows, self._committed[cut.shard].digest):
             raise another_list(self._folder, self._job.naming.stem(cut.shard))
 
     def _check_end(self, segment: Segment) -> None:

@@ -11,7 +11,7 @@ from img2shards.formats.plain import plain_rows
 from img2shards.options.settings import Settings
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import ListEntry, Segment
-from img2shards.store.job.sharding import cut_list
+from img2shards.store.job.sharding import split_list
 
 _FIRST_ROWS = 5
 _ROWS_TO_COUNT = 1_000_000
@@ -36,7 +36,7 @@ def preview(settings: Settings, notify: Callable[[str], None]) -> Preview:
     segment = Segment(0, [ListEntry(file.location, file.size, file.fingerprint) for file in url_list.files], {})
     first_rows: list[dict[str, Any]] = []
     rows = 0
-    for cut in cut_list(url_list, segment, rows_per_shard):
+    for cut in split_list(url_list, segment, rows_per_shard):
         first_rows += plain_rows(cut.rows.slice(0, _FIRST_ROWS - len(first_rows)))
         rows += cut.rows.num_rows
         if rows > _ROWS_TO_COUNT and url_list.estimated_rows:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from img2shards.dataset.catalog import Catalog, open_catalog
 from img2shards.dataset.verify import REWRITE_ADVICE, Verdict, verify
 from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards
 from img2shards.downloader.stored_rows import tasks_for_stored_shards
@@ -18,7 +17,8 @@ from img2shards.options.job import StorageOptions
 from img2shards.options.settings import REFETCH, Settings, pick, refuse_unknown
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
-from img2shards.store.shard.marker import Marker, read_markers
+from img2shards.store.inventory import Inventory
+from img2shards.store.shard.marker import Marker
 from img2shards.store.shard.open_shard import ShardTask
 
 
@@ -44,7 +44,7 @@ def _open(location: str, values: Mapping[str, Any], verb: str) -> tuple[Folder, 
     refuse_unknown(values, REFETCH)
     folder = Folder(location, pick(StorageOptions, values))
     with storage_errors(folder.name):
-        catalog = open_catalog(folder)
+        catalog = Inventory.open(folder)
     job = catalog.job
     if not catalog.has_job:
         raise UsageError(
@@ -60,7 +60,12 @@ def _open(location: str, values: Mapping[str, Any], verb: str) -> tuple[Folder, 
 
 
 def _run(
-    catalog: Catalog, settings: Settings, tasks: Iterator[ShardTask], tally: Tally, sampled: int | None, engine: Engine
+    catalog: Inventory,
+    settings: Settings,
+    tasks: Iterator[ShardTask],
+    tally: Tally,
+    sampled: int | None,
+    engine: Engine,
 ) -> bool:
     if (first := next(tasks, None)) is not None:
         fetch_shards(engine, catalog.job, settings, itertools.chain([first], tasks), tally, sampled)
@@ -73,14 +78,14 @@ def run_retry(location: str, reasons: frozenset[str], values: Mapping[str, Any],
         raise UsageError(f"{folder.name} has the dummy format, which keeps no rows to retry.")
     with open_engine(folder, "retry", settings.run, observer) as engine:
         tally = Tally(observer, engine.log)
-        catalog = open_catalog(folder)
+        catalog = Inventory.open(folder)
         naming = catalog.job.naming
         # A shard with metadata but no marker is one whose rewrite was interrupted.
         wanted: dict[int, Marker | None] = dict.fromkeys(
-            naming.shards(catalog.listing, ".parquet") & set(engine.own(catalog.expected()))
+            naming.shards(catalog.listing, ".parquet") & set(engine.own(catalog.expected))
         )
         spooled, sampled = naming.shards(folder.spooled(), ""), None
-        for shard, marker in catalog.markers():
+        for shard, marker in ((each.number, each.marker) for each in catalog.shards(catalog.marked) if each.marker):
             sampled = shard if marker.successes else sampled
             if not settings.run.owns(shard):
                 continue
@@ -117,14 +122,14 @@ def run_repair(
     folder, settings = _open(location, values, "repair")
     with open_engine(folder, "repair", settings.run, observer) as engine:
         tally = Tally(observer, engine.log)
-        catalog = open_catalog(folder)
+        catalog = Inventory.open(folder)
         naming = catalog.job.naming
         verdict = verify(catalog, quick=quick, threads=2 * usable_cores(), on_progress=on_verified)
         broken = engine.own(sorted(map(int, (*verdict.damaged, *verdict.missing))))
-        before = dict(zip(broken, read_markers(folder, map(naming.stem, broken)), strict=True))
+        before = {each.number: each.marker for each in catalog.shards(broken)}
         rowless: set[int] = set()
         tasks = tasks_for_stored_shards(catalog, before, rowless, settings, url_list)
-        sampled = next(iter(set(catalog.marked()) - set(broken)), None)
+        sampled = next(iter(set(catalog.marked) - set(broken)), None)
         _run(catalog, settings, (replace(task, rebuild=True) for task in tasks), tally, sampled, engine)
     repaired = [naming.stem(shard) for shard in broken if shard not in rowless]
     named = {int(key) // 10**naming.row_digits for key, _ in tally.lost}

@@ -16,27 +16,31 @@ OnDamage = Callable[[str], None]
 _encode_json = json.JSONEncoder(allow_nan=False).encode
 
 
-class Sink(Protocol):
-    def write(self, data: bytes, /) -> object: ...
+def ignore_damage(damage: str) -> None:
+    """An `OnDamage` for callers that check each sample themselves."""
 
 
 class Destination(Protocol):
     """Where one shard's files go."""
 
-    def file(self, suffix: str) -> Sink: ...
+    def file(self, suffix: str) -> BinaryIO: ...
 
     def add_to_folder(self, name: str, data: bytes) -> None: ...
 
 
-class Source(Protocol):
-    """Where shards' files come from."""
+class Entry(NamedTuple):
+    """What a shard's parquet file records of one sample."""
 
-    def open(self, name: str, *, sequential: bool = True) -> BinaryIO: ...
+    key: str
+    row: int
+    """In the parquet file, where failures have rows too."""
+    crc: int | None
+    """img2dataset records neither this nor the byte range."""
+    offset: int | None
+    size: int | None
 
-    def list(self, folder: str = "") -> Mapping[str, int | None]: ...
 
-
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A sample's checksum, and its byte range where the format has one."""
 
     crc: int
@@ -45,7 +49,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class NewSample:
     """A sample on its way into a shard."""
 
     key: str
@@ -62,7 +66,7 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredSample:
     """A sample as it was read."""
 
     key: str

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from img2shards.errors import OptionError
 from img2shards.options.declare import Group, option
-from img2shards.options.job import FORMATS_WITH_IMAGES
-from img2shards.options.parsers import BOOLEAN, PATH, choice, integer
+from img2shards.options.format_names import format_choice
+from img2shards.options.parsers import BOOLEAN, PATH, integer
 
 _SEED = integer(0, 2**53 - 1)
 
@@ -46,7 +46,7 @@ class ReshardOptions(Group):
     drop: str | None = option(
         None, PATH, "A file of keys, URLs or hashes, one a line. Their samples are left out.", once=True
     )
-    output_format: str | None = option(None, choice(*FORMATS_WITH_IMAGES), "The source's format by default.")
+    output_format: str | None = option(None, format_choice(without="dummy"), "The source's format by default.")
     allow_partial: bool = option(False, BOOLEAN, "Take the finished shards of a source that lacks some.")
 
     def check(self) -> None:

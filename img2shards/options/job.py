@@ -5,10 +5,9 @@ from typing import Any
 
 from img2shards.errors import OptionError
 from img2shards.options.declare import Group, option
+from img2shards.options.format_names import format_choice
 from img2shards.options.parsers import BOOLEAN, MAPPING, PATH, SECONDS, TEXT, TEXTS, Kind, choice, integer, number
 from img2shards.records import HASH_NAMES
-
-FORMATS_WITH_IMAGES = ("webdataset", "parquet", "files", "tfrecord")
 
 
 def _column_and_hash(value: object) -> tuple[str, str]:
@@ -52,7 +51,7 @@ class OutputOptions(Group):
 
     output_folder: str = option("images", PATH, "A path or an fsspec URL.")
     output_format: str = option(
-        "webdataset", choice(*FORMATS_WITH_IMAGES, "dummy"), "dummy writes statistics only.", shapes=True
+        "webdataset", format_choice(), "dummy writes statistics only. Other packages can add formats.", shapes=True
     )
     number_sample_per_shard: int = option(10_000, integer(1, 10**9), "Input rows per shard.", shapes=True)
     oom_shard_count: int = option(5, integer(1, 20), "Digits in a shard's name.", shapes=True)

@@ -1,1 +1,1 @@
-"""Files on a disk or in an object store."""
+"""Files on a disk or in an object store: atomic writes, retries, and one interface over both."""

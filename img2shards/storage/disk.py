@@ -1,4 +1,4 @@
-"""Every call that changes the local disk. They stand together so that tests can fail each one in turn."""
+"""Write, sync, rename and remove local files. Stored data goes through these calls, so tests can fail each."""
 
 import ctypes
 import errno
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from img2shards.errors import StorageError, UsageError
+from img2shards.errors import AccessError, StorageError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
@@ -24,7 +24,7 @@ def storage_errors(place: object) -> Iterator[None]:
         if error.errno in _FULL:
             raise StorageError(f"The disk that holds {where} is full ({cause}). Make room.") from error
         if error.errno in _FORBIDDEN:
-            raise UsageError(f"Cannot use {where}: {cause}. Check the path and its permissions.") from error
+            raise AccessError(f"Cannot use {where}: {cause}. Check the path and its permissions.") from error
         raise StorageError(f"Could not read or write {where}: {cause}.") from error
 
 

@@ -1,26 +1,18 @@
-"""Reach an fsspec URL, and retry the errors that pass. Lists and output folders share this."""
+"""Reach an fsspec URL, and read its objects by range. Lists and output folders share this."""
 
 import io
 import os
-import random
 import re
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any, BinaryIO, cast
 
-from img2shards.errors import Img2ShardsError, StorageError, UsageError, missing_extra
+from img2shards.errors import UsageError, missing_extra
+from img2shards.storage.client_errors import describe, without_secrets
+from img2shards.storage.retry import retrying as retrying
 
-T = TypeVar("T")
-
-ATTEMPTS = 7
-FIRST_WAIT = 0.25
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
-_FINAL = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, Img2ShardsError)
-_CREDENTIAL_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError", "GatedRepoError"}
-_SETTING_ERRORS = {"ParamValidationError", "ProfileNotFound", "InvalidRegionError", "NoRegionError"}
-# Refusals that the next attempt, or the next run, may not meet: temporary keys are renewed, and requests signed anew.
-_PASSING_CODES = {"ExpiredToken", "RequestTimeTooSkewed"}
 _S3_REQUEST_ATTEMPTS = 4
+_S3_ENDPOINT_VARIABLES = {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL"}
 
 
 def local_path(location: str) -> str | None:
@@ -33,9 +25,7 @@ def local_path(location: str) -> str | None:
 
 def redact(location: str) -> str:
     """A location without its password or signature, fit for messages, logs and job.json."""
-    if local_path(location) is not None:
-        return location
-    return re.sub(r"\?.*=.*", "", re.sub(r"(?<=://)[^/@]*@", "", location))
+    return without_secrets(location) if local_path(location) is None else location
 
 
 def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
@@ -56,7 +46,9 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
             raise missing_extra(_EXTRAS[protocol], f"{protocol}://") from error
         raise UsageError(f"{protocol}:// needs a package that is not installed: {error}") from error
     except (ValueError, TypeError) as error:
-        raise UsageError(f"Cannot open {redact(url)}: {_cause(error)}. Check the URL and --storage_options.") from error
+        raise UsageError(
+            f"Cannot open {redact(url)}: {describe(error)}. Check the URL and --storage_options."
+        ) from error
     if is_s3:
         filesystem.retries = 1
     return filesystem, path
@@ -67,51 +59,19 @@ def _for_s3(settings: dict[str, Any]) -> dict[str, Any]:
 
     With the defaults and s3fs's own two loops, the attempts would multiply, and a dead store take hours to report.
     """
+    from botocore.config import Config
+
     config = dict(settings.get("config_kwargs") or {})
     if "AWS_MAX_ATTEMPTS" not in os.environ:
         config.setdefault("retries", {"mode": "standard", "total_max_attempts": _S3_REQUEST_ATTEMPTS})
+    # Many S3-compatible stores refuse the checksums that botocore sends by default from version 1.36.
+    endpoints = (settings, settings.get("client_kwargs") or {})
+    if any(each.get("endpoint_url") for each in endpoints) or os.environ.keys() & _S3_ENDPOINT_VARIABLES:
+        for name in Config.OPTION_DEFAULTS.keys() & {"request_checksum_calculation", "response_checksum_validation"}:
+            if f"AWS_{name.upper()}" not in os.environ:
+                config.setdefault(name, "when_required")
     # With any more concurrency, s3fs asks for an object's size before every read.
     return {"max_concurrency": 1} | settings | {"config_kwargs": config}
-
-
-def error_code(error: BaseException) -> str | None:
-    """S3's own name for an error, which s3fs folds into a few kinds of OSError."""
-    response = getattr(error.__cause__ or error, "response", None)
-    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
-
-
-def _cause(error: Exception) -> str:
-    text = re.sub(r"\w+://[^\s\"']+", lambda found: redact(found[0]), str(error))
-    return " ".join(text.split()).rstrip(".") or type(error).__name__
-
-
-def _refusal(error: Exception, action: str) -> UsageError | None:
-    """What to tell the user of an error that no further attempt can mend."""
-    kind, text = type(error).__name__, _cause(error)
-    if (isinstance(error, PermissionError) or kind in _CREDENTIAL_ERRORS) and error_code(error) not in _PASSING_CODES:
-        return UsageError(
-            f"Not allowed to {action}: {text}. Check the credentials, in the environment or --storage_options."
-        )
-    if kind in _SETTING_ERRORS or "keyword argument" in text or text.startswith("Invalid endpoint"):
-        return UsageError(f"Cannot {action}: {text}. Check the URL and --storage_options.")
-    return None
-
-
-def retrying(call: Callable[[], T], action: str, sleep: Callable[[float], None] = time.sleep) -> T:
-    """Run a storage call, with backoff. `action` names it and its object: "read s3://bucket/key"."""
-    attempt = 0
-    while True:
-        try:
-            return call()
-        except _FINAL:
-            raise
-        except Exception as error:  # Each back end has a tree of its own.
-            if refusal := _refusal(error, action):
-                raise refusal from error
-            attempt += 1
-            if attempt == ATTEMPTS:
-                raise StorageError(f"Could not {action}, in {ATTEMPTS} attempts: {_cause(error)}.") from error
-        sleep(FIRST_WAIT * 2 ** (attempt - 1) * random.uniform(0.5, 1))
 
 
 class Cursor(io.RawIOBase):
@@ -137,6 +97,7 @@ class _RangeReader(Cursor):
     def __init__(self, filesystem: Any, path: str, size: int, label: str) -> None:
         super().__init__(size)
         self._filesystem, self._path, self._label = filesystem, path, label
+        self._has_read = False
 
     def readall(self) -> bytes:
         return self._take(self._size)
@@ -157,7 +118,8 @@ class _RangeReader(Cursor):
                 raise OSError(f"got {len(data)} of {end - start} bytes")
             return data
 
-        data = retrying(read, f"read {self._label}")
+        data = retrying(read, f"read {self._label}", allowed_before=self._has_read)
+        self._has_read = True
         self._position = end
         return data
 

@@ -4,20 +4,26 @@ import hashlib
 import os
 import tempfile
 import uuid
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from img2shards.errors import OptionError
+from img2shards.formats.builtin.files import member_names
 from img2shards.options.job import StorageOptions
 from img2shards.storage import disk, remote
-from img2shards.store.objects import ObjectStorage
-from img2shards.store.storage import PRIVATE, LocalStorage, Storage
+from img2shards.storage.atomic import StagedFile
+from img2shards.storage.interface import Storage
+from img2shards.storage.local import LocalStorage
+from img2shards.storage.objects import ObjectStorage
+from img2shards.storage.s3 import S3Storage
+from img2shards.store.names import PRIVATE
 
 _SPOOL_SUFFIX = ".spool"
+_STORAGE_BY_PROTOCOL: dict[str, type[ObjectStorage]] = {"s3": S3Storage, "s3a": S3Storage}
 
 
 class Folder:
-    """Holds a client for a remote store, so it must not cross a fork: make another from `url` and `options`."""
+    """A folder of shards, at a path or a URL. It may be forked and pickled: each process gets a client of its own."""
 
     def __init__(self, location: str | os.PathLike[str], options: StorageOptions | None = None) -> None:
         location = os.fspath(location)
@@ -29,11 +35,14 @@ class Folder:
         """As the user wrote it, for messages."""
         self.storage: Storage
         if self.root is not None:
-            self.storage = LocalStorage(self.root)
+            self.storage = LocalStorage(self.root, PRIVATE, member_names)
         elif location.startswith("memory://"):
             raise OptionError("memory:// is private to one process, and the workers are several. Use a real folder.")
         else:
-            self.storage = ObjectStorage(location, options.storage_options)
+            kind = _STORAGE_BY_PROTOCOL.get(location.partition("://")[0], ObjectStorage)
+            self.storage = kind(location, options.storage_options)
+        self.known_writable = False
+        """This process has written here, so a refusal to write is no longer a mistake in the command."""
 
         base = Path(os.path.abspath(os.path.expanduser(options.work_dir))) if options.work_dir else machine_folder()
         self.identity = hashlib.sha256(os.fsencode(self.storage.location)).hexdigest()[:16]
@@ -42,6 +51,9 @@ class Folder:
         self.spools = (base / self.identity if options.work_dir else self.work) / "spools"
         self.locks = self.work / "locks"
         self._temporaries = self.work / "tmp"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.url, self.options), {"name": self.name}
 
     def prepare(self) -> None:
         for path in (self.spools, self.locks, self._temporaries):
@@ -65,24 +77,18 @@ class Folder:
 
     def write(self, name: str, data: bytes, *, exclusive: bool = False, owner: str = "folder") -> None:
         """Publish a small file, whole or not at all."""
-        path = self.temporary(owner)
-        try:
-            descriptor = disk.create(path)
-            try:
-                disk.write(descriptor, data)
-            finally:
-                os.close(descriptor)
-            disk.sync(path)
-            self.storage.publish(path, name, exclusive=exclusive)
-        finally:
-            self.discard(path)
+        with StagedFile(self.temporary(owner)) as file:
+            file.write(data)
+            file.finish()
+            self.storage.publish(file.path, name, exclusive=exclusive)
+        self.known_writable = True
 
-    @staticmethod
-    def discard(temporary: Path) -> None:
-        """Free a temporary file's space without hiding the error that led here."""
-        with suppress(OSError):
-            if temporary.exists():
-                disk.remove(temporary)
+    def check_writable(self) -> None:
+        """Keys that can only read should fail now, not after a shard's worth of fetching."""
+        if not self.known_writable:
+            probe = f"{PRIVATE}/probe-{uuid.uuid4().hex}"
+            self.write(probe, b"probe")
+            self.storage.remove([probe])
 
 
 def machine_folder() -> Path:

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from img2shards.errors import BusyError, UsageError
+from img2shards.errors import AccessError, BusyError, StorageError, UsageError
+from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
 
 # `status` holds a run's lock for an instant, to see whether it is free.
-_RUN_PATIENCE = 0.3
+_RUN_TIMEOUT = 0.3
 # The workers of a killed run may outlive it for a moment.
-_SHARD_PATIENCE = 6.0
-_JOB_PATIENCE = 120.0
+_SHARD_TIMEOUT = 6.0
+_JOB_TIMEOUT = 120.0
+_STALE_TIMEOUT = 10.0
 
 
 def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
@@ -34,27 +36,36 @@ def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
     return True
 
 
-def _acquire(path: Path, mode: int, patience: float) -> int | None:
-    deadline = time.monotonic() + patience
+def _open_locked(path: Path, mode: int) -> int | None:
+    with ExitStack() as stack:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        stack.callback(os.close, descriptor)
+        # The last holder may have unlinked the file that we opened.
+        with suppress(FileNotFoundError):
+            if _try_lock(descriptor, mode, path) and os.path.samestat(os.fstat(descriptor), path.stat()):
+                stack.pop_all()
+                return descriptor
+    return None
+
+
+def _acquire(path: Path, mode: int, timeout: float) -> int | None:
+    start = time.monotonic()
     while True:
-        with ExitStack() as stack:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            stack.callback(os.close, descriptor)
-            if _try_lock(descriptor, mode, path):
-                # The last holder may have unlinked the file that we opened.
-                with suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(descriptor), path.stat()):
-                        stack.pop_all()
-                        return descriptor
-        if time.monotonic() >= deadline:
-            return None
+        try:
+            descriptor = _open_locked(path, mode)
+            if descriptor is not None or time.monotonic() - start >= timeout:
+                return descriptor
+        except OSError as error:
+            # On NFS, that unlinking shows as a stale handle.
+            if error.errno != errno.ESTALE or time.monotonic() - start >= _STALE_TIMEOUT:
+                raise
         time.sleep(0.02)
 
 
 @contextmanager
-def _holding(folder: Folder, name: str, patience: float, *, shared: bool = False) -> Iterator[int]:
+def _holding(folder: Folder, name: str, timeout: float, *, shared: bool = False) -> Iterator[int]:
     path = folder.locks / f"{name}.lock"
-    descriptor = _acquire(path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, patience)
+    descriptor = _acquire(path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, timeout)
     if descriptor is None:
         holders = "; ".join(live_runs(folder)) or "a process that left no name"
         subject = f"Shard {name} of {folder.name}" if name.isdigit() else folder.name
@@ -72,18 +83,25 @@ def live_runs(folder: Folder) -> list[str]:
     """A description of each run that holds the folder now."""
     runs = []
     for path in sorted(folder.locks.glob("run-*.lock")):
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            if not _try_lock(file.fileno(), fcntl.LOCK_SH, path):
-                runs.append(file.read().decode(errors="replace") or "a run that is starting")
+        try:
+            with path.open("rb") as file:
+                if not _try_lock(file.fileno(), fcntl.LOCK_SH, path):
+                    runs.append(file.read().decode(errors="replace") or "a run that is starting")
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # The run has just ended.
+                raise
     return runs
 
 
 @contextmanager
 def run_lock(folder: Folder, command: str, rank: int = 0, world_size: int = 1) -> Iterator[None]:
-    """Ranks share the folder with other ranks. Any other run has it alone."""
+    """Ranks share the folder with other ranks. Any other run has it alone.
+
+    A folder that turns read-only under the lock, or credentials that lapse, stop the run only for now.
+    """
     with (
-        _holding(folder, "folder", _RUN_PATIENCE, shared=world_size > 1),
-        _holding(folder, f"run-{rank}-of-{world_size}", _RUN_PATIENCE) as descriptor,
+        _holding(folder, "folder", _RUN_TIMEOUT, shared=world_size > 1),
+        _holding(folder, f"run-{rank}-of-{world_size}", _RUN_TIMEOUT) as descriptor,
     ):
         who = command if world_size == 1 else f"{command}, rank {rank} of {world_size}"
         since = time.strftime("%Y-%m-%d %H:%M:%S")
@@ -92,12 +110,19 @@ def run_lock(folder: Folder, command: str, rank: int = 0, world_size: int = 1) -
             os.write(descriptor, f"{who}, process {os.getpid()} on {socket.gethostname()}, since {since}".encode())
         if world_size == 1:
             folder.sweep("folder")
-        yield
+        folder.known_writable |= folder.root is not None
+        try:
+            with storage_errors(folder.name):
+                yield
+        except AccessError as error:
+            if not folder.known_writable:
+                raise
+            raise StorageError(f"Access was lost during the run. {error}") from error
 
 
 @contextmanager
 def shard_lock(folder: Folder, stem: str) -> Iterator[None]:
-    with _holding(folder, stem, _SHARD_PATIENCE):
+    with _holding(folder, stem, _SHARD_TIMEOUT):
         folder.sweep(stem)
         yield
 
@@ -105,5 +130,5 @@ def shard_lock(folder: Folder, stem: str) -> Iterator[None]:
 @contextmanager
 def job_lock(folder: Folder) -> Iterator[None]:
     """Held for a change to job.json, which ranks share."""
-    with _holding(folder, "job", _JOB_PATIENCE):
+    with _holding(folder, "job", _JOB_TIMEOUT):
         yield

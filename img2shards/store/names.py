@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
-from img2shards.store.storage import PRIVATE
+from img2shards.formats.registry import all_formats
 
+PRIVATE = "_img2shards"
 JOB = f"{PRIVATE}/job.json"
 ADOPTED = f"{PRIVATE}/adopted"
 """Our markers for shards that img2dataset wrote, whose own files stay untouched."""
@@ -16,17 +18,24 @@ DALI_SUFFIX = ".idx"
 FOLDER_INDEXES = (SIZES, SHARD_INDEX)
 """They describe every shard, so they go before any shard changes."""
 
-_SHARD_FILE = re.compile(r"([0-9]+)(\.tar|\.parquet|\.tfrecord|\.idx|_stats\.json|)")
+_SHARD_FILE = re.compile(r"([0-9]+)(.*)")
+
+
+@cache
+def _shard_suffixes() -> set[str | None]:
+    return {MARKER_SUFFIX, DALI_SUFFIX, *(format.suffix for format in all_formats())}
 
 
 def split_name(name: str) -> tuple[str, str] | None:
     """The stem and suffix of a name that a shard's file could have."""
     match = _SHARD_FILE.fullmatch(name)
-    return (match[1], match[2]) if match else None
+    return (match[1], match[2]) if match and match[2] in _shard_suffixes() else None
 
 
 @dataclass(frozen=True)
 class Naming:
+    """Turns the numbers of shards and rows into file names and keys, and back."""
+
     shard_digits: int
     row_digits: int
 
@@ -49,5 +58,5 @@ class Naming:
 
     def shards(self, names: Iterable[str], *suffixes: str) -> set[int]:
         """The shards that have a file with one of these suffixes among the names."""
-        parts = filter(None, map(split_name, names))
-        return {int(stem) for stem, suffix in parts if suffix in suffixes and self.stem(int(stem)) == stem}
+        stems = (name.removesuffix(suffix) for name in names for suffix in suffixes if name.endswith(suffix))
+        return {int(stem) for stem in stems if stem.isascii() and stem.isdigit() and self.stem(int(stem)) == stem}

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from img2shards import DamageError, TemporaryError, UsageError, open_dataset
-from img2shards.store.storage import LocalStorage
+from img2shards.storage.local import LocalStorage
 from tests.dataset.building import FORMATS, build, build_foreign, keys, overwrite_bytes, plain
 from tests.running import members
 from tests.shared_data import SHARED, needs_shared

@@ -6,15 +6,15 @@ import pytest
 from PIL import Image
 
 from img2shards import UsageError
-from img2shards.dataset.catalog import open_catalog
+from img2shards.dataset.report.counts import RATIO_LABELS, SIDE_LABELS, FailingHost
 from img2shards.dataset.report.findings import gather
 from img2shards.dataset.report.page import render
 from img2shards.dataset.report.saving import save_page
-from img2shards.dataset.report.tallies import RATIO_LABELS, SIDE_LABELS, Host
 from img2shards.display.terminal import size_text
 from img2shards.options.dataset import ReportOptions
 from img2shards.options.job import StorageOptions
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory
 from tests.dataset.building import FORMATS, build, build_foreign, overwrite_bytes
 from tests.running import run
 from tests.shared_data import SHARED, needs_shared
@@ -34,7 +34,7 @@ class Page(HTMLParser):
 
 
 def findings_of(path, **options):
-    return gather(open_catalog(Folder(path)), ReportOptions(**options), lambda done, total: None)
+    return gather(Inventory.open(Folder(path)), ReportOptions(**options), lambda done, total: None)
 
 
 @pytest.mark.parametrize(("make", "format"), [*((build, format) for format in FORMATS), (build_foreign, "webdataset")])
@@ -42,11 +42,11 @@ def test_the_findings_match_the_folder(tmp_path, make, format):
     samples = {sample["key"]: sample for sample in make(tmp_path, format=format)}
     findings = findings_of(tmp_path, samples=10)
     assert list(findings.shard_sizes.values()) == [7, 0, 12, 1, 9]
-    hosts = [Host("host0.test", 31, 3, "http_404"), Host("host1.test", 3, 2, "http_404")]
-    assert findings.tallies.worst_hosts(5) == hosts
-    assert findings.tallies.sides[SIDE_LABELS.index("192")] == findings.tallies.ratios[RATIO_LABELS.index("3:2")] == 29
-    assert len({shown.key for shown in findings.sheet}) == 10
-    for shown in findings.sheet:
+    hosts = [FailingHost("host0.test", 31, 3, "http_404"), FailingHost("host1.test", 3, 2, "http_404")]
+    assert findings.counts.worst_hosts(5) == hosts
+    assert findings.counts.sides[SIDE_LABELS.index("192")] == findings.counts.ratios[RATIO_LABELS.index("3:2")] == 29
+    assert len({shown.key for shown in findings.samples}) == 10
+    for shown in findings.samples:
         assert (shown.caption, shown.url) == (samples[shown.key]["caption"], samples[shown.key]["url"])
 
 
@@ -80,11 +80,11 @@ def test_captions_and_urls_stay_text(tmp_path):
 
 def test_the_seed_chooses_the_samples(tmp_path):
     build(tmp_path)
-    first, again, other = (findings_of(tmp_path, samples=5, seed=seed).sheet for seed in (1, 1, 2))
+    first, again, other = (findings_of(tmp_path, samples=5, seed=seed).samples for seed in (1, 1, 2))
     assert first == again != other
 
 
-def test_a_large_folder_is_surveyed_in_part_and_the_page_says_so(tmp_path):
+def test_a_large_folder_is_counted_in_part_and_the_page_says_so(tmp_path):
     build(tmp_path, [4] * 12)
     assert "Counted in 15 of the 60 rows." in render(findings_of(tmp_path, max_rows=12), size_text)
 
@@ -94,7 +94,7 @@ def test_damage_is_told_on_the_page_and_the_rest_is_shown(tmp_path):
     (tmp_path / "00000.parquet").write_text("cut")
     overwrite_bytes(tmp_path / "00002.tar", samples[4]["image"])
     findings = findings_of(tmp_path)
-    assert sorted(shown.key for shown in findings.sheet) == ["00001000", "00001002"]
+    assert sorted(shown.key for shown in findings.samples) == ["00001000", "00001002"]
     text = render(findings, size_text)
     assert "00000.parquet is not whole" in text
     assert "sample 00002000" in text
@@ -112,9 +112,9 @@ def test_a_folder_without_images_still_gets_a_page(tmp_path, counts, format):
 @pytest.mark.parametrize("format", ["webdataset", "parquet", "files"])
 def test_folders_that_img2dataset_wrote_are_reported(format):
     findings = findings_of(SHARED / "img2dataset-output" / format)
-    [host] = findings.tallies.worst_hosts(5)
+    [host] = findings.counts.worst_hosts(5)
     assert (host.name, host.rows, host.failed) == ("127.0.0.1", 30, 5)
-    assert sum(shown.jpeg is not None for shown in findings.sheet) == sum(findings.tallies.sides) == 25
+    assert sum(shown.jpeg is not None for shown in findings.samples) == sum(findings.counts.sides) == 25
 
 
 def test_the_page_goes_where_it_is_asked_to(tmp_path, store):

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from img2shards import TemporaryError, UsageError, open_dataset
-from img2shards.dataset.catalog import open_catalog
 from img2shards.dataset.rewrite.layout import Permutation
 from img2shards.dataset.verify import verify
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory
 from img2shards.store.locks import run_lock
 from tests.dataset import building
 from tests.dataset.building import FORMATS, build, build_foreign, keys, overwrite_bytes, plain, reshard
@@ -23,7 +23,7 @@ from tests.shared_data import SHARED, needs_shared
 
 
 def sizes(folder):
-    assert verify(open_catalog(Folder(folder)), quick=False, threads=1).ok
+    assert verify(Inventory.open(Folder(folder)), quick=False, threads=1).ok
     return list(json.loads((folder / "sizes.json").read_text()).values())
 
 

@@ -3,16 +3,16 @@ import shlex
 
 import pytest
 
-from img2shards.dataset.catalog import open_catalog
 from img2shards.dataset.status import read_status
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory
 from tests.dataset.building import build, build_foreign, reshard
 from tests.running import fingerprints, picture, run, serve_pictures, snapshot, started, wait_until, write_list
 from tests.servers.web import stall
 
 
 def status_of(path):
-    return read_status(open_catalog(Folder(path)))
+    return read_status(Inventory.open(Folder(path)))
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import tarfile
 import pytest
 
 import img2shards
-from img2shards.dataset.catalog import open_catalog
 from img2shards.dataset.verify import verify
 from img2shards.records import Failure
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory
 from tests.inline import Inline
 from tests.running import picture, snapshot, write_list
 
@@ -34,7 +34,7 @@ def test_what_a_person_keeps_in_a_shards_folder_outlives_download_retry_and_over
     assert Inline(HEALTHY).retry(tmp_path).recovered == 1
     assert Inline(HEALTHY).download(**flags, incremental_mode="overwrite").saved == 4
     assert {name: (tmp_path / "00000" / name).read_text() for name in added} == added
-    assert verify(open_catalog(Folder(tmp_path)), quick=False, threads=1).ok
+    assert verify(Inventory.open(Folder(tmp_path)), quick=False, threads=1).ok
     assert len(list(img2shards.open_dataset(tmp_path))) == 4
 
 
@@ -83,7 +83,7 @@ def test_download_says_which_damaged_samples_it_could_not_get_back(tmp_path):
     assert "gone or changed: 000000003" in story
 
 
-@pytest.mark.parametrize("change", [{"settings": {"output_format": "zip"}}, {"segments": []}, {"input_schema": "AAAA"}])
+@pytest.mark.parametrize("change", [{"settings": 5}, {"segments": []}, {"input_schema": "AAAA"}])
 def test_a_damaged_job_json_is_named_and_an_overwrite_replaces_it(tmp_path, change):
     flags = {"url_list": write_list(tmp_path / "list.tsv", URLS), "output_folder": tmp_path}
     Inline(HEALTHY).download(**flags)

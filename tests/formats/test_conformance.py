@@ -1,21 +1,23 @@
-"""What every output format must do."""
+"""What every output format must do: ours, and any that an installed package adds."""
 
 import datetime
 import decimal
 import hashlib
 import io
 import json
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from img2shards.dataset.catalog import open_catalog
-from img2shards.dataset.verify import verify
-from img2shards.formats.table import FORMATS
+from img2shards import open_dataset
+from img2shards.formats.registry import all_formats
 from img2shards.records import Failure
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory
+from img2shards.store.shard.soundness import Depth, check_shard
 from tests.inline import Inline
 from tests.running import markers, members, metadata, picture, run, serve_pictures, snapshot, write_list
 
@@ -40,6 +42,7 @@ EXTRAS = {
     "width": pa.array(["007"] * 6),
 }
 TABLE = pa.table({"url": URLS, "text": ["née 猫", "b", None, "d", "e", "f"]} | EXTRAS)
+FORMATS = {format.name: format for format in all_formats()}
 STORING = [name for name, entry in FORMATS.items() if entry.suffix is not None]
 
 
@@ -58,8 +61,9 @@ def data_files(folder):
     return {name: data for name, (data, _) in snapshot(folder).items() if not name.endswith("_stats.json")}
 
 
-def check(folder, quick=False):
-    return verify(open_catalog(Folder(folder)), quick=quick, threads=1)
+def damaged(folder, depth=Depth.BYTES):
+    found = Inventory.open(Folder(folder))
+    return [shard.stem for shard in found.shards() if check_shard(found.folder, found.job.format, shard, depth)]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -79,11 +83,13 @@ def test_the_command_writes_each_formats_files_and_true_counts(tmp_path, server,
         ],
         "dummy": [],
     }
-    assert sorted(data_files(tmp_path / "out")) == files[name]
+    assert sorted(data_files(tmp_path / "out")) == files.get(
+        name, sorted(["00000.parquet", f"00000{FORMATS[name].suffix}", "sizes.json"])
+    )
     (marker,) = markers(tmp_path / "out")
     assert [marker[key] for key in ("count", "successes", "failed_to_download", "failed_to_resize")] == [4, 2, 1, 1]
     assert marker["duration"] == pytest.approx(marker["end_time"] - marker["start_time"])
-    assert check(tmp_path / "out").ok
+    assert not damaged(tmp_path / "out")
 
 
 @pytest.mark.parametrize("encode_format", ["jpg", "png", "webp"])
@@ -153,7 +159,7 @@ def test_a_flipped_byte_is_found_and_repaired(tmp_path, name):
     original, image = data_files(tmp_path), stored(tmp_path, name)[1].image
     (victim,) = (file for file, data in original.items() if image in data)
     (tmp_path / victim).write_bytes(original[victim].replace(image, image[:-9] + bytes([image[-9] ^ 1]) + image[-8:]))
-    assert (check(tmp_path, quick=True).ok, list(check(tmp_path).damaged)) == (True, ["00000"])
+    assert (damaged(tmp_path, Depth.SIZES), damaged(tmp_path)) == ([], ["00000"])
     engine = Inline(REPLIES)
     assert engine.repair(tmp_path).ok
     # Parquet's checksums cover a page of images, not one.
@@ -161,7 +167,7 @@ def test_a_flipped_byte_is_found_and_repaired(tmp_path, name):
     assert data_files(tmp_path) == original
 
 
-@pytest.mark.parametrize("name", ["webdataset", "tfrecord"])
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.has_ranges])
 def test_a_reader_goes_on_past_a_damaged_header_and_reports_any_cut(tmp_path, name):
     download(tmp_path, name)
     whole = stored(tmp_path, name)
@@ -169,7 +175,9 @@ def test_a_reader_goes_on_past_a_damaged_header_and_reports_any_cut(tmp_path, na
 
     def scan(content):
         faults = []
-        return [each for each in FORMATS[name].scan(io.BytesIO(content), faults.append) if each in whole], faults
+        return [
+            each for each in FORMATS[name].read_samples(io.BytesIO(content), faults.append) if each in whole
+        ], faults
 
     middle = whole[1].offset
     samples, faults = scan(data[:middle] + b"\xee" * 8 + data[middle + 8 :])
@@ -177,6 +185,37 @@ def test_a_reader_goes_on_past_a_damaged_header_and_reports_any_cut(tmp_path, na
     for cut in range(middle + 1, middle + whole[1].size - 512, 97):
         samples, faults = scan(data[:cut])
         assert (samples, bool(faults)) == ([whole[0]], True)
+
+
+@pytest.mark.parametrize("name", STORING)
+def test_any_sample_can_be_read_alone_and_all_in_order(tmp_path, name):
+    download(tmp_path, name)
+    expected = [(each.key, each.image) for each in stored(tmp_path, name)]
+    dataset = open_dataset(tmp_path)
+    assert [(sample["key"], sample["image"]) for sample in dataset] == expected
+    assert [(dataset[index]["key"], dataset[index]["image"]) for index in (2, 1, 0)] == expected[::-1]
+    assert [sample["caption"] for sample in dataset] == ["née 猫", "", "e"]
+
+
+@pytest.mark.parametrize("name", STORING)
+def test_the_same_samples_give_the_same_bytes_on_another_day(tmp_path, monkeypatch, name):
+    download(tmp_path / "today", name)
+    later = time.time() + 10**6
+    monkeypatch.setattr(time, "time", lambda: later)
+    download(tmp_path / "later", name)
+    assert data_files(tmp_path / "later") == data_files(tmp_path / "today")
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+@pytest.mark.parametrize("name", [name for name in STORING if FORMATS[name].suffix])
+def test_a_cut_file_raises_nothing_and_is_repaired(tmp_path, name, kept):
+    download(tmp_path, name)
+    original, path = data_files(tmp_path), tmp_path / f"00000{FORMATS[name].suffix}"
+    path.write_bytes(original[path.name][: int(len(original[path.name]) * kept)])
+    assert len(list(FORMATS[name].read(Folder(tmp_path).storage, "00000", lambda damage: None))) <= 3
+    assert damaged(tmp_path, Depth.SIZES) == ["00000"]
+    download(tmp_path, name)
+    assert data_files(tmp_path) == original
 
 
 def test_optional_columns_follow_their_options(tmp_path):

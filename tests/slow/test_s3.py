@@ -20,9 +20,9 @@ from PIL import Image
 
 from img2shards.errors import StorageError
 from img2shards.options.job import StorageOptions
-from img2shards.storage import remote
+from img2shards.storage import retry
+from img2shards.storage.s3 import PART_SIZE
 from img2shards.store.folder import Folder
-from img2shards.store.objects import PART_SIZE
 from tests.running import (
     environment,
     fingerprints,
@@ -36,7 +36,7 @@ from tests.running import (
 )
 from tests.slow.s3_proxy import FAULTS, EveryTenth, Exchange, S3Proxy
 from tests.slow.s3_server import KEY, SECRET, VARIABLES, s3_server
-from tests.store.storage_suite import StorageSuite, publish
+from tests.storage.storage_suite import StorageSuite, publish
 
 ROWS, PER_SHARD = 60, 10
 THREE_PARTS = 2 * PART_SIZE + 1
@@ -111,7 +111,7 @@ class TestStorageOnS3(StorageSuite):
 class TestUploads:
     @pytest.fixture(autouse=True)
     def _no_waits(self, monkeypatch):
-        monkeypatch.setattr(remote, "FIRST_WAIT", 0)
+        monkeypatch.setattr(retry, "FIRST_WAIT", 0)
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
 
     @staticmethod

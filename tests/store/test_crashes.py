@@ -151,7 +151,7 @@ def test_a_read_error_during_salvage_is_a_fault_and_not_the_end_of_the_data(tmp_
     def unreadable(file, on_damage):
         raise OSError(5, "Input/output error")
 
-    monkeypatch.setattr("img2shards.formats.tar._members", unreadable)
+    monkeypatch.setattr("img2shards.formats.builtin.webdataset._members", unreadable)
     with pytest.raises(TemporaryError, match="Input/output error"):
         scenario.run()
     assert scenario.visible() == before

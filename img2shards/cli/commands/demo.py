@@ -17,12 +17,12 @@ _LIST_NAME = "img2shards-demo.tsv"
 
 def _refuse_real_data(location: str) -> None:
     from img2shards.store.folder import Folder
-    from img2shards.store.img2dataset.survey import survey
+    from img2shards.store.img2dataset.detect import detect_layout
     from img2shards.store.job.record import read_job
 
     folder = Folder(location)
     job = read_job(folder)
-    if survey(folder, folder.storage.list()) and not (job and str(job.segments[0].source).endswith(_LIST_NAME)):
+    if detect_layout(folder, folder.storage.list()) and not (job and str(job.segments[0].source).endswith(_LIST_NAME)):
         raise UsageError(f"{folder.name} holds shards that are not the demo's. Choose another --output_folder.")
 
 

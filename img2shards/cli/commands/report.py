@@ -25,17 +25,17 @@ def report(folder: str, **options: Any) -> int:
     """
     chosen, storage = pick(ReportOptions, options), pick(StorageOptions, options)
     keep_arrow_small()
-    from img2shards.dataset.catalog import open_catalog
     from img2shards.dataset.report.findings import gather
     from img2shards.dataset.report.page import render
     from img2shards.dataset.report.saving import save_page
     from img2shards.display.progress import counting
     from img2shards.storage.disk import storage_errors
     from img2shards.store.folder import Folder
+    from img2shards.store.inventory import Inventory
 
     place = Folder(folder, storage)
     with storage_errors(place.name), counting("Reading") as show:
-        findings = gather(open_catalog(place), chosen, show)
+        findings = gather(Inventory.open(place), chosen, show)
     for problem in findings.problems:
         err.line(problem)
     out.line(f"Wrote {save_page(render(findings, size_text), place, chosen.output)}. Open it in a browser.")

@@ -53,14 +53,14 @@ def status(folder: str, **options: Any) -> int:
     """
     chosen, storage = pick(StatusOptions, options), pick(StorageOptions, options)
     keep_arrow_small()
-    from img2shards.dataset.catalog import open_catalog
     from img2shards.dataset.status import read_status
     from img2shards.storage.disk import storage_errors
     from img2shards.store.folder import Folder
+    from img2shards.store.inventory import Inventory
 
     place = Folder(folder, storage)
     with storage_errors(place.name):
-        found = read_status(open_catalog(place))
+        found = read_status(Inventory.open(place))
     if chosen.json:
         out.write(json.dumps(dataclasses.asdict(found)) + "\n")
     else:

@@ -88,16 +88,16 @@ def _repair(folder: str, checking: VerifyOptions, options: dict[str, Any]) -> bo
 
 
 def _check(location: str, checking: VerifyOptions, options: dict[str, Any]) -> bool:
-    from img2shards.dataset.catalog import open_catalog
     from img2shards.dataset.verify import REWRITE_ADVICE, verify
     from img2shards.display.progress import counting
     from img2shards.storage.disk import storage_errors
     from img2shards.store.folder import Folder
+    from img2shards.store.inventory import Inventory
 
     folder = Folder(location, pick(StorageOptions, options))
     threads = pick(RunOptions, options).processes_count or 2 * usable_cores()
     with storage_errors(folder.name), counting("Verifying") as show:
-        catalog = open_catalog(folder)
+        catalog = Inventory.open(folder)
         verdict = verify(catalog, quick=checking.quick, threads=threads, on_progress=show)
     if checking.json:
         out.write(json.dumps({"ok": verdict.ok} | dataclasses.asdict(verdict)) + "\n")

@@ -1,36 +1,26 @@
 """What a shard's parquet file records of its samples: what they are, where they lie, and their checksums."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from img2shards.dataset.patience import patiently
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import without_views
 from img2shards.errors import DamageError
-from img2shards.formats.parquet import PLACE_COLUMNS, read_metadata
+from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
+from img2shards.formats.samples import Entry
 from img2shards.records import HASH_NAMES
+from img2shards.storage.retry import reread
 
 ROW = "_img2shards_row"
-ENTRY_COLUMNS = ("key", ROW, *PLACE_COLUMNS)
+ENTRY_COLUMNS = ("key", ROW, *LOCATION_COLUMNS)
 _BATCH = 1024
 
 
-class Entry(NamedTuple):
-    key: str
-    row: int
-    """In the parquet file, where failures have rows too."""
-    crc: int | None
-    """img2dataset records neither this nor the byte range."""
-    offset: int | None
-    size: int | None
-
-
 def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None) -> pa.Table:
-    wanted = None if columns is None else list(dict.fromkeys(("key", "status", *PLACE_COLUMNS, *columns)))
-    table = read_metadata(manifest.address.folder.storage, manifest.stem(shard), wanted)
+    wanted = None if columns is None else list(dict.fromkeys(("key", "status", *LOCATION_COLUMNS, *columns)))
+    table = read_metadata(manifest.folder.storage, manifest.stem(shard), wanted)
     if not {"key", "status"} <= set(table.column_names):
         raise DamageError("it has no key or no status column")
     if (plain := without_views(table.schema)) != table.schema:
@@ -41,7 +31,7 @@ def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None) ->
         raise DamageError(
             f"it lists {table.num_rows:,} samples, where the shard had {manifest.count(shard):,} when it was opened"
         )
-    for name in PLACE_COLUMNS:
+    for name in LOCATION_COLUMNS:
         if name not in table.column_names:
             table = table.append_column(name, pa.nulls(table.num_rows, pa.int64()))
     return table
@@ -49,8 +39,8 @@ def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None) ->
 
 def sample_rows(manifest: Manifest, shard: int, columns: Sequence[str] | None = ()) -> pa.Table:
     """A row per sample, in stored order: ENTRY_COLUMNS, and those of `columns` that the file has (None for all)."""
-    subject = f"{manifest.address.name}/{manifest.stem(shard)}.parquet"
-    return patiently(lambda: _successes(manifest, shard, columns), subject)
+    subject = f"{manifest.folder.name}/{manifest.stem(shard)}.parquet"
+    return reread(lambda: _successes(manifest, shard, columns), subject)
 
 
 def entries_of(rows: pa.Table) -> Iterator[Entry]:

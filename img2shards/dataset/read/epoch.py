@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from img2shards.dataset.read.manifest import Manifest, running_total, spans
 from img2shards.dataset.read.reader import read_span
-from img2shards.formats.samples import Stored
+from img2shards.formats.samples import StoredSample
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def worker_share(per_rank: int, rank: int, worker: int, workers: int, batch_size
     return Share(start, among(batches, role), among(step, role))
 
 
-def read_line(manifest: Manifest, order: list[int], start: int, stop: int) -> Iterator[Stored]:
+def read_line(manifest: Manifest, order: list[int], start: int, stop: int) -> Iterator[StoredSample]:
     """Past its end the line begins again."""
     starts = running_total(map(manifest.count, order))
     while start < stop:
@@ -90,11 +90,11 @@ def through_buffer(
         yield held.pop(wanted)
 
 
-def read_share(manifest: Manifest, share: Share, shuffle: str | None, buffer_size: int) -> Iterator[Stored]:
+def read_share(manifest: Manifest, share: Share, shuffle: str | None, buffer_size: int) -> Iterator[StoredSample]:
     """`shuffle` seeds the epoch, and is the same in every worker of every rank."""
     order = list(manifest.shards)
 
-    def read_from(number: int) -> Iterator[Stored]:
+    def read_from(number: int) -> Iterator[StoredSample]:
         return read_line(manifest, order, share.start + number, share.start + share.count)
 
     if shuffle is None:

@@ -5,45 +5,22 @@ import hashlib
 import itertools
 import os
 from array import array
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from img2shards.dataset.catalog import Catalog, open_catalog
-from img2shards.dataset.patience import patiently
-from img2shards.errors import DamageError, UsageError
+from img2shards.errors import UsageError
 from img2shards.options.job import StorageOptions
+from img2shards.storage.retry import reread
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory, Shard
 from img2shards.store.job.record import Job
-from img2shards.store.names import MARKER_SUFFIX
-from img2shards.store.shard.marker import Marker, read_marker, read_markers
-
-
-class Address:
-    """Gives each process a Folder of its own. Workers that share their parent's client read empty bodies."""
-
-    def __init__(self, folder: Folder) -> None:
-        self.name, self._url, self._options = folder.name, folder.url, folder.options
-        # An inherited Folder stays in here unused: collecting it would close connections that the parent still has.
-        self._folders = {os.getpid(): folder}
-
-    @property
-    def folder(self) -> Folder:
-        process = os.getpid()
-        if process not in self._folders:
-            self._folders[process] = Folder(self._url, self._options)
-        return self._folders[process]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_folders": {}}
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Here a shard is a position among the committed ones. Samples are numbered through them, in stored order."""
+    """The shards that can be read. Here `shard` is a position among them, and samples are numbered through them."""
 
-    address: Address
+    folder: Folder
     job: Job
     numbers: "array[int]" = field(repr=False)
     starts: "array[int]" = field(repr=False)
@@ -85,62 +62,39 @@ def running_total(counts: Iterator[int]) -> "array[int]":
     return array("q", itertools.accumulate(counts, initial=0))
 
 
-def _whole_marker(folder: Folder, stem: str) -> Marker:
-    if (marker := read_marker(folder, stem)) is None:
-        raise DamageError("it is not a whole marker")
-    return marker
-
-
-def committed(catalog: Catalog) -> Iterator[tuple[int, Marker]]:
-    """Like `Catalog.markers`, except that one bad read does not pass for an unfinished shard."""
-    folder, expected = catalog.folder, catalog.expected()
-    numbers = [number for number in catalog.marked() if number in expected]
-    stems = list(map(catalog.job.naming.stem, numbers))
-    markers, torn = read_markers(folder, stems), 0
-    for position, (number, stem) in enumerate(zip(numbers, stems, strict=True)):
-        try:
-            marker = next(markers)
-        except OSError:
-            markers, marker = read_markers(folder, stems[position + 1 :]), None
-        # After a few that stay torn it is the folder and not the reads, and waiting for each would take hours.
-        if marker is None and torn < 3:
-            with suppress(DamageError):
-                marker = patiently(lambda: _whole_marker(folder, stem), f"{folder.name}/{stem}{MARKER_SUFFIX}")  # noqa: B023
-            torn += marker is None
-        if marker is not None:
-            yield number, marker
-
-
-def make_manifest(catalog: Catalog, markers: Iterator[tuple[int, Marker]]) -> Manifest:
+def make_manifest(inventory: Inventory, shards: Iterable[Shard] | None = None) -> Manifest:
+    """Of those shards that have a marker. A damaged one is kept, since its other samples can still be read."""
     numbers, starts, identity = array("q"), array("q", [0]), hashlib.sha256()
-    for number, marker in markers:
-        numbers.append(number)
+    for shard in inventory.shards() if shards is None else shards:
+        if (marker := shard.marker) is None:
+            continue
+        numbers.append(shard.number)
         starts.append(starts[-1] + marker.successes)
         contents = " ".join(record.sha256 for record in marker.files.values()) or marker.identity
-        identity.update(f"{number} {contents}\n".encode())
+        identity.update(f"{shard.number} {contents}\n".encode())
     # A list of thousands of files is of no use to a reader.
-    job = replace(catalog.job, segments=[])
-    return Manifest(Address(catalog.folder), job, numbers, starts, identity.hexdigest()[:32])
+    job = replace(inventory.job, segments=[])
+    return Manifest(inventory.folder, job, numbers, starts, identity.hexdigest()[:32])
 
 
-def require_images(catalog: Catalog) -> None:
-    if catalog.job.format.suffix is None:
+def require_images(inventory: Inventory) -> None:
+    if inventory.job.format.suffix is None:
         raise UsageError(
-            f"{catalog.folder.name} holds statistics and no images. Download it with an --output_format other than "
+            f"{inventory.folder.name} holds statistics and no images. Download it with an --output_format other than "
             "dummy."
         )
 
 
-def require_complete(catalog: Catalog, manifest: Manifest, remedy: str) -> None:
-    absent = sorted(set(catalog.expected()).difference(manifest.numbers))
+def require_complete(inventory: Inventory, manifest: Manifest, remedy: str) -> None:
+    absent = sorted(set(inventory.expected).difference(manifest.numbers))
     if absent:
         more = f" and {len(absent) - 1:,} more are" if len(absent) > 1 else " is"
-        finding = f"shard {catalog.job.naming.stem(absent[0])}{more} unfinished or missing"
-    elif catalog.has_job and catalog.planned is None:
+        finding = f"shard {inventory.job.naming.stem(absent[0])}{more} unfinished or missing"
+    elif inventory.open_ended:
         finding = "its download has not reached the end of the list"
     else:
         return
-    raise UsageError(f"{catalog.folder.name} is not complete: {finding}. See img2shards status, or {remedy}.")
+    raise UsageError(f"{inventory.folder.name} is not complete: {finding}. See img2shards status, or {remedy}.")
 
 
 def open_manifest(location: str | os.PathLike[str], options: StorageOptions, *, remedy: str | None) -> Manifest:
@@ -148,9 +102,9 @@ def open_manifest(location: str | os.PathLike[str], options: StorageOptions, *, 
     folder = Folder(location, options)
     if folder.root is not None and folder.root.is_file():
         raise UsageError(f"{folder.name} is a file. Give the folder that holds the shards.")
-    catalog = patiently(lambda: open_catalog(folder), folder.name)
-    require_images(catalog)
-    manifest = make_manifest(catalog, committed(catalog))
+    inventory = reread(lambda: Inventory.open(folder), folder.name)
+    require_images(inventory)
+    manifest = make_manifest(inventory)
     if remedy is not None:
-        require_complete(catalog, manifest, remedy)
+        require_complete(inventory, manifest, remedy)
     return manifest

@@ -9,18 +9,18 @@ from typing import Any, SupportsIndex
 
 from img2shards.dataset.read.checked import read_samples
 from img2shards.dataset.read.entries import entries_of, sample_rows
-from img2shards.dataset.read.lookup import Lookup
+from img2shards.dataset.read.lookup import SampleLookup
 from img2shards.dataset.read.manifest import Manifest, open_manifest
 from img2shards.errors import DamageError
-from img2shards.formats.parquet import PLACE_COLUMNS
-from img2shards.formats.samples import Stored
+from img2shards.formats.parquet import LOCATION_COLUMNS
+from img2shards.formats.samples import StoredSample
 from img2shards.options.job import StorageOptions
 from img2shards.records import CAPTION
 
 Transform = Callable[[dict[str, Any]], Any]
 
 
-def caption_of(stored: Stored) -> str:
+def caption_of(stored: StoredSample) -> str:
     if "txt" in stored.members:
         return stored.members["txt"].decode(errors="replace")
     return str((stored.columns or {}).get(CAPTION) or "")
@@ -35,23 +35,23 @@ class Presentation:
     metadata: bool
     transform: Transform | None
 
-    def __call__(self, stored: Stored) -> Any:
+    def __call__(self, stored: StoredSample) -> Any:
         sample: dict[str, Any] = {"key": stored.key, "image": stored.image, "caption": caption_of(stored)}
         if self.decode:
             sample["image"] = self._decoded(stored)
         if self.metadata:
             # Columns may be cached, and the user is free to change what they get.
             fields = stored.fields() if stored.columns is None else copy.deepcopy(stored.columns)
-            sample["metadata"] = {name: value for name, value in (fields or {}).items() if name not in PLACE_COLUMNS}
+            sample["metadata"] = {name: value for name, value in (fields or {}).items() if name not in LOCATION_COLUMNS}
         return sample if self.transform is None else self.transform(sample)
 
-    def _decoded(self, stored: Stored) -> Any:
+    def _decoded(self, stored: StoredSample) -> Any:
         from img2shards.images.previews import open_rgb
 
         try:
             return open_rgb(stored.image or b"", upright=self.manifest.job.setting("apply_exif_orientation"))
         except DamageError as error:
-            raise DamageError(f"Sample {stored.key} of {self.manifest.address.name}: {error}") from error
+            raise DamageError(f"Sample {stored.key} of {self.manifest.folder.name}: {error}") from error
 
 
 def open_for_reading(
@@ -62,7 +62,7 @@ def open_for_reading(
     return open_manifest(folder, options, remedy=remedy)
 
 
-def read_span(manifest: Manifest, shard: int, start: int, stop: int) -> Iterator[Stored]:
+def read_span(manifest: Manifest, shard: int, start: int, stop: int) -> Iterator[StoredSample]:
     """A run of one shard's samples."""
     return read_samples(manifest, shard, entries_of(sample_rows(manifest, shard).slice(start, stop - start)))
 
@@ -72,7 +72,11 @@ class Dataset:
 
     def __init__(self, presentation: Presentation) -> None:
         self._present, self._manifest = presentation, presentation.manifest
-        self._lookup = Lookup(self._manifest)
+        # By process, since a fork may catch a lookup's lock held.
+        self._lookups: dict[int, SampleLookup] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._present,)
 
     def __len__(self) -> int:
         return self._manifest.total
@@ -80,8 +84,10 @@ class Dataset:
     def __getitem__(self, index: SupportsIndex) -> Any:
         number = operator.index(index)
         if not -len(self) <= number < len(self):
-            raise IndexError(f"There is no sample {number:,}: {self._manifest.address.name} has {len(self):,}.")
-        return self._present(self._lookup.sample(number % len(self)))
+            raise IndexError(f"There is no sample {number:,}: {self._manifest.folder.name} has {len(self):,}.")
+        if (process := os.getpid()) not in self._lookups:
+            self._lookups[process] = SampleLookup(self._manifest)
+        return self._present(self._lookups[process].sample(number % len(self)))
 
     def __iter__(self) -> Iterator[Any]:
         for shard in self._manifest.shards:
@@ -90,7 +96,7 @@ class Dataset:
                     yield self._present(stored)
 
     def __repr__(self) -> str:
-        return f"<Dataset {self._manifest.address.name}: {len(self):,} samples>"
+        return f"<Dataset {self._manifest.folder.name}: {len(self):,} samples>"
 
 
 def open_dataset(

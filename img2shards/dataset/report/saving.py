@@ -1,15 +1,15 @@
 """Put the page in its place, whole or not at all."""
 
-import uuid
 from pathlib import Path
 
 from img2shards.errors import OptionError
-from img2shards.storage import disk, remote
+from img2shards.storage import remote
+from img2shards.storage.atomic import atomic_write
 from img2shards.store.folder import Folder
 from img2shards.store.names import FOLDER_INDEXES, split_name
 
 _NAME = "report.html"
-TITLE_END = " · img2shards report</title>"
+_TITLE_END = " · img2shards report</title>"
 
 
 def _save_locally(data: bytes, path: Path) -> None:
@@ -18,13 +18,8 @@ def _save_locally(data: bytes, path: Path) -> None:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_bytes(data)
-        disk.sync(temporary)
-        disk.rename(temporary, path)
-    finally:
-        Folder.discard(temporary)
+    with atomic_write(path) as file:
+        file.write(data)
 
 
 def save_page(page: str, folder: Folder, output: str | None) -> str:
@@ -51,5 +46,5 @@ def save_page(page: str, folder: Folder, output: str | None) -> str:
 
 def remove_page(folder: Folder) -> None:
     """Unless it is somebody else's report."""
-    if TITLE_END.encode() in (folder.storage.read(_NAME) or b""):
+    if _TITLE_END.encode() in (folder.storage.read(_NAME) or b""):
         folder.storage.remove([_NAME])

@@ -9,7 +9,7 @@ from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.rewrite.layout import Layout
 from img2shards.dataset.rewrite.listed import Listed
 from img2shards.errors import MismatchError, OptionError
-from img2shards.formats.table import FORMATS
+from img2shards.formats.registry import get_format
 from img2shards.options.dataset import ReshardOptions
 from img2shards.storage import remote
 from img2shards.store.folder import Folder
@@ -28,7 +28,7 @@ def describe(source: Manifest, options: ReshardOptions, files: Sequence[Listed])
     """What job.json records. The source and the files may move, so they are known by their contents."""
     values = vars(options) | {"output_format": options.output_format or source.job.format.name}
     return {
-        "source": _lasting(source.address.name),
+        "source": _lasting(source.folder.name),
         "source_identity": source.identity,
         "options": {name: value for name, value in values.items() if name not in _FILE_FLAGS},
         "files": {listed.flag: _lasting(values[listed.flag]) for listed in files},
@@ -53,9 +53,9 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def earlier_job(folder: Folder, source: Manifest, record: dict[str, Any]) -> Job | None:
     """The job to resume, if there is one. It only reads."""
-    format = FORMATS[record["options"]["output_format"]]
+    format = get_format(record["options"]["output_format"])
     format.require()
-    origin = source.address.folder
+    origin = source.folder
     if folder.identity == origin.identity or (
         folder.root and origin.root and folder.root.resolve() == origin.root.resolve()
     ):

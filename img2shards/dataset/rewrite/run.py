@@ -4,8 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from img2shards.dataset.catalog import Catalog
-from img2shards.dataset.read.manifest import Address, open_manifest
+from img2shards.dataset.read.manifest import open_manifest
 from img2shards.dataset.rewrite.destination import describe, earlier_job, new_job
 from img2shards.dataset.rewrite.layout import lay_out
 from img2shards.dataset.rewrite.listed import Listed
@@ -19,6 +18,7 @@ from img2shards.options.dataset import ReshardOptions
 from img2shards.options.job import StorageOptions
 from img2shards.storage import disk
 from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory, ShardState
 from img2shards.store.job.record import Job, write_job
 from img2shards.store.locks import run_lock
 from img2shards.store.names import MARKER_SUFFIX
@@ -40,13 +40,12 @@ class Result:
     """Lines of each file that name no sample."""
 
 
-def _unwritten(catalog: Catalog) -> list[int]:
-    sound = {shard for shard, marker in catalog.markers() if not marker.faults(catalog.listing)}
-    return [shard for shard in catalog.expected() if shard not in sound]
+def _unwritten(catalog: Inventory) -> list[int]:
+    return [shard.number for shard in catalog.shards() if shard.state is not ShardState.COMMITTED]
 
 
-def _catalog(folder: Folder, job: Job) -> Catalog:
-    return Catalog(folder, job, folder.storage.list())
+def _catalog(folder: Folder, job: Job) -> Inventory:
+    return Inventory(folder, job, folder.storage.list())
 
 
 def _write(plan: Plan, shards: list[int], processes: int, counting: Counting) -> None:
@@ -85,7 +84,7 @@ def run_reshard(
         selection = select(source, columns.names, files, options.drop_duplicates, show)
     if not (chosen := selection.starts[-1]):
         why = "none is left after --keep and --drop. Check those files" if source.total else "there is nothing to do"
-        raise UsageError(f"{source.address.name} has {source.total:,} samples, and {why}.")
+        raise UsageError(f"{source.folder.name} has {source.total:,} samples, and {why}.")
     layout = lay_out(chosen, len(source.shards), options)
 
     with disk.storage_errors(folder.name):
@@ -97,7 +96,7 @@ def run_reshard(
             shards = _unwritten(catalog)
             leftovers = job.naming.shards(catalog.listing, MARKER_SUFFIX, ".parquet", job.format.suffix or "")
             seed = options.seed if options.shuffle else None
-            plan = Plan(source, columns, selection, layout, seed, Address(folder), job, frozenset(leftovers))
+            plan = Plan(source, columns, selection, layout, seed, folder, job, frozenset(leftovers))
             _write(plan, shards, processes, counting)
             catalog = _catalog(folder, job)
             if _unwritten(catalog) or not write_sizes(catalog):

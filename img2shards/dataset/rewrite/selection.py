@@ -43,7 +43,7 @@ def _require_hashes(manifest: Manifest, listed: Listed, columns: Sequence[str]) 
     if absent := sorted(listed.hash_names - known):
         recorded = " and ".join(name for name in HASH_NAMES if name in known)
         raise OptionError(
-            f"The --{listed.flag} file has {absent[0]} hashes, but {manifest.address.name} records "
+            f"The --{listed.flag} file has {absent[0]} hashes, but {manifest.folder.name} records "
             f"{recorded or 'no hash'}. Name those samples by {recorded + ', ' if recorded else ''}key or URL."
         )
 

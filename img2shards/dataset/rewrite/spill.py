@@ -12,11 +12,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from img2shards.dataset.read.checked import images_of, read_samples
-from img2shards.dataset.read.entries import Entry, entries_of
+from img2shards.dataset.read.entries import entries_of
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.errors import StorageError
-from img2shards.formats.parquet import PLACE_COLUMNS
+from img2shards.formats.parquet import LOCATION_COLUMNS
+from img2shards.formats.samples import Entry
 from img2shards.storage import disk
+from img2shards.storage.atomic import atomic_write
 
 COPIED = "_img2shards_copied"
 """If true, the row's place columns point into the spill's images."""
@@ -25,18 +27,10 @@ COPIED = "_img2shards_copied"
 def _write(path: Path, pieces: Iterable[bytes]) -> list[tuple[int, int, int]]:
     """Gives each piece's CRC, offset and size."""
     places, offset = [], 0
-    temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    disk.remove(temporary)
-    descriptor = disk.create(temporary)
-    try:
+    with atomic_write(path) as file:
         for piece in pieces:
-            disk.write(descriptor, piece)
             places.append((zlib.crc32(piece), offset, len(piece)))
-            offset += len(piece)
-    finally:
-        os.close(descriptor)
-    disk.sync(temporary)
-    disk.rename(temporary, path)
+            offset += file.write(piece)
     return places
 
 
@@ -50,10 +44,10 @@ class Spills:
     def write(self, shard: int, rows: pa.Table) -> None:
         source = self._source
         addressable = source.job.format.suffix == "" or rows["sample_offset"].null_count == 0
-        copied = not (addressable and source.address.folder.root)
+        copied = not (addressable and source.folder.root)
         if copied:
             places = _write(self.path / f"{shard}.images", images_of(read_samples(source, shard, entries_of(rows))))
-            for name, values in zip(PLACE_COLUMNS, zip(*places, strict=True), strict=True):
+            for name, values in zip(LOCATION_COLUMNS, zip(*places, strict=True), strict=True):
                 rows = rows.set_column(rows.column_names.index(name), name, pa.array(values, pa.int64()))
         rows = rows.append_column(COPIED, pa.repeat(copied, rows.num_rows)).combine_chunks()
         sink = pa.BufferOutputStream()

@@ -9,14 +9,15 @@ import pyarrow as pa
 
 from img2shards.dataset.read.checked import images_of, read_samples
 from img2shards.dataset.read.entries import ENTRY_COLUMNS, ROW, entries_of
-from img2shards.dataset.read.manifest import Address, Manifest, locate, spans
+from img2shards.dataset.read.manifest import Manifest, locate, spans
 from img2shards.dataset.rewrite.layout import Layout, Permutation
 from img2shards.dataset.rewrite.selection import Selection
 from img2shards.dataset.rewrite.spill import COPIED, Spills
 from img2shards.dataset.schema import conform
-from img2shards.formats.parquet import PLACE_COLUMNS
+from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
 from img2shards.storage.disk import storage_errors
+from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 from img2shards.store.locks import shard_lock
 from img2shards.store.shard.marker import Marker
@@ -36,7 +37,7 @@ class Plan:
     layout: Layout
     seed: int | None
     """None for no shuffle."""
-    destination: Address
+    destination: Folder
     job: Job
     leftovers: frozenset[int]
     """New shards of which an earlier run left some file."""
@@ -46,16 +47,16 @@ class Plan:
         """Needed where samples are not written in the order they are read."""
         if self.seed is None and self.job.format.suffix != "":
             return None
-        return Spills(self.destination.folder.spools / f"reshard-{self.job.job_id}", self.source)
+        return Spills(self.destination.spools / f"reshard-{self.job.job_id}", self.source)
 
     def rows(self, shard: int) -> pa.Table:
         """A source shard's chosen rows, with the same columns as any other's."""
-        places = [pa.field(name, pa.int64()) for name in (ROW, *PLACE_COLUMNS)]
+        places = [pa.field(name, pa.int64()) for name in (ROW, *LOCATION_COLUMNS)]
         return conform(self.selection.rows(self.source, shard), pa.schema([*self.columns, *places]))
 
 
 def kept_columns(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([field for field in schema if field.name not in (*PLACE_COLUMNS, *IMAGE_EXTENSIONS)])
+    return pa.schema([field for field in schema if field.name not in (*LOCATION_COLUMNS, *IMAGE_EXTENSIONS)])
 
 
 def _in_order(plan: Plan, positions: range) -> tuple[pa.Table, Iterator[bytes]]:
@@ -94,7 +95,7 @@ def spill_shard(plan: Plan, shard: int) -> None:
 
 
 def write_shard(plan: Plan, shard: int) -> None:
-    folder, positions, spills = plan.destination.folder, plan.layout.positions(shard), plan.spills
+    folder, positions, spills = plan.destination, plan.layout.positions(shard), plan.spills
     start_time, stem = time.time(), plan.job.naming.stem(shard)
     with storage_errors(folder.name), shard_lock(folder, stem):
         for name in plan.job.format.file_names(stem):

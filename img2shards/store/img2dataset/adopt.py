@@ -1,4 +1,4 @@
-"""Vouch for a finished shard of img2dataset's, in a marker of our own beside its untouched files."""
+"""Check a finished shard of img2dataset's, and record it in a marker of our own beside its untouched files."""
 
 import time
 from dataclasses import replace
@@ -7,19 +7,21 @@ from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 from img2shards.store.names import ADOPTED, MARKER_SUFFIX
 from img2shards.store.shard.commit import measure
-from img2shards.store.shard.inspect import read_through
 from img2shards.store.shard.marker import Marker, encode_marker, read_marker
-from img2shards.store.shard.salvage import Ledger
+from img2shards.store.shard.salvage import RecordedOutcomes
+from img2shards.store.shard.soundness import Depth, count_faults
 
 
-def adopt(folder: Folder, job: Job, stem: str, theirs: Marker, ours: Marker, ledger: Ledger) -> Marker | None:
-    """`ours` counts the ledger's rows. None if the shard does not hold what their marker says."""
+def adopt(
+    folder: Folder, job: Job, stem: str, theirs: Marker, ours: Marker, recorded: RecordedOutcomes
+) -> Marker | None:
+    """`ours` counts the rows of its parquet file. None if the shard does not hold what their marker says."""
     start_time = time.time()
     if job.format.suffix is None:
         ours = replace(theirs, digest=ours.digest, list_stamp=ours.list_stamp)
-    elif len(ledger.samples) != ours.successes or read_through(folder, job.format, stem, theirs):
+    elif len(recorded.samples) != ours.successes or count_faults(folder, job.format, stem, theirs, Depth.BYTES):
         return None
     files = {name: measure(folder, name) for name in job.format.file_names(stem)}
-    document = encode_marker(replace(ours, files=files), ledger.failures.values(), start_time, time.time())
+    document = encode_marker(replace(ours, files=files), recorded.failures.values(), start_time, time.time())
     folder.write(f"{ADOPTED}/{stem}{MARKER_SUFFIX}", document, owner=stem)
     return read_marker(folder, stem)

@@ -9,14 +9,15 @@ from img2shards.errors import MismatchError, UsageError
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
 from img2shards.records import CAPTION, EXPECTED_HASH, HASH_NAMES, OUTPUT_COLUMNS, PROBLEM, URL
+from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
-from img2shards.store.img2dataset.survey import Survey
+from img2shards.store.img2dataset.detect import DetectedLayout
 from img2shards.store.job.record import Job, Segment
-from img2shards.store.job.sharding import Cut, cut_list
+from img2shards.store.job.sharding import ShardRows, split_list
 from img2shards.store.names import MARKER_SUFFIX
 from img2shards.store.shard.marker import read_marker
 from img2shards.store.shard.open_shard import another_list
-from img2shards.store.shard.salvage import read_ledger, sound_samples
+from img2shards.store.shard.salvage import read_recorded, sound_samples
 
 LAYOUT = ("output_format", "oom_shard_count", "number_sample_per_shard")
 """Taken from the folder unless given: img2dataset's default format is not ours."""
@@ -29,7 +30,7 @@ def _refuse(folder: Folder, finding: str) -> MismatchError:
     )
 
 
-def _fit_layout(folder: Folder, job: Job, found: Survey, given: frozenset[str]) -> None:
+def _fit_layout(folder: Folder, job: Job, found: DetectedLayout, given: frozenset[str]) -> None:
     for name, value in found.settings.items():
         if name in LAYOUT and name not in given:
             job.settings[name] = value
@@ -101,13 +102,13 @@ def _type_notices(job: Job, records: list[dict[str, Any]]) -> Iterator[str]:
             )
 
 
-def _check_captions(folder: Folder, job: Job, cut: Cut) -> None:
+def _check_captions(folder: Folder, job: Job, part: ShardRows) -> None:
     """img2dataset's parser alters a caption now and then. Another column alters most."""
-    if CAPTION not in cut.rows.column_names:
+    if CAPTION not in part.rows.column_names:
         return
-    listed, naming = cut.rows[CAPTION].to_pylist(), job.naming
-    stored = read_metadata(folder.storage, naming.stem(cut.shard), ("key", CAPTION)).to_pylist()
-    pairs = [(row.get(CAPTION), listed[naming.index(cut.shard, row["key"]) or 0] or "") for row in stored]
+    listed, naming = part.rows[CAPTION].to_pylist(), job.naming
+    stored = read_metadata(folder.storage, naming.stem(part.shard), ("key", CAPTION)).to_pylist()
+    pairs = [(row.get(CAPTION), listed[naming.index(part.shard, row["key"]) or 0] or "") for row in stored]
     texts = [(theirs, ours) for theirs, ours in pairs if isinstance(theirs, str)]
     differing = [(theirs, ours) for theirs, ours in texts if theirs.strip('" ') != ours.strip('" ')]
     if 2 * len(differing) > len(texts):
@@ -116,17 +117,17 @@ def _check_captions(folder: Folder, job: Job, cut: Cut) -> None:
 
 def _check_rows(folder: Folder, job: Job, url_list: UrlList, shards: set[int]) -> None:
     last = max(shards)
-    for cut in cut_list(url_list, job.segments[0].copy(), job.setting("number_sample_per_shard")):
-        if cut.shard in shards:
-            stem = job.naming.stem(cut.shard)
-            ledger = read_ledger(folder, job, cut.shard, cut.rows)
-            if (marker := read_marker(folder, stem)) and marker.count != cut.rows.num_rows:
+    for part in split_list(url_list, job.segments[0].copy(), job.setting("number_sample_per_shard")):
+        if part.shard in shards:
+            stem = job.naming.stem(part.shard)
+            recorded = read_recorded(folder, job, part.shard, part.rows)
+            if (marker := read_marker(folder, stem)) and marker.count != part.rows.num_rows:
                 raise another_list(folder, stem)
-            if ledger.samples or ledger.failures:
-                _check_captions(folder, job, cut)
+            if recorded.samples or recorded.failures:
+                _check_captions(folder, job, part)
             else:
-                next(sound_samples(folder, job, cut.shard, cut.rows, ledger), None)
-        if cut.shard == last:
+                next(sound_samples(folder, job, part.shard, part.rows, recorded), None)
+        if part.shard == last:
             return
     raise another_list(folder, job.naming.stem(last))
 
@@ -134,9 +135,9 @@ def _check_rows(folder: Folder, job: Job, url_list: UrlList, shards: set[int]) -
 def take_over(
     folder: Folder,
     job: Job,
-    found: Survey,
+    found: DetectedLayout,
     url_list: UrlList,
-    listing: Mapping[str, int | None],
+    listing: Listing,
     *,
     given: frozenset[str],
     extend: bool,

@@ -13,21 +13,25 @@ from img2shards.options.lists import ListOptions
 from img2shards.options.settings import Settings, shaping
 from img2shards.records import PROBLEM
 from img2shards.storage import remote
+from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
-from img2shards.store.img2dataset.survey import find_strangers, survey
+from img2shards.store.img2dataset.detect import detect_layout, unrelated_files
 from img2shards.store.img2dataset.takeover import LAYOUT, take_over
-from img2shards.store.job.name_clashes import name_within, refuse_lists_in_the_way, refuse_strangers
+from img2shards.store.inventory import Inventory
+from img2shards.store.job.name_clashes import name_within, refuse_lists_in_the_way, refuse_unrelated_files
 from img2shards.store.job.overwrite import clear, own_names
 from img2shards.store.job.record import Job, ListEntry, Segment, encode_schema, read_job, write_job
 from img2shards.store.job.sharding import list_settings
 from img2shards.store.locks import job_lock
-from img2shards.store.names import FOLDER_INDEXES, MARKER_SUFFIX
+from img2shards.store.names import FOLDER_INDEXES
 
 _REMEDY = "another --output_folder, or --incremental_mode overwrite"
 
 
 @dataclass(frozen=True)
 class Admission:
+    """The job that a download joins, and the segment of it that the download's list fills."""
+
     job: Job
     segment: Segment
     notices: list[str]
@@ -86,8 +90,8 @@ def _describe(segment: Segment) -> str:
     return f"{first.location}{size}{more}"
 
 
-def _require_complete(folder: Folder, job: Job, end: int | None, listing: Mapping[str, int | None]) -> int:
-    if end is None or not job.naming.shards(listing, MARKER_SUFFIX) >= set(range(end)):
+def _require_complete(folder: Folder, job: Job, end: int | None, listing: Listing) -> int:
+    if end is None or not all(shard.marker for shard in Inventory(folder, job, listing).shards(range(end))):
         raise MismatchError(
             f"{folder.name} cannot be extended before it is complete. First finish the download of "
             f"{_describe(job.segments[-1] if end is None else job.segments[0])}."
@@ -118,7 +122,7 @@ def _join(folder: Folder, job: Job, wanted: Job, settings: Settings, url_list: U
     new = wanted.segments[0]
     segment = next((each for each in job.segments if same_files(each, url_list)), None)
     if segment is None and job.segments[-1].broken:
-        # The plan compares every committed shard's rows with the mended list before it records the change.
+        # The plan compares every committed shard's rows with the new copy before it records the change.
         segment = job.segments[-1]
         segment.files = new.files
     if segment is None:
@@ -135,12 +139,10 @@ def _join(folder: Folder, job: Job, wanted: Job, settings: Settings, url_list: U
     return segment or new
 
 
-def _begin(
-    folder: Folder, job: Job, settings: Settings, url_list: UrlList, listing: Mapping[str, int | None]
-) -> list[str]:
+def _begin(folder: Folder, job: Job, settings: Settings, url_list: UrlList, listing: Listing) -> list[str]:
     notices = []
-    found = survey(folder, listing)
-    refuse_strangers(folder, job, find_strangers(folder, listing) if found else listing)
+    found = detect_layout(folder, listing)
+    refuse_unrelated_files(folder, job, unrelated_files(folder, listing) if found else listing)
     if found:
         extend = settings.output.incremental_mode == "extend"
         notices = take_over(folder, job, found, url_list, listing, given=settings.given, extend=extend)
@@ -150,20 +152,18 @@ def _begin(
     return notices
 
 
-def _overwrite(
-    folder: Folder, job: Job | None, wanted: Job, url_list: UrlList, listing: Mapping[str, int | None]
-) -> Job:
+def _overwrite(folder: Folder, job: Job | None, wanted: Job, url_list: UrlList, listing: Listing) -> Job:
     if job and job.overwriting and len(job.segments) == 1 and same_files(segment := job.segments[0], url_list):
         same_reading = segment.settings == wanted.segments[0].settings
         if same_reading and not _differences(job, wanted, segment):
             return job
-    strangers = find_strangers(folder, listing) if job is None else {}
-    doomed = own_names(folder, job, {name: size for name, size in listing.items() if name not in strangers})
-    refuse_strangers(folder, wanted, {name: listing[name] for name in listing.keys() - set(doomed)})
-    if doomed and url_list.rereadable:
+    unrelated = unrelated_files(folder, listing) if job is None else {}
+    to_delete = own_names(folder, job, {name: size for name, size in listing.items() if name not in unrelated})
+    refuse_unrelated_files(folder, wanted, {name: listing[name] for name in listing.keys() - set(to_delete)})
+    if to_delete and url_list.rereadable:
         # A list that fails at once should not cost the old shards.
         next(url_list.chunks(0, wanted.setting("number_sample_per_shard")), None)
-    wanted.overwriting, wanted.clearing = True, doomed
+    wanted.overwriting, wanted.clearing = True, to_delete
     write_job(folder, wanted)
     return wanted
 
@@ -174,7 +174,7 @@ def admit(folder: Folder, settings: Settings, url_list: UrlList) -> Admission:
     inside = {name for file in url_list.files if (name := name_within(folder, file.location))}
     refuse_lists_in_the_way(folder, wanted, inside)
 
-    def listing() -> dict[str, int | None]:
+    def listing() -> Listing:
         return {name: size for name, size in folder.storage.list().items() if name not in inside}
 
     notices = []

@@ -1,10 +1,10 @@
 """Keep a job off files that have a shard's name but are somebody else's."""
 
 import os
-from collections.abc import Mapping
 
 from img2shards.errors import UsageError
 from img2shards.storage import remote
+from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 from img2shards.store.names import DALI_SUFFIX, FOLDER_INDEXES, MARKER_SUFFIX
@@ -33,8 +33,8 @@ def refuse_lists_in_the_way(folder: Folder, job: Job, names: set[str]) -> None:
             raise UsageError(f"The list {folder.name}/{name} has a name that the shards need, and {_REMEDY}")
 
 
-def refuse_strangers(folder: Folder, job: Job, strangers: Mapping[str, int | None]) -> None:
+def refuse_unrelated_files(folder: Folder, job: Job, unrelated: Listing) -> None:
     """A number with a leading zero is near enough to the first shard to be in the way; 20240.tar is not."""
-    for name in sorted(strangers):
+    for name in sorted(unrelated):
         if (name.startswith("0") or name in FOLDER_INDEXES) and could_write(job, name):
             raise UsageError(f"{folder.name}/{name} is not ours, but has a name that the shards need, and {_REMEDY}")

@@ -1,19 +1,18 @@
 """Empty a folder for a new job: resumably, and of this tool's own files alone."""
 
-from collections.abc import Mapping
-
-from img2shards.formats.files import member_names
+from img2shards.formats.builtin.files import member_names
 from img2shards.storage import disk
+from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
-from img2shards.store.img2dataset.survey import survey
+from img2shards.store.img2dataset.detect import detect_layout
 from img2shards.store.job.record import Job, write_job
 from img2shards.store.names import ADOPTED, DALI_SUFFIX, FOLDER_INDEXES, MARKER_SUFFIX
 
 
-def own_names(folder: Folder, job: Job | None, listing: Mapping[str, int | None]) -> list[str]:
+def own_names(folder: Folder, job: Job | None, listing: Listing) -> list[str]:
     """The entries that the folder's job, or img2dataset, wrote."""
     if job is None:
-        found = survey(folder, listing)
+        found = detect_layout(folder, listing)
         if found is None:
             return []
         job = Job(found.settings, [])
@@ -38,10 +37,10 @@ def _remove_shard_folder(folder: Folder, stem: str) -> None:
         folder.storage.remove(f"{stem}/{name}" for name in sorted(ours, key=lambda name: name.endswith(".json")))
     elif (folder.root / stem).exists():
         # Out of sight first, so that it is never seen half deleted.
-        doomed = folder.temporary(stem)
-        disk.rename(folder.root / stem, doomed)
+        hidden = folder.temporary(stem)
+        disk.rename(folder.root / stem, hidden)
         disk.sync(folder.root)
-        disk.remove(doomed)
+        disk.remove(hidden)
 
 
 def clear(folder: Folder, job: Job) -> None:

@@ -10,13 +10,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from img2shards.errors import DamageError
-from img2shards.formats.table import FORMATS, Format
+from img2shards.errors import DamageError, OptionError, UsageError
+from img2shards.formats.protocol import Format
+from img2shards.formats.registry import get_format
+from img2shards.options.format_names import BUILT_IN, installed_formats
 from img2shards.options.settings import OPTIONS, Settings, storable
 from img2shards.store.folder import Folder
 from img2shards.store.locks import job_lock
 from img2shards.store.names import JOB, Naming
-from img2shards.store.shard.marker import FORMAT_VERSION, require_known_version
+from img2shards.store.shard.marker import FORMAT_VERSION, needs_upgrade, require_known, require_known_version
 from img2shards.version import __version__
 
 
@@ -43,7 +45,7 @@ class Segment:
     """Where the list was last seen. Repair looks there for rows that a damaged shard has lost."""
     shard_count: int | None = None
     broken: bool = False
-    """The list proved damaged part-way, so a mended copy may take its place."""
+    """The list proved damaged part-way, so a whole copy may take its place."""
     list_rules: int = 1
     """The version of the rules by which its files become rows. The first release recorded none."""
 
@@ -54,6 +56,8 @@ class Segment:
 
 @dataclass
 class Job:
+    """The contents of job.json."""
+
     settings: dict[str, Any]
     """The options that shape the output."""
     segments: list[Segment]
@@ -79,11 +83,11 @@ class Job:
 
     def setting(self, name: str) -> Any:
         """An option that did not exist when the job began had its default."""
-        return self.settings.get(name, storable(OPTIONS[name].default))
+        return self.settings[name] if name in self.settings else storable(OPTIONS[name].default)
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.setting("output_format")]
+        return get_format(self.setting("output_format"))
 
     @property
     def naming(self) -> Naming:
@@ -104,30 +108,44 @@ def encode_schema(schema: pa.Schema) -> str:
     return base64.b64encode(schema.serialize().to_pybytes()).decode()
 
 
+def _decode_job(document: dict[str, Any], name: str) -> Job:
+    """What is well-formed but unknown comes from a newer release, and is no damage."""
+
+    def build(kind: Any, fields: dict[str, Any]) -> Any:
+        require_known(fields.keys(), kind.__dataclass_fields__, "field", name)
+        return kind(**fields)
+
+    require_known_version(document["format_version"], name)
+    for segment in document["segments"]:
+        segment["files"] = [build(ListEntry, entry) for entry in segment["files"]]
+    job: Job = build(Job, document | {"segments": [build(Segment, segment) for segment in document["segments"]]})
+    if not job.segments or (job.input_schema and not job.schema.names):
+        raise ValueError("it has no list or no columns")
+    if (format_name := job.setting("output_format")) not in BUILT_IN and format_name not in installed_formats():
+        raise needs_upgrade(name, f'it has the format "{format_name}", unless another package provides that')
+    for values in (job.settings | job.remembered, *(segment.settings for segment in job.segments)):
+        require_known(values, OPTIONS, "option", name)
+        try:
+            Settings.of(values)
+        except OptionError as error:
+            raise needs_upgrade(name, f"here, {str(error).rstrip('.')}") from error
+    return job
+
+
 def read_job(folder: Folder) -> Job | None:
     data = folder.storage.read(JOB)
     if data is None:
         return None
     name = f"{folder.name}/{JOB}"
-    damaged = DamageError(
-        f"{name} is damaged. Restore it, or delete it and run the download command again, which takes the shards over."
-    )
     try:
-        document = json.loads(data)
-        version = document["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged from error
-    require_known_version(version, name)
-    try:
-        for segment in document["segments"]:
-            segment["files"] = [ListEntry(**entry) for entry in segment["files"]]
-        job = Job(**document | {"segments": [Segment(**segment) for segment in document["segments"]]})
-        Settings.of(job.settings | job.remembered)
-        if not job.segments or (job.input_schema and not job.schema.names):
-            raise damaged
-    except (KeyError, TypeError, ValueError, OSError) as error:
-        raise damaged from error
-    return job
+        return _decode_job(json.loads(data), name)
+    except UsageError:  # It is a ValueError too.
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, OSError) as error:  # Arrow raises OSError for bad bytes.
+        raise DamageError(
+            f"{name} is damaged. Restore it, or delete it and run the download command again, which takes the shards "
+            "over."
+        ) from error
 
 
 def write_job(folder: Folder, job: Job, *, exclusive: bool = False) -> None:

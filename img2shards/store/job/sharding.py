@@ -1,4 +1,4 @@
-"""Cut a list into shards. Row i of a file always lands in the same shard, and each file starts a new one."""
+"""Split a list into shards. Row i of a file always lands in the same shard, and each file starts a new one."""
 
 import hashlib
 import json
@@ -13,7 +13,9 @@ from img2shards.store.job.record import Segment
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardRows:
+    """The rows of a list that make one shard, and the stamp of the file that they came from."""
+
     shard: int
     rows: pa.Table
     stamp: str | None
@@ -38,12 +40,12 @@ def list_stamps(url_list: UrlList) -> list[str | None]:
     ]
 
 
-def cut_list(
+def split_list(
     url_list: UrlList,
     segment: Segment,
     rows_per_shard: int,
     needs_reading: Callable[[range], bool] = lambda shards: True,
-) -> Iterator[Cut]:
+) -> Iterator[ShardRows]:
     """Notes in the segment each file's rows, and at the end the shard count.
 
     A file whose length is known is read only if `needs_reading` says so of its shards.
@@ -60,7 +62,7 @@ def cut_list(
         taken = 0
         for chunk in url_list.chunks(position, int(min(rows_per_shard, url_list.options.limit or math.inf))):
             rows = chunk if chunk.num_rows <= remaining else chunk.slice(0, int(remaining))
-            yield Cut(shard, rows, stamp)
+            yield ShardRows(shard, rows, stamp)
             shard, taken, remaining = shard + 1, taken + rows.num_rows, remaining - rows.num_rows
             if remaining == 0:
                 break

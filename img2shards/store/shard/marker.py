@@ -3,36 +3,54 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from img2shards.errors import UsageError
 from img2shards.reasons import REASONS
 from img2shards.records import Failure
+from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.error_messages import reason_for_message
 from img2shards.store.names import ADOPTED, MARKER_SUFFIX
-from img2shards.threads import ordered_map, reading_threads
+from img2shards.version import __version__
 
 FORMAT_VERSION = 1
 
 
-def require_known_version(version: object, what: str) -> None:
+def needs_upgrade(name: str, finding: str) -> UsageError:
+    return UsageError(
+        f"{name} needs a newer img2shards than this one, {__version__}: {finding}. Nothing was changed. Upgrade "
+        "img2shards, and run the command again."
+    )
+
+
+def require_known_version(version: object, name: str) -> None:
     if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise UsageError(
-            f"{what} has format version {version}, and this release knows up to {FORMAT_VERSION}. Upgrade img2shards."
-        )
+        raise needs_upgrade(name, f"it has format version {version}, and this release knows up to {FORMAT_VERSION}")
+
+
+def require_known(names: Iterable[str], known: Container[str], kind: str, name: str) -> None:
+    for unknown in (each for each in names if each not in known):
+        raise needs_upgrade(name, f'it has the unknown {kind} "{unknown}"')
 
 
 @dataclass(frozen=True, slots=True)
 class FileRecord:
+    """What a marker records of one of the shard's files."""
+
     size: int
     sha256: str
+
+    def size_fault(self, name: str, size: int | None) -> str | None:
+        return None if size in (None, self.size) else f"{name} has {size:,} bytes, not {self.size:,}"
 
 
 @dataclass(frozen=True, slots=True)
 class Marker:
+    """The counts of a finished shard and, if we wrote the marker, the sizes and hashes of its files."""
+
     count: int
     successes: int
     reasons: dict[str, int]
@@ -55,15 +73,15 @@ class Marker:
     def size(self) -> int:
         return sum(record.size for record in self.files.values())
 
-    def faults(self, listing: Mapping[str, int | None]) -> list[str]:
-        """What a listing of the folder shows to be wrong with the shard's files."""
+    def faults(self, listing: Listing, names: Iterable[str] | None = None) -> tuple[str, ...]:
+        """What a listing of the folder shows to be wrong with these files, or with those that the marker records."""
         faults = []
-        for name, record in self.files.items():
+        for name in self.files if names is None else names:
             if name not in listing:
                 faults.append(f"{name} is missing")
-            elif listing[name] not in (None, record.size):
-                faults.append(f"{name} has {listing[name]:,} bytes, not {record.size:,}")
-        return faults
+            elif name in self.files and (fault := self.files[name].size_fault(name, listing[name])):
+                faults.append(fault)
+        return tuple(faults)
 
 
 def encode_marker(marker: Marker, failures: Iterable[Failure], start_time: float, end_time: float) -> bytes:
@@ -105,10 +123,11 @@ def decode_marker(data: bytes, name: str, *, adopted: bool = False) -> Marker | 
         require_known_version(document["format_version"], name)
         files = {name: FileRecord(int(entry["size"]), entry["sha256"]) for name, entry in document["files"].items()}
         reasons, digest, stamp = document["reasons"], str(document["rows_digest"]), document["list_stamp"]
-        if successes + sum(reasons.values()) != count or not reasons.keys() <= REASONS.keys():
+        if successes + sum(reasons.values()) != count:
             return None
+        require_known(reasons, REASONS, "reason", name)
         return Marker(count, successes, reasons, files, digest, stamp, document["unanswered"], identity, adopted)
-    except UsageError:
+    except UsageError:  # It is a ValueError too.
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
@@ -117,12 +136,7 @@ def decode_marker(data: bytes, name: str, *, adopted: bool = False) -> Marker | 
 def read_marker(folder: Folder, stem: str) -> Marker | None:
     name = stem + MARKER_SUFFIX
     data = folder.storage.read(name)
-    marker = None if data is None else decode_marker(data, name)
+    marker = None if data is None else decode_marker(data, f"{folder.name}/{name}")
     if marker is not None and marker.foreign and (ours := folder.storage.read(f"{ADOPTED}/{name}")) is not None:
-        return decode_marker(ours, name, adopted=True) or marker
+        return decode_marker(ours, f"{folder.name}/{ADOPTED}/{name}", adopted=True) or marker
     return marker
-
-
-def read_markers(folder: Folder, stems: Iterable[str]) -> Iterator[Marker | None]:
-    """In the order of the stems."""
-    return ordered_map(lambda stem: read_marker(folder, stem), stems, reading_threads(remote=not folder.root))

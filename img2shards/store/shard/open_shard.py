@@ -3,6 +3,9 @@
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
 
 from img2shards.errors import DamageError, MismatchError
 from img2shards.reasons import UNANSWERED
@@ -13,32 +16,50 @@ from img2shards.store.img2dataset.adopt import adopt
 from img2shards.store.job.record import Job
 from img2shards.store.locks import shard_lock
 from img2shards.store.names import MARKER_SUFFIX
+from img2shards.store.shard.commit import second_writer
 from img2shards.store.shard.marker import Marker, read_marker
-from img2shards.store.shard.rows import digest_rows, rows_to_fetch, unpack_rows
-from img2shards.store.shard.salvage import Ledger, read_ledger, sound_samples
+from img2shards.store.shard.rows import digest_rows, has_digest, pack_rows, rows_to_fetch, unpack_rows
+from img2shards.store.shard.salvage import RecordedOutcomes, read_recorded, sound_samples
 from img2shards.store.shard.seal import count_outcomes, metadata_table, seal
 from img2shards.store.shard.spool import Spool, SpoolHeader, read_header
 
-_ROT_LIMIT = 20
+if TYPE_CHECKING:
+    from img2shards.store.job.sharding import ShardRows
+
+_MOST_DAMAGED_RECORDS = 20
 
 
 @dataclass(frozen=True)
 class ShardTask:
+    """One shard for a worker to download, retry or repair."""
+
     number: int
     count: int
     rows: bytes
     """The input rows, packed."""
-    digest: str | None
-    """None where the rows came from the shard's own metadata, whose marker knows their digest."""
+    listed: bool = True
+    """The rows come from the list, and must match what is stored. Otherwise they come from the shard's own metadata."""
     list_stamp: str | None = None
     refetch: frozenset[str] = frozenset()
     """Recorded failures with these reasons are fetched again."""
     rebuild: bool = False
     """The marker, if there is one, is not to be trusted."""
 
+    @classmethod
+    def from_list(
+        cls, part: "ShardRows", *, refetch: frozenset[str] = frozenset(), rebuild: bool = False
+    ) -> "ShardTask":
+        return cls(part.shard, part.rows.num_rows, pack_rows(part.rows), True, part.stamp, refetch, rebuild)
+
+    @classmethod
+    def from_metadata(cls, number: int, rows: pa.Table) -> "ShardTask":
+        return cls(number, rows.num_rows, pack_rows(rows), listed=False)
+
 
 @dataclass(frozen=True)
 class ShardResult:
+    """What a worker made of a task."""
+
     number: int
     marker: Marker
     written: bool
@@ -70,12 +91,12 @@ class OpenShard:
         self._resources = ExitStack()
         self._spool: Spool | None = None
         self._marker: Marker | None = None
-        self._ledger = Ledger()
+        self._recorded = RecordedOutcomes()
         self._refetch = task.refetch
         self._salvaged = self._replacing = False
         self._unconfirmed: dict[int, Failure] = {}
         self._kept: set[int] = set()
-        self._rotten = 0
+        self._damaged_records = 0
         self._start_time = time.time()
 
     def advance(self) -> list[Row] | ShardResult:
@@ -85,13 +106,13 @@ class OpenShard:
         while True:
             if not self._salvaged:
                 # A retry that changes nothing never reads the shard's samples, let alone rewrites them.
-                if self._marker and self._ledger.failures and not self._task.rebuild:
+                if self._marker and self._recorded.failures and not self._task.rebuild:
                     if missing := self._missing(self._asked_again()):
                         return missing
                     if not self._changed():
                         return self._finish(ShardResult(self._task.number, self._marker, written=False))
                 self._salvage()
-                unsound = self._ledger.samples.keys() - self._kept
+                unsound = self._recorded.samples.keys() - self._kept
                 if self._marker and unsound and not self._task.rebuild:
                     # Somebody may have edited them. Dropping a sample is for repair, which the user asks for.
                     return ShardResult(self._task.number, self._marker, written=False, damaged=True)
@@ -100,8 +121,8 @@ class OpenShard:
             try:
                 return self._finish(self._seal())
             except DamageError:
-                self._rotten += 1
-                if self._rotten > _ROT_LIMIT:
+                self._damaged_records += 1
+                if self._damaged_records > _MOST_DAMAGED_RECORDS:
                     raise
 
     def record(self, index: int, outcome: Outcome) -> None:
@@ -115,11 +136,11 @@ class OpenShard:
         self._unconfirmed.clear()
 
     def saved_count(self) -> int:
-        return len(self._open_spool.samples | self._ledger.samples.keys())
+        return len(self._open_spool.samples | self._recorded.samples.keys())
 
     def saved_urls(self, most: int) -> list[str]:
         """URLs that gave a sample in an earlier run."""
-        saved = sorted(self._open_spool.samples | self._ledger.samples.keys())
+        saved = sorted(self._open_spool.samples | self._recorded.samples.keys())
         return [self._rows[URL][index].as_py() for index in saved[:: max(1, len(saved) // most)][:most]]
 
     def close(self) -> None:
@@ -136,11 +157,12 @@ class OpenShard:
         for name in job.format.file_names(self._stem):
             folder.storage.recover(name)
         path = folder.spool_path(self._stem)
+        self._marker_file = folder.storage.read(self._stem + MARKER_SUFFIX)
         marker, header = read_marker(folder, self._stem), read_header(path, job.job_id)
-        known = [digest for digest in (task.digest, marker and marker.digest, header and header.digest) if digest]
-        if len(set(known)) > 1:
+        known = {digest for digest in (marker and marker.digest, header and header.digest) if digest}
+        if len(known) > 1 or (known and task.listed and not has_digest(self._rows, *known)):
             raise another_list(folder, self._stem)
-        self._digest = known[0] if known else digest_rows(self._rows)
+        self._digest = known.pop() if known else digest_rows(self._rows)
         self._stamp = task.list_stamp or (marker.list_stamp if marker else None)
         # A spool that began before the marker in place was written has been sealed already.
         if marker and (header is None or header.base != marker.identity):
@@ -148,8 +170,10 @@ class OpenShard:
         if marker and not marker.foreign and not task.rebuild and not task.refetch:
             return ShardResult(task.number, marker, written=False)
 
-        self._ledger = read_ledger(folder, job, task.number, self._rows)
-        self._replacing = self._ledger.exists or folder.storage.read(self._stem + MARKER_SUFFIX) is not None
+        self._recorded = read_recorded(folder, job, task.number, self._rows)
+        self._replacing = self._marker_file is not None or any(
+            map(folder.storage.exists, job.format.file_names(self._stem))
+        )
         if marker and marker.foreign and (adopted := self._adopt(marker)):
             marker = adopted
             if not task.refetch:
@@ -162,14 +186,14 @@ class OpenShard:
     def _adopt(self, theirs: Marker) -> Marker | None:
         if theirs.count != self._task.count:
             raise another_list(self._folder, self._stem)
-        ours = count_outcomes(theirs.count, list(self._ledger.failures.values()), self._digest, self._stamp)
+        ours = count_outcomes(theirs.count, list(self._recorded.failures.values()), self._digest, self._stamp)
         if ours.unanswered:
             self._refetch |= UNANSWERED
             return None
-        return adopt(self._folder, self._job, self._stem, theirs, ours, self._ledger)
+        return adopt(self._folder, self._job, self._stem, theirs, ours, self._recorded)
 
     def _asked_again(self) -> list[int]:
-        return sorted(index for index, failure in self._ledger.failures.items() if failure.reason in self._refetch)
+        return sorted(index for index, failure in self._recorded.failures.items() if failure.reason in self._refetch)
 
     def _missing(self, indexes: list[int]) -> list[Row]:
         spool, problems = self._open_spool, self._rows[PROBLEM].to_pylist()
@@ -184,7 +208,7 @@ class OpenShard:
         return list(rows_to_fetch(self._rows, missing, self._job.boxes_column)) if missing else []
 
     def _changed(self) -> bool:
-        spool, before = self._open_spool, self._ledger.failures
+        spool, before = self._open_spool, self._recorded.failures
         if spool.samples:
             return True
         try:
@@ -196,18 +220,17 @@ class OpenShard:
     def _salvage(self) -> None:
         """A sample beats a failure, and the spool beats the files."""
         spool = self._open_spool
-        for index, sample in sound_samples(self._folder, self._job, self._task.number, self._rows, self._ledger):
-            self._replacing = True
+        for index, sample in sound_samples(self._folder, self._job, self._task.number, self._rows, self._recorded):
             self._kept.add(index)
             if index not in spool.samples:
                 spool.append(index, sample)
-        for index, failure in self._ledger.failures.items():
+        for index, failure in self._recorded.failures.items():
             if index not in spool and (failure.reason not in self._refetch or index in self._unconfirmed):
                 spool.append(index, failure)
         self._salvaged = True
 
     def _seal(self) -> ShardResult:
-        job, task, spool, ledger = self._job, self._task, self._open_spool, self._ledger
+        job, task, spool, recorded = self._job, self._task, self._open_spool, self._recorded
         indexes = range(task.count)
         outcomes = [spool.outcome(index) if index in spool else self._unconfirmed[index] for index in indexes]
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
@@ -224,22 +247,28 @@ class OpenShard:
             failures=failures,
             start_time=self._start_time,
             replacing=self._replacing,
+            before_commit=self._require_same_marker,
         )
-        refetched = sorted(ledger.samples.keys() - self._kept)
-        now = read_ledger(self._folder, job, task.number, self._rows) if refetched else ledger
+        refetched = sorted(recorded.samples.keys() - self._kept)
+        now = read_recorded(self._folder, job, task.number, self._rows) if refetched else recorded
         keys = {index: job.naming.key(task.number, index) for index in refetched}
         return ShardResult(
             task.number,
             marker,
             written=True,
-            recovered=len(spool.samples & ledger.failures.keys()),
+            recovered=len(spool.samples & recorded.failures.keys()),
             lost=tuple((key, now.failures[index].reason) for index, key in keys.items() if index in now.failures),
             altered=tuple(
                 key
                 for index, key in keys.items()
-                if index in now.samples and ledger.samples[index] not in (None, now.samples[index])
+                if index in now.samples and recorded.samples[index] not in (None, now.samples[index])
             ),
         )
+
+    def _require_same_marker(self) -> None:
+        """An object store has no locks, so another machine may have committed the shard since we opened it."""
+        if self._folder.storage.read(self._stem + MARKER_SUFFIX) != self._marker_file:
+            raise second_writer(self._folder, self._stem)
 
     def _finish(self, result: ShardResult) -> ShardResult:
         disk.remove(self._folder.spool_path(self._stem))

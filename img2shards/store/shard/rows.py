@@ -13,14 +13,54 @@ from img2shards.records import EXPECTED_HASH, PROBLEM, URL, Row
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 
+_DIGEST_ROWS = 256
+_OF_BUFFERS = "2:"
+"""Starts a digest that took its vectors from their buffers. Any other took every value as JSON text."""
 
-def digest_rows(rows: pa.Table) -> str:
-    """Depends on the values alone: not on the list's format, nor on how Arrow lays them out."""
-    digest = hashlib.sha256()
-    for name in rows.column_names:
-        if name != PROBLEM:
-            digest.update(json.dumps([name, plain_values(rows[name])]).encode())
-    return digest.hexdigest()[:32]
+
+def _is_vector(kind: pa.DataType) -> bool:
+    """Whether a type is a list of numbers, at any depth."""
+    types = pa.types
+    if not (types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)):
+        return False
+    return bool(types.is_floating(kind.value_type) or types.is_integer(kind.value_type) or _is_vector(kind.value_type))
+
+
+def _buffers(array: pa.Array) -> Iterator[pa.Buffer]:
+    """The bytes of a vector column, without what lies under a null or outside a slice."""
+
+    def values(numbers: pa.Array) -> pa.Buffer:
+        width = numbers.type.byte_width
+        return numbers.buffers()[1].slice(numbers.offset * width, len(numbers) * width) if len(numbers) else b""
+
+    yield values(array.is_valid().cast(pa.uint8()))
+    array = array.drop_null()
+    if _is_vector(array.type):
+        yield values(array.value_lengths().cast(pa.int64()))
+        yield from _buffers(array.flatten())
+    else:
+        yield values(array)
+
+
+def digest_rows(rows: pa.Table, *, as_text: bool = False) -> str:
+    """It depends on the values alone: not on the list's format, nor on how Arrow lays them out."""
+    digest, prefix = hashlib.sha256(), ""
+    for field in (field for field in rows.schema if field.name != PROBLEM):
+        digest.update(f"[{json.dumps(field.name)}, [".encode())
+        for start in range(0, rows.num_rows, _DIGEST_ROWS):
+            part = rows[field.name].slice(start, _DIGEST_ROWS)
+            if _is_vector(field.type) and not as_text:
+                prefix = _OF_BUFFERS
+                for buffer in _buffers(part.combine_chunks()):
+                    digest.update(buffer)
+            else:
+                digest.update((", " * bool(start) + json.dumps(plain_values(part))[1:-1]).encode())
+        digest.update(b"]]")
+    return prefix + digest.hexdigest()[:32]
+
+
+def has_digest(rows: pa.Table, digest: str) -> bool:
+    return digest_rows(rows, as_text=not digest.startswith(_OF_BUFFERS)) == digest
 
 
 def pack_rows(rows: pa.Table) -> bytes:

@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from img2shards.formats.table import write_shard
 from img2shards.reasons import UNANSWERED
 from img2shards.records import PROBLEM, Failure, Outcome, Sample
 from img2shards.store.folder import Folder
@@ -48,7 +47,7 @@ def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outc
 
 
 def count_outcomes(count: int, failures: Sequence[Failure], digest: str, list_stamp: str | None) -> Marker:
-    """A marker that has yet to learn its files."""
+    """Make a marker with the counts of a shard, and no files yet."""
     reasons = dict(Counter(failure.reason for failure in failures).most_common())
     asked = reasons.keys() - {"invalid_row", "invalid_url", "blocked_domain", "blocked_address"}
     unanswered = len(failures) == count and bool(asked) and asked <= UNANSWERED
@@ -66,10 +65,12 @@ def seal(
     failures: Sequence[Failure] = (),
     start_time: float,
     replacing: bool,
+    before_commit: Callable[[], None] = lambda: None,
 ) -> Marker:
-    """Write and commit one shard. The caller holds its lock."""
+    """Write and commit one shard. The caller holds its lock, and says if any of its files exist already."""
     with Staging(folder, job.format, job.naming.stem(shard)) as staging:
-        write_shard(job.format, metadata, images, job.setting("encode_format"), staging)
+        job.format.write(metadata, images, job.setting("encode_format"), staging)
         marker = replace(marker, files=staging.finish())
+        before_commit()
         staging.commit(encode_marker(marker, failures, start_time, time.time()), replacing=replacing)
     return marker

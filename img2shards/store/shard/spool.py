@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from img2shards.errors import DamageError
+from img2shards.reasons import REASONS
 from img2shards.records import Failure, Outcome, Picture, Sample
 from img2shards.storage import disk
+from img2shards.store.shard.marker import require_known
 
 MAGIC = b"\xffi2s"
 _FRAME = struct.Struct("<4sI")
@@ -35,7 +37,7 @@ class SpoolHeader:
     """The identity of the marker that was in place when the spool began."""
 
 
-class _Record(NamedTuple):
+class _SpoolRecord(NamedTuple):
     row: int
     note: dict[str, Any]
     image_offset: int
@@ -54,7 +56,7 @@ def _read(descriptor: int, size: int, offset: int) -> bytes:
     return data
 
 
-def _record_at(descriptor: int, offset: int, end: int, seed: int) -> _Record | None:
+def _record_at(descriptor: int, offset: int, end: int, seed: int) -> _SpoolRecord | None:
     prefix = _read(descriptor, _PREFIX, offset)
     if len(prefix) < _PREFIX:
         return None
@@ -65,15 +67,15 @@ def _record_at(descriptor: int, offset: int, end: int, seed: int) -> _Record | N
     note = _read(descriptor, note_size, offset + _PREFIX)
     if zlib.crc32(prefix[_FRAME.size :] + note, seed) != crc:
         return None
-    return _Record(row, json.loads(note), offset + _PREFIX + note_size, image_size, image_crc)
+    return _SpoolRecord(row, json.loads(note), offset + _PREFIX + note_size, image_size, image_crc)
 
 
-def _image_of(descriptor: int, record: _Record) -> bytes | None:
+def _image_of(descriptor: int, record: _SpoolRecord) -> bytes | None:
     image = _read(descriptor, record.image_size, record.image_offset)
     return image if len(image) == record.image_size and zlib.crc32(image) == record.image_crc else None
 
 
-def _sound_records(descriptor: int, end: int, seed: int) -> Iterator[tuple[int, _Record]]:
+def _sound_records(descriptor: int, end: int, seed: int) -> Iterator[tuple[int, _SpoolRecord]]:
     offset = 0
     while offset < end:
         record = _record_at(descriptor, offset, end, seed)
@@ -96,7 +98,7 @@ def read_header(path: Path, job_id: str) -> SpoolHeader | None:
 
 
 class Spool:
-    """`append` may be called from several threads."""
+    """The outcomes of one shard's rows so far. `append` may be called from several threads."""
 
     def __init__(self, path: Path, job_id: str, header: SpoolHeader) -> None:
         self._seed = _seed(job_id, path.stem, header.digest)
@@ -108,7 +110,8 @@ class Spool:
         try:
             self._end = os.fstat(self._descriptor).st_size
             for offset, record in _sound_records(self._descriptor, self._end, self._seed):
-                self._note_down(record.row, offset, "reason" not in record.note)
+                require_known([record.note["reason"]] if "reason" in record.note else [], REASONS, "reason", str(path))
+                self._remember(record.row, offset, "reason" not in record.note)
             if self._end == 0:
                 self._write(_HEADER_INDEX, asdict(header), b"", _seed(job_id, path.stem))
         except BaseException:
@@ -131,10 +134,10 @@ class Spool:
             note = {"format": picture.format, "sizes": sizes, "exif": picture.exif, "hash": outcome.hash}
             note["hash_mismatch"], image = outcome.hash_mismatch, picture.data
         with self._lock:
-            self._note_down(row, self._write(row, note, image, self._seed), isinstance(outcome, Sample))
+            self._remember(row, self._write(row, note, image, self._seed), isinstance(outcome, Sample))
 
     def outcome(self, row: int) -> Outcome:
-        """The row's outcome, without the image's bytes. If it has rotted, the row is forgotten: DamageError."""
+        """The row's outcome, without the image's bytes. A damaged record is forgotten, and raises DamageError."""
         note = self._record(row).note
         if "reason" in note:
             return Failure(note["reason"], note["message"])
@@ -153,7 +156,7 @@ class Spool:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def _record(self, row: int) -> _Record:
+    def _record(self, row: int) -> _SpoolRecord:
         record = _record_at(self._descriptor, self._offsets[row], self._end, self._seed)
         if record is None or record.row != row:
             raise self._forget(row)
@@ -164,7 +167,7 @@ class Spool:
         self.samples.discard(row)
         return DamageError(f"the spool's record of row {row} is damaged")
 
-    def _note_down(self, row: int, offset: int, is_sample: bool) -> None:
+    def _remember(self, row: int, offset: int, is_sample: bool) -> None:
         if is_sample or row not in self.samples:
             self._offsets[row] = offset
         if is_sample:

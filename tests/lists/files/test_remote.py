@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import fsspec
 import pytest
 
-from img2shards.errors import ListError, StorageError, UsageError
-from img2shards.storage import remote
+from img2shards.errors import AccessError, ListError, StorageError
+from img2shards.storage import retry
 from tests.lists.files.test_files import as_parquet
 from tests.lists.reading import A, B, C, opened, read, rows_of, urls
 
@@ -37,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0)
+    monkeypatch.setattr(retry, "FIRST_WAIT", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.statuses, server.ranges, server.lengths = {}, itertools.repeat(200), True, True
         server.handle_error = lambda *arguments: None  # The client hangs up on a body that it does not need.
@@ -91,7 +91,7 @@ def test_a_web_page_of_links_is_a_folder(server):
     assert read(f"{server.url}/lists/") == [A, B]
 
 
-@pytest.mark.parametrize(("status", "kind"), [(404, ListError), (403, UsageError), (503, StorageError)])
+@pytest.mark.parametrize(("status", "kind"), [(404, ListError), (403, AccessError), (503, StorageError)])
 @pytest.mark.parametrize("when", ["opening", "reading"])
 def test_a_lasting_error_names_the_list_but_not_its_signature(server, status, kind, when):
     server.files["/list.parquet?signature=secret"] = as_parquet([A])

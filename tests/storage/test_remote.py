@@ -1,10 +1,18 @@
 import sys
+from types import SimpleNamespace
 
 import fsspec
 import pytest
 
 from img2shards.errors import StorageError, UsageError
-from img2shards.storage import remote
+from img2shards.storage import remote, retry
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append))
+    return waits
 
 
 class Failing:
@@ -42,6 +50,8 @@ def test_a_location_is_a_path_or_a_remote_url(location, path):
         ("s3://key:secret@bucket/x", "s3://bucket/x"),
         ("https://host/list.csv?signature=secret", "https://host/list.csv"),
         ("hf://datasets/name/repo@main/x", "hf://datasets/name/repo@main/x"),
+        ("abfss://images@acme.dfs.core.windows.net/x?sig=secret", "abfss://images@acme.dfs.core.windows.net/x"),
+        ("abfs://acme:secret@images/x", "abfs://images/x"),
         ("what?a=b", "what?a=b"),
     ],
 )
@@ -67,18 +77,18 @@ def test_an_unknown_protocol_is_a_usage_error_that_hides_the_password():
     assert "secret" not in str(raised.value)
 
 
-def test_passing_errors_are_retried_with_waits_that_double():
-    call, waits = Failing(ConnectionResetError(), TimeoutError(), s3_error("ExpiredToken"), ValueError("cut")), []
-    assert remote.retrying(call, "read x", waits.append) == "answer"
+def test_passing_errors_are_retried_with_waits_that_double(waits):
+    call = Failing(ConnectionResetError(), TimeoutError(), s3_error("ExpiredToken"), ValueError("cut"))
+    assert retry.retrying(call, "read x") == "answer"
     assert len(waits) == 4
     for number, wait in enumerate(waits):
-        assert 0.5 <= wait / (remote.FIRST_WAIT * 2**number) <= 1
+        assert 0.5 <= wait / (retry.FIRST_WAIT * 2**number) <= 1
 
 
-def test_a_lasting_error_is_exit_75_and_names_the_object_but_no_secret():
+def test_a_lasting_error_is_exit_75_and_names_the_object_but_no_secret(waits):
     call = Failing(*[OSError('No route to "http://me:secret@store/b/k?token=secret".')] * 100)
     with pytest.raises(StorageError) as raised:
-        remote.retrying(call, "read s3://b/k", lambda seconds: None)
+        retry.retrying(call, "read s3://b/k")
     assert str(raised.value) == 'Could not read s3://b/k, in 7 attempts: No route to "http://store/b/k".'
     assert (call.calls, raised.value.exit_code) == (7, 75)
 
@@ -97,8 +107,15 @@ def test_a_lasting_error_is_exit_75_and_names_the_object_but_no_secret():
 def test_what_no_attempt_can_mend_is_raised_at_once(error, kind, text):
     call = Failing(error)
     with pytest.raises(kind, match=text):
-        remote.retrying(call, "read k", pytest.fail)
+        retry.retrying(call, "read k")
     assert call.calls == 1
+
+
+def test_a_refusal_of_what_was_allowed_before_is_retried_and_then_exit_75(waits):
+    lapsed = type("NoCredentialsError", (Exception,), {})()
+    assert retry.retrying(Failing(lapsed, s3_error("AccessDenied")), "read k", allowed_before=True) == "answer"
+    with pytest.raises(StorageError, match="Could not read k, in 7 attempts: NoCredentialsError"):
+        retry.retrying(Failing(*[lapsed] * 100), "read k", allowed_before=True)
 
 
 class ShortReads:
@@ -112,15 +129,13 @@ class ShortReads:
         return self.data[start : end - (self.bad >= 0)]
 
 
-def test_a_short_read_is_asked_for_again(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0)
+def test_a_short_read_is_asked_for_again(waits):
     data = bytes(range(256))
     with remote.open_object(ShortReads(data, 3), "k", len(data), "s3://b/k", buffer_size=16) as file:
         assert file.read(10) + file.read() == data
 
 
-def test_reads_that_stay_short_are_a_fault_and_never_the_end_of_the_data(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0)
+def test_reads_that_stay_short_are_a_fault_and_never_the_end_of_the_data(waits):
     file = remote.open_object(ShortReads(b"12345", 100), "k", 5, "s3://b/k")
     with file, pytest.raises(StorageError, match=r"read s3://b/k.*got 4 of 5 bytes"):
         file.read()

@@ -7,7 +7,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from img2shards.formats.samples import Destination, Item, OnDamage, Place, Source, Stored, checksum
+from img2shards.formats.protocol import ArchiveFormat
+from img2shards.formats.samples import Location, NewSample, OnDamage, StoredSample, checksum
 
 BLOCK = 512
 _RECORD = 20 * BLOCK
@@ -44,23 +45,6 @@ def _parse_header(block: bytes) -> tuple[str, int, bool] | None:
     return block[:100].partition(b"\0")[0].decode(errors="replace"), size, block[156] in b"0\0"
 
 
-def write(items: Iterable[Item], destination: Destination) -> list[Place]:
-    sink = destination.file(".tar")
-    places = []
-    offset = 0
-    for item in items:
-        members = item.members()
-        parts: list[bytes] = []
-        for extension, data in members.items():
-            parts += _header(f"{item.key}.{extension}".encode(), len(data)), data, _ZEROS[: -len(data) % BLOCK]
-        sample = b"".join(parts)
-        sink.write(sample)
-        places.append(Place(checksum(members), offset, len(sample)))
-        offset += len(sample)
-    sink.write(bytes(2 * BLOCK + -(offset + 2 * BLOCK) % _RECORD))
-    return places
-
-
 def _members(file: BinaryIO, on_damage: OnDamage) -> Iterator[tuple[str, bytes, int, int]]:
     """Each regular member's name and data, and the offsets at which it starts and ends."""
     offset = start = 0
@@ -92,21 +76,37 @@ def _members(file: BinaryIO, on_damage: OnDamage) -> Iterator[tuple[str, bytes, 
         on_damage("is cut short: it has no end-of-archive mark")
 
 
-def scan(file: BinaryIO, on_damage: OnDamage) -> Iterator[Stored]:
-    key, first, last = "", 0, 0
-    members: dict[str, bytes] = {}
-    for name, data, start, end in _members(file, on_damage):
-        member_key, _, extension = name.partition(".")
-        if members and member_key != key:
-            yield Stored(key, members, first, last - first)
-            members = {}
-        if not members:
-            key, first = member_key, start
-        members[extension], last = data, end
-    if members:
-        yield Stored(key, members, first, last - first)
+class WebDatasetFormat(ArchiveFormat):
+    name = "webdataset"
+    suffix = ".tar"
+    has_ranges = True
+
+    def write_samples(self, samples: Iterable[NewSample], file: BinaryIO) -> Iterator[Location]:
+        offset = 0
+        for sample in samples:
+            members = sample.members()
+            parts: list[bytes] = []
+            for extension, data in members.items():
+                parts += _header(f"{sample.key}.{extension}".encode(), len(data)), data, _ZEROS[: -len(data) % BLOCK]
+            block = b"".join(parts)
+            file.write(block)
+            yield Location(checksum(members), offset, len(block))
+            offset += len(block)
+        file.write(bytes(2 * BLOCK + -(offset + 2 * BLOCK) % _RECORD))
+
+    def read_samples(self, file: BinaryIO, on_damage: OnDamage) -> Iterator[StoredSample]:
+        key, first, last = "", 0, 0
+        members: dict[str, bytes] = {}
+        for name, data, start, end in _members(file, on_damage):
+            member_key, _, extension = name.partition(".")
+            if members and member_key != key:
+                yield StoredSample(key, members, first, last - first)
+                members = {}
+            if not members:
+                key, first = member_key, start
+            members[extension], last = data, end
+        if members:
+            yield StoredSample(key, members, first, last - first)
 
 
-def read(source: Source, stem: str, on_damage: OnDamage) -> Iterator[Stored]:
-    with source.open(f"{stem}.tar") as file:
-        yield from scan(file, on_damage)
+FORMAT = WebDatasetFormat()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +10,22 @@ from typing import Any
 from img2shards.errors import DamageError
 from img2shards.formats.parquet import open_file, read_metadata
 from img2shards.formats.plain import plain_rows
-from img2shards.formats.samples import IMAGE_EXTENSIONS
-from img2shards.formats.table import FORMATS
+from img2shards.formats.registry import all_formats, get_format
+from img2shards.formats.samples import IMAGE_EXTENSIONS, ignore_damage
 from img2shards.records import URL
+from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
-from img2shards.store.names import MARKER_SUFFIX, split_name
-from img2shards.store.shard.marker import read_markers
+from img2shards.store.names import DALI_SUFFIX, MARKER_SUFFIX, split_name
+from img2shards.store.shard.marker import read_marker
 
 _SHARDS_TO_TRY = 20
 _ROWS_TO_READ = 200
 
 
 @dataclass(frozen=True)
-class Survey:
+class DetectedLayout:
+    """What the first shards of a folder show of the settings that made it."""
+
     settings: dict[str, Any]
     """Those that the folder shows for certain."""
     row_digits: int | None
@@ -32,7 +35,7 @@ class Survey:
     """The metadata of some rows."""
 
 
-def _shard_files(listing: Mapping[str, int | None]) -> dict[str, set[str]]:
+def _shard_files(listing: Listing) -> dict[str, set[str]]:
     """Suffixes by stem, for names with the commonest number of digits. A lone `2024.tar` or `1/` is no shard."""
     found: dict[str, set[str]] = {}
     for name, size in listing.items():
@@ -48,7 +51,9 @@ def _shard_files(listing: Mapping[str, int | None]) -> dict[str, set[str]]:
 
 def _format_name(shards: dict[str, set[str]]) -> str:
     counts = Counter(suffix for suffixes in shards.values() for suffix in suffixes)
-    beside_parquet = [entry for entry in FORMATS.values() if entry.write and counts[entry.suffix or ""]]
+    beside_parquet = [
+        entry for entry in all_formats() if entry.suffix not in (None, ".parquet") and counts[entry.suffix or ""]
+    ]
     if beside_parquet:
         return max(beside_parquet, key=lambda entry: counts[entry.suffix or ""]).name
     return "parquet" if counts[".parquet"] else "dummy"
@@ -56,34 +61,34 @@ def _format_name(shards: dict[str, set[str]]) -> str:
 
 def _samples(folder: Folder, format_name: str, stem: str) -> Iterator[tuple[str | None, dict[str, Any]]]:
     with suppress(FileNotFoundError):
-        for stored in FORMATS[format_name].read(folder.storage, stem, lambda damage: None):
+        for stored in get_format(format_name).read(folder.storage, stem, ignore_damage):
             if stored.extension and (fields := stored.fields()):
                 yield stored.extension, fields
 
 
-def _is_stranger(folder: Folder, name: str) -> bool:
+def _is_unrelated(folder: Folder, name: str) -> bool:
     stem, _, extension = name.partition(".")
     if extension == "parquet":
         # A torn one is taken for an unfinished shard's.
         with suppress(DamageError, FileNotFoundError), open_file(folder.storage, stem) as file:
             return not {"key", "status"} <= set(file.schema_arrow.names)
         return False
-    format_name = next(entry.name for entry in FORMATS.values() if entry.suffix == f".{extension}")
+    format_name = next(entry.name for entry in all_formats() if entry.suffix == f".{extension}")
     _, fields = next(_samples(folder, format_name, stem), (None, {}))
     return not (URL in fields and str(fields.get("key")).startswith(stem))
 
 
-def find_strangers(folder: Folder, listing: Mapping[str, int | None]) -> dict[str, int | None]:
+def unrelated_files(folder: Folder, listing: Listing) -> Listing:
     """Files with a shard's name, with no marker or metadata beside them, that hold something else."""
     lone = (stem + min(suffixes) for stem, suffixes in _shard_files(listing).items() if len(suffixes) == 1)
-    data = (name for name in lone if name.endswith((".tar", ".tfrecord", ".parquet")) and listing[name])
-    return {name: listing[name] for name in data if _is_stranger(folder, name)}
+    data = (name for name in lone if not name.endswith((MARKER_SUFFIX, DALI_SUFFIX)) and listing[name])
+    return {name: listing[name] for name in data if _is_unrelated(folder, name)}
 
 
-def survey(folder: Folder, listing: Mapping[str, int | None]) -> Survey | None:
+def detect_layout(folder: Folder, listing: Listing) -> DetectedLayout | None:
     """None if the folder holds no shards."""
-    strangers = find_strangers(folder, listing)
-    shards = _shard_files({name: size for name, size in listing.items() if name not in strangers})
+    unrelated = unrelated_files(folder, listing)
+    shards = _shard_files({name: size for name, size in listing.items() if name not in unrelated})
     first = next(iter(shards), None)
     if first is None:
         return None
@@ -103,5 +108,5 @@ def survey(folder: Folder, listing: Mapping[str, int | None]) -> Survey | None:
         if extension in IMAGE_EXTENSIONS:
             settings["encode_format"] = extension
             break
-    counts = [marker.count for marker in read_markers(folder, stems) if marker]
-    return Survey(settings, row_digits, max(counts, default=0), records)
+    counts = [marker.count for stem in stems if (marker := read_marker(folder, stem))]
+    return DetectedLayout(settings, row_digits, max(counts, default=0), records)

@@ -24,7 +24,7 @@ RATIO_LABELS = ("taller", "9:16", "2:3", "3:4", "1:1", "4:3", "3:2", "16:9", "wi
 
 
 @dataclass(frozen=True)
-class Host:
+class FailingHost:
     name: str
     rows: int
     failed: int
@@ -39,7 +39,9 @@ def _host_of(url: object) -> str:
         return "(no host)"
 
 
-class Tallies:
+class RowCounts:
+    """Counts of the rows that the report has read, by host, size, shape and hash."""
+
     def __init__(self) -> None:
         self.rows = 0
         self.hash_name: str | None = None
@@ -48,7 +50,7 @@ class Tallies:
         self.repeats = Counter[str]()
         """By hash, the copies after the first."""
         self.examples: dict[str, tuple[int, int]] = {}
-        """By hash, the shard of one copy and its place among the samples there."""
+        """By hash, the shard of one copy and its position among the samples there."""
         self._host_rows = Counter[str]()
         self._host_reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._seen = DigestSet()
@@ -69,18 +71,18 @@ class Tallies:
                     reason = row.get("reason") or reason_for_message(row.get("error_message") or "")
                     self._host_reasons[host][reason] += 1
 
-    def worst_hosts(self, most: int) -> list[Host]:
+    def worst_hosts(self, most: int) -> list[FailingHost]:
         ranked = sorted(self._host_reasons.items(), key=lambda item: (-item[1].total(), item[0]))
         return [
-            Host(name, self._host_rows[name], reasons.total(), reasons.most_common(1)[0][0])
+            FailingHost(name, self._host_rows[name], reasons.total(), reasons.most_common(1)[0][0])
             for name, reasons in ranked[:most]
         ]
 
-    def _add_sample(self, row: dict[str, Any], digest: str | None, place: tuple[int, int]) -> None:
+    def _add_sample(self, row: dict[str, Any], digest: str | None, position: tuple[int, int]) -> None:
         width, height = (row.get(name) for name in _SIZE_COLUMNS)
         if width and height:
             self.sides[bisect.bisect_right(SIDE_EDGES, min(width, height))] += 1
             self.ratios[bisect.bisect_right(RATIO_EDGES, width / height)] += 1
         if digest and not self._seen.add(digest):
             self.repeats[digest] += 1
-            self.examples.setdefault(digest, place)
+            self.examples.setdefault(digest, position)

@@ -19,6 +19,7 @@ class StorageSuite:
     def test_what_was_never_written_is_absent_and_no_error(self, folder):
         assert folder.storage.list("nowhere") == {}
         assert folder.storage.read("00000.tar") is None
+        assert not folder.storage.exists("00000.tar")
         folder.storage.remove(["00000.tar"])
         folder.storage.recover("00000.tar")
         with pytest.raises(FileNotFoundError):
@@ -30,6 +31,7 @@ class StorageSuite:
         publish(folder, "00000.tar", data)
         assert folder.storage.read("00000.tar") == data
         assert folder.storage.list()["00000.tar"] == size
+        assert folder.storage.exists("00000.tar")
         with folder.storage.open("00000.tar") as file:
             assert file.read() == data
 

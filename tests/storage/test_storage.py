@@ -5,7 +5,7 @@ import pytest
 
 from img2shards.options.job import StorageOptions
 from img2shards.store.folder import Folder
-from tests.store.storage_suite import StorageSuite
+from tests.storage.storage_suite import StorageSuite
 
 
 class TestLocalDisk(StorageSuite):

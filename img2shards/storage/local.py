@@ -1,55 +1,34 @@
-"""The few calls that a place for shards must offer, and the local disk's version of them."""
+"""A folder on a local or network disk."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
-from img2shards.formats.files import member_names
 from img2shards.storage import disk
-
-PRIVATE = "_img2shards"
-
-
-class Storage(Protocol):
-    """Names are relative to the output folder."""
-
-    location: str
-    """Fit to show and to log."""
-
-    def list(self, folder: str = "") -> dict[str, int | None]:
-        """The size of each entry, None for a folder. Empty if the folder is missing."""
-
-    def read(self, name: str) -> bytes | None:
-        """A small file whole, or None if it is missing."""
-
-    def open(self, name: str, *, sequential: bool = True) -> BinaryIO:
-        """A seekable reader. Raises FileNotFoundError."""
-
-    def publish(self, finished: Path, name: str, *, exclusive: bool = False) -> None:
-        """Give a finished, synced local file its name, atomically and durably. May raise FileExistsError."""
-
-    def remove(self, names: Iterable[str]) -> None:
-        """Durably remove those of the names that exist."""
-
-    def recover(self, name: str) -> None:
-        """Finish or undo a `publish` of this name that was killed. Nothing that a person added is lost."""
+from img2shards.storage.interface import Listing, Storage
 
 
-class LocalStorage:
-    def __init__(self, root: Path) -> None:
+class LocalStorage(Storage):
+    """A subfolder that `publish` replaces waits in `aside`, and whatever `own_files` does not name is moved back."""
+
+    def __init__(self, root: Path, aside: str, own_files: Callable[[Storage, str], Iterable[str]]) -> None:
         self.root = root
         self.location = str(root)
+        self._aside_folder, self._own_files = aside, own_files
 
-    def list(self, folder: str = "") -> dict[str, int | None]:
-        sizes: dict[str, int | None] = {}
+    def list(self, folder: str = "") -> Listing:
+        sizes: Listing = {}
         with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
             for entry in entries:
                 # A running job may rename an entry away under us.
                 with suppress(FileNotFoundError):
                     sizes[entry.name] = None if entry.is_dir() else entry.stat().st_size
         return sizes
+
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(self.root / name)
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -92,7 +71,7 @@ class LocalStorage:
             disk.rename(aside, target)
             disk.sync(self.root)
             return
-        added = set(os.listdir(aside)) - set(member_names(self, f"{PRIVATE}/{aside.name}"))
+        added = set(os.listdir(aside)) - set(self._own_files(self, f"{self._aside_folder}/{aside.name}"))
         for entry in sorted(added - set(os.listdir(target))):
             disk.rename(aside / entry, target / entry)
         if added:
@@ -100,4 +79,4 @@ class LocalStorage:
         disk.remove(aside)
 
     def _aside(self, name: str) -> Path:
-        return self.root / PRIVATE / f"{name}.old"
+        return self.root / self._aside_folder / f"{name}.old"
