@@ -10,22 +10,50 @@ from img2shards.errors import DamageError, Img2ShardsError, TemporaryError, Usag
 from img2shards.version import __version__
 
 if TYPE_CHECKING:
-    from img2shards.api import download
+    from img2shards.api import download, index, report, reshard, retry, status, verify
+    from img2shards.dataset.index import IndexResult
     from img2shards.dataset.read.reader import open_dataset
+    from img2shards.dataset.report.result import ReportResult
+    from img2shards.dataset.rewrite.run import ReshardResult
+    from img2shards.dataset.status import Status
+    from img2shards.dataset.verify import VerifyResult
+    from img2shards.downloader.repair import RepairResult
     from img2shards.downloader.summary import Summary
 
 __all__ = [
     "DamageError",
     "Img2ShardsError",
+    "IndexResult",
+    "RepairResult",
+    "ReportResult",
+    "ReshardResult",
+    "Status",
     "Summary",
     "TemporaryError",
     "UsageError",
+    "VerifyResult",
     "__version__",
     "download",
+    "index",
     "open_dataset",
+    "report",
+    "reshard",
+    "retry",
+    "status",
+    "verify",
 ]
 
-_LAZY = {"download": "api", "open_dataset": "dataset.read.reader", "Summary": "downloader.summary"}
+# No module of this package may share a name with one of these: importing it would take the name's place.
+_LAZY = dict.fromkeys(("download", "index", "report", "reshard", "retry", "status", "verify"), "api") | {
+    "IndexResult": "dataset.index",
+    "RepairResult": "downloader.repair",
+    "ReportResult": "dataset.report.result",
+    "ReshardResult": "dataset.rewrite.run",
+    "Status": "dataset.status",
+    "Summary": "downloader.summary",
+    "VerifyResult": "dataset.verify",
+    "open_dataset": "dataset.read.reader",
+}
 
 
 def __getattr__(name: str) -> Any:

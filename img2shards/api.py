@@ -1,18 +1,71 @@
-"""`img2shards.download`: the download command as a function."""
+"""One function for each command. Each takes the command's options as keywords, and returns a result object.
+
+They show progress as the commands do, unless `log_format="none"`. They need no `__main__` guard, and work inside a
+running event loop. They raise UsageError for a request that cannot work, and TemporaryError when they stop for now (a
+full disk, no network, a folder in use). After that, or a KeyboardInterrupt, the same call resumes.
+"""
 
 import inspect
-from typing import Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from img2shards.display.preview import tell_preview
 from img2shards.display.progress import Display
 from img2shards.display.summary import tell_summary
+from img2shards.display.terminal import counted, size_text
 from img2shards.display.wandb_log import wandb_log
 from img2shards.downloader.summary import Summary
-from img2shards.options.settings import OPTIONS, POSITIONAL, Settings, with_positional
+from img2shards.options.commands import COMMAND_OPTIONS, RetryOptions, VerifyOptions
+from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions
+from img2shards.options.job import RunOptions, StorageOptions
+from img2shards.options.settings import POSITIONAL, REFETCH, Settings, pick, refuse_unknown, with_positional
+
+# Each function imports its own machinery, so that --help and the other commands do not wait for it.
+if TYPE_CHECKING:
+    from img2shards.dataset.index import IndexResult
+    from img2shards.dataset.report.result import ReportResult
+    from img2shards.dataset.rewrite.run import ReshardResult
+    from img2shards.dataset.status import Status
+    from img2shards.dataset.verify import VerifyResult
+    from img2shards.downloader.repair import RepairResult
+    from img2shards.store.folder import Folder
+
+F = TypeVar("F", bound=Callable[..., Any])
+Location = str | os.PathLike[str]
+
+
+def _keywords(command: str) -> list[str]:
+    """--json says only how the command line prints the result."""
+    return [name for name in COMMAND_OPTIONS[command] if name != "json"]
+
+
+def _with_options(function: F, positional: Sequence[str] = ()) -> F:
+    """Put the command's options in the function's signature, where help() and notebooks look for them."""
+    signature, groups, kind = inspect.signature(function), COMMAND_OPTIONS[function.__name__], inspect.Parameter
+    parameters = [each for each in signature.parameters.values() if each.kind is kind.POSITIONAL_OR_KEYWORD]
+    for name in dict.fromkeys((*positional, *_keywords(function.__name__))):
+        how = kind.POSITIONAL_OR_KEYWORD if name in positional else kind.KEYWORD_ONLY
+        parameters.append(kind(name, how, default=groups[name].declarations()[name].default))
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return function
+
+
+def _open(command: str, location: Location, options: Mapping[str, Any]) -> tuple["Folder", RunOptions]:
+    refuse_unknown(options, _keywords(command))
+    from img2shards.store.folder import Folder
+
+    run = pick(RunOptions, options)
+    return Folder(location, pick(StorageOptions, options)), run
+
+
+def _refetch_values(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in REFETCH}
 
 
 def download(*args: Any, **options: Any) -> Summary:
-    """Download a list of image URLs into shards, and return a summary.
+    """Download a list of image URLs into shards, print a summary, and return it.
 
     It takes every option of `img2shards download` as a keyword, and img2dataset's also by position. It needs no
     `__main__` guard and works inside a running event loop. `log_format="none"` keeps it quiet.
@@ -21,11 +74,11 @@ def download(*args: Any, **options: Any) -> Summary:
     TemporaryError when it stops for now (a full disk, no network, a folder in use). After that, or a
     KeyboardInterrupt, the same call resumes.
     """
+    settings = Settings.of(with_positional(args, options))
+    log_format = settings.run.log_format
     from img2shards.downloader.download import run_download
     from img2shards.downloader.preview import preview
 
-    settings = Settings.of(with_positional(args, options))
-    log_format = settings.run.log_format
     if settings.download.dry_run:
         found = preview(settings, Display(log_format).notice)
         tell_preview(found, log_format)
@@ -36,14 +89,78 @@ def download(*args: Any, **options: Any) -> Summary:
     return summary
 
 
-download.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.POSITIONAL_OR_KEYWORD if name in POSITIONAL else inspect.Parameter.KEYWORD_ONLY,
-            default=OPTIONS[name].default,
-        )
-        for name in dict.fromkeys((*POSITIONAL, *OPTIONS))
-    ],
-    return_annotation=Summary,
-)
+_with_options(download, POSITIONAL)
+
+
+@_with_options
+def retry(folder: Location, **options: Any) -> Summary:
+    """Fetch a folder's failed rows again, by default those that may work later. Print a summary, and return it."""
+    reasons = frozenset(RetryOptions(options.get("reasons") or ("transient",)).reasons)
+    opened, run = _open("retry", folder, options)
+    from img2shards.downloader.retry import run_retry
+
+    with Display(run.log_format) as display:
+        summary = run_retry(opened, reasons, _refetch_values(options), display)
+    recovered, rewritten = counted(summary.recovered, "image"), counted(summary.shards_written, "shard")
+    tell_summary(summary, run.log_format, f"Recovered {recovered}, and rewrote {rewritten}.")
+    return summary
+
+
+@overload
+def verify(folder: Location, *, repair: Literal[False] = False, **options: Any) -> "VerifyResult": ...
+@overload
+def verify(folder: Location, *, repair: Literal[True], **options: Any) -> "RepairResult": ...
+@_with_options
+def verify(folder: Location, **options: Any) -> "VerifyResult | RepairResult":
+    """Check every shard against its marker or, with `repair=True`, also restore them. Damage is no error: see `ok`."""
+    chosen, (opened, run) = pick(VerifyOptions, options), _open("verify", folder, options)
+    with Display(run.log_format) as display:
+        if chosen.repair:
+            from img2shards.downloader.repair import run_repair
+
+            return run_repair(opened, chosen, _refetch_values(options), display)
+        from img2shards.dataset.verify import run_verify
+
+        return run_verify(opened, run, display, quick=chosen.quick)
+
+
+@_with_options
+def status(folder: Location, **options: Any) -> "Status":
+    """Say how far a folder has got. It reads only the markers and changes nothing, so it is safe during a run."""
+    opened, _ = _open("status", folder, options)
+    from img2shards.dataset.status import read_status
+    from img2shards.storage.disk import storage_errors
+    from img2shards.store.inventory import Inventory
+
+    with storage_errors(opened.name):
+        return read_status(Inventory.open(opened))
+
+
+@_with_options
+def report(folder: Location, **options: Any) -> "ReportResult":
+    """Write one self-contained HTML page that shows a folder's samples, failures and repeats."""
+    chosen, (opened, run) = pick(ReportOptions, options), _open("report", folder, options)
+    from img2shards.dataset.report.result import run_report
+
+    with Display(run.log_format) as display:
+        return run_report(opened, chosen, size_text, partial(display.count, "Reading"))
+
+
+@_with_options
+def reshard(source: Location, destination: Location, **options: Any) -> "ReshardResult":
+    """Copy a folder's samples into even shards: shuffled, filtered or in another format. The source is only read."""
+    chosen, (opened, run) = pick(ReshardOptions, options), _open("reshard", destination, options)
+    from img2shards.dataset.rewrite.run import run_reshard
+
+    with Display(run.log_format) as display:
+        return run_reshard(os.fspath(source), opened, chosen, run, display)
+
+
+@_with_options
+def index(folder: Location, **options: Any) -> "IndexResult":
+    """Write the files that open_clip, wids, Hugging Face datasets and DALI look for."""
+    chosen, (opened, run) = pick(IndexOptions, options), _open("index", folder, options)
+    from img2shards.dataset.index import run_index
+
+    with Display(run.log_format) as display:
+        return run_index(opened, chosen, run, display)

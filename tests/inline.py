@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from unittest.mock import patch
 
 from img2shards.downloader.download import run_download
-from img2shards.downloader.refetch import run_repair, run_retry
+from img2shards.downloader.repair import run_repair
+from img2shards.downloader.retry import run_retry
 from img2shards.downloader.worker.decoders import Processor
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done
+from img2shards.options.commands import VerifyOptions
 from img2shards.options.settings import Settings
 from img2shards.reasons import TRANSIENT
 from img2shards.records import Failure
@@ -49,8 +51,8 @@ class Inline:
 
     def retry(self, folder):
         with patch.object(Engine, "run", self):
-            return run_retry(str(folder), TRANSIENT, {}, self)
+            return run_retry(Folder(folder), TRANSIENT, {}, self)
 
     def repair(self, folder, **options):
         with patch.object(Engine, "run", self):
-            return run_repair(str(folder), {}, self, **options)
+            return run_repair(Folder(folder), VerifyOptions(**options), {}, self)

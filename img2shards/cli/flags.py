@@ -3,14 +3,18 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from img2shards.machine import keep_arrow_small
+from img2shards.options.commands import COMMAND_OPTIONS
 from img2shards.options.declare import Group, Option
+from img2shards.options.job import DownloadOptions, RunOptions
 from img2shards.options.parsers import BOOLEAN, BOOLEAN_WORDS
+from img2shards.options.settings import pick
 
 ENVIRONMENT_PREFIX = "IMG2SHARDS_"
 _NOTHING = ("None", "null")
@@ -27,8 +31,9 @@ def default_text(declared: Option) -> str:
 
 
 class Flag(click.Option):
-    def __init__(self, name: str, declared: Option, section: str) -> None:
-        self.declared, self.section = declared, section
+    def __init__(self, name: str, group: type[Group]) -> None:
+        self.declared = declared = group.declarations()[name]
+        self.section = group.title
         variable = ENVIRONMENT_PREFIX + name.upper()
         super().__init__([f"--{name}"], multiple=declared.repeatable, envvar=variable, help=declared.help)
 
@@ -87,6 +92,9 @@ class Command(click.Command):
                     del ctx.params[each.name]
                 elif ctx.params[each.name] in _NOTHING:
                     ctx.params[each.name] = None
+        # Ray, Spark and Weights & Biases need numpy. Nothing else in a command's process does.
+        if pick(RunOptions, ctx.params).is_local and not pick(DownloadOptions, ctx.params).enable_wandb:
+            keep_arrow_small()
         return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -109,24 +117,15 @@ def write_examples(examples: Iterable[str], formatter: click.HelpFormatter) -> N
 
 
 def command(
-    name: str,
-    groups: Iterable[type[Group]] = (),
-    *,
-    arguments: Iterable[click.Argument] = (),
-    only: Iterable[str] | None = None,
-    examples: Iterable[str],
+    name: str, arguments: Iterable[str | click.Argument] = (), *, examples: Iterable[str]
 ) -> Callable[[Callable[..., int]], Command]:
     """Make a command of a function that returns its exit code. Its docstring is the help."""
-    names = None if only is None else set(only)
 
     def make(function: Callable[..., int]) -> Command:
-        flags: Mapping[str, Flag] = {
-            option: Flag(option, declared, group.title)
-            for group in reversed(list(groups))
-            for option, declared in reversed(group.declarations().items())
-            if names is None or option in names
-        }
-        parameters: list[click.Parameter] = [*arguments, *reversed(list(flags.values()))]
+        parameters: list[click.Parameter] = [
+            *(click.Argument([each]) if isinstance(each, str) else each for each in arguments),
+            *(Flag(option, group) for option, group in COMMAND_OPTIONS[name].items()),
+        ]
         made = Command(name, callback=function, params=parameters, help=inspect.getdoc(function))
         made.examples = tuple(examples)
         return made

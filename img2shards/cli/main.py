@@ -13,9 +13,10 @@ import click
 from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command, write_examples
 from img2shards.display.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
+from img2shards.options.commands import COMMAND_OPTIONS
 from img2shards.version import __version__
 
-COMMANDS = ("download", "retry", "verify", "status", "report", "reshard", "index", "demo")
+COMMANDS = tuple(COMMAND_OPTIONS)
 _RESUME = "Run the same command again to resume."
 
 
@@ -96,7 +97,7 @@ def _run(words: list[str]) -> int:
         return _fail(f"Error: {error}", error.exit_code)
     except Interrupted as signalled:
         return _fail(f"Stopped by {signalled}. Every visible shard is whole. {_RESUME}", 128 + signalled.number)
-    except Exception:
+    except Exception:  # Also a bug must end with a true exit code, in the chosen log format.
         return _fail(f"{traceback.format_exc()}This is a bug in img2shards; please report it.", 1)
 
 
@@ -110,5 +111,5 @@ def _fill_closed_streams() -> None:
 def main() -> NoReturn:
     _fill_closed_streams()
     exit_code = _run(sys.argv[1:])
-    # All that matters is on disk, and a thread may still be blocked on a pipe or a remote read.
+    # All that matters is on disk, and a thread may still be waiting for an object store that does not answer.
     os._exit(exit_code)

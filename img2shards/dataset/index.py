@@ -3,34 +3,51 @@
 import itertools
 import json
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from img2shards.dataset.card import write_card
 from img2shards.dataset.read.manifest import Manifest, make_manifest, require_complete, require_images
 from img2shards.dataset.sizes import write_sizes
-from img2shards.dataset.verify import verify
+from img2shards.dataset.verify import check_shards
 from img2shards.errors import DamageError, OptionError, StorageError
+from img2shards.execution.engine import Engine, Observer, open_engine
 from img2shards.options.dataset import IndexOptions
+from img2shards.options.job import RunOptions
+from img2shards.storage.disk import storage_errors
 from img2shards.storage.retry import reread
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
-from img2shards.store.locks import run_lock
 from img2shards.store.names import DALI_SUFFIX, SHARD_INDEX, SIZES
-from img2shards.threads import ordered_map
+from img2shards.store.shard.soundness import Depth
 
 _REMOTE_TARS_AT_ONCE = 8
+# About what one process indexes in the time that it takes to start more.
+_LIGHT_SAMPLES = 5_000
 
 
-def _write_shard_index(catalog: Inventory, manifest: Manifest) -> None:
+@dataclass(frozen=True)
+class IndexResult:
+    """What `index` wrote."""
+
+    samples: int
+    notes: list[str]
+    """A sentence about each kind of file."""
+    complete: bool
+    """False if the files that describe the whole folder are left to a rank that finishes later."""
+
+
+def _write_shard_index(inventory: Inventory, manifest: Manifest) -> None:
     # wids cannot open a tar without samples.
     counts = {f"{manifest.stem(shard)}.tar": count for shard in manifest.shards if (count := manifest.count(shard))}
-    shards = [{"url": name, "nsamples": count, "filesize": catalog.listing[name]} for name, count in counts.items()]
+    shards = [{"url": name, "nsamples": count, "filesize": inventory.listing[name]} for name, count in counts.items()]
     document = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": shards}
     # wids never checks its cached copies, so the reader needs a name for the cache that changes with the shards.
     document["fingerprint"] = manifest.identity
     data = json.dumps(document, indent=2).encode()
-    if catalog.folder.storage.read(SHARD_INDEX) != data:
-        catalog.folder.write(SHARD_INDEX, data)
+    if inventory.folder.storage.read(SHARD_INDEX) != data:
+        inventory.folder.write(SHARD_INDEX, data)
 
 
 def _dali_index(folder: Folder, name: str, count: int) -> bytes:
@@ -54,40 +71,43 @@ def _write_dali_index(manifest: Manifest, shard: int) -> None:
     folder.write(stem + DALI_SUFFIX, data)
 
 
-def _sound_manifest(catalog: Inventory, threads: int, on_progress: Callable[[int, int], None]) -> Manifest:
+def _require_sound(engine: Engine, inventory: Inventory, shards: Sequence[int]) -> None:
     """An index that promised samples which are not there would fail in the middle of an epoch."""
-    manifest = make_manifest(catalog)
-    require_complete(catalog, manifest, "copy the finished shards with img2shards reshard --allow_partial")
-    verdict = verify(catalog, quick=True, count_foreign=True, threads=threads, on_progress=on_progress)
-    for faults in verdict.damaged.values():
-        raise DamageError(f"{catalog.folder.name} is damaged: {faults[0]}. Check it with img2shards verify.")
-    return manifest
+    for faults in check_shards(engine, inventory, shards, Depth.COUNTS).damaged.values():
+        raise DamageError(f"{inventory.folder.name} is damaged: {faults[0]}. Check it with img2shards verify.")
 
 
-def write_indexes(folder: Folder, options: IndexOptions, on_progress: Callable[[int, int], None]) -> Iterator[str]:
-    """Yields a sentence about each file."""
-    catalog = Inventory.open(folder)
-    require_images(catalog)
-    is_tar = catalog.job.format.suffix == ".tar"
-    if options.dali and not is_tar:
+def _write_folder_indexes(inventory: Inventory, manifest: Manifest) -> list[str]:
+    if not write_sizes(inventory):
+        raise StorageError(f"The markers of {inventory.folder.name} changed while they were read.")
+    notes = [f"{SIZES}: {manifest.total:,} samples, for open_clip."]
+    if inventory.job.format.suffix == ".tar":
+        _write_shard_index(inventory, manifest)
+        notes.append(f"{SHARD_INDEX}: for wids.")
+    return [*notes, write_card(manifest)]
+
+
+def run_index(folder: Folder, options: IndexOptions, run: RunOptions, observer: Observer) -> IndexResult:
+    with storage_errors(folder.name):
+        inventory = Inventory.open(folder)
+    require_images(inventory)
+    if options.dali and inventory.job.format.suffix != ".tar":
         raise OptionError(
-            f"--dali indexes tars, and {folder.name} has the {catalog.job.format.name} format. Convert it with "
+            f"--dali indexes tars, and {folder.name} has the {inventory.job.format.name} format. Convert it with "
             "img2shards reshard --output_format webdataset."
         )
-    threads = 1 if folder.root else _REMOTE_TARS_AT_ONCE
-    folder.prepare()
-    with run_lock(folder, "index"):
-        catalog = Inventory.open(folder)
-        manifest = _sound_manifest(catalog, threads, on_progress)
-        if not write_sizes(catalog):
-            raise StorageError(f"The markers of {folder.name} changed while they were read.")
-        yield f"{SIZES}: {manifest.total:,} samples, for open_clip."
-        if is_tar:
-            _write_shard_index(catalog, manifest)
-            yield f"{SHARD_INDEX}: for wids."
+    with open_engine(folder, "index", run, observer) as engine:
+        manifest = make_manifest(inventory := Inventory.open(folder))
+        require_complete(inventory, manifest, "copy the finished shards with img2shards reshard --allow_partial")
+        _require_sound(engine, inventory, own := engine.own(manifest.shards))
+        others, notes = [shard for shard in manifest.shards if not run.owns(shard)], []
         if options.dali:
-            written = ordered_map(lambda shard: _write_dali_index(manifest, shard), manifest.shards, threads)
-            for done, _ in enumerate(written, 1):
-                on_progress(done, len(manifest.shards))
-            yield f"*{DALI_SUFFIX}: one for each tar, for DALI."
-        yield write_card(manifest)
+            threads, light = 1 if folder.root else _REMOTE_TARS_AT_ONCE, manifest.total < _LIGHT_SAMPLES
+            engine.map(partial(_write_dali_index, manifest), own, "Indexing", threads=threads, light=light)
+            notes.append(f"*{DALI_SUFFIX}: one for each tar{' of this rank' * bool(others)}, for DALI.")
+            listing = folder.storage.list() if others else {}
+            if any(manifest.stem(shard) + DALI_SUFFIX not in listing for shard in others):
+                return IndexResult(manifest.total, [*notes, "The last rank to finish writes the other files."], False)
+        if others:
+            _require_sound(engine, inventory, others)
+        return IndexResult(manifest.total, [*notes, *_write_folder_indexes(inventory, manifest)], True)

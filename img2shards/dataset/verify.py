@@ -1,17 +1,28 @@
 """Check every shard of a folder against its marker."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from img2shards.store.inventory import Inventory
+from img2shards.execution.engine import Engine, Observer, open_engine
+from img2shards.formats.protocol import Format
+from img2shards.options.job import RunOptions
+from img2shards.store.folder import Folder
+from img2shards.store.inventory import Inventory, Shard
 from img2shards.store.shard.soundness import Depth, check_shard
-from img2shards.threads import ordered_map
 
-REWRITE_ADVICE = "delete the _stats.json file of each shard that verify names, and run the reshard command again."
+RESHARD_ADVICE = "delete the _stats.json file of each shard that verify names, and run the reshard command again."
+
+# About what one process checks in the time that it takes to start more.
+_LIGHT_HASHED_BYTES, _LIGHT_PARSED_BYTES = 512 << 20, 32 << 20
+_GUESSED_SAMPLE_BYTES = 30_000
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerifyResult:
+    """What is wrong with a folder's shards. With ranks, with those of this rank."""
+
     shards: int
     samples: int
     """In the sound shards."""
@@ -23,35 +34,64 @@ class Verdict:
     """The download has not read its list to the end, so more shards are to come."""
     unchecked: int
     """Shards of img2dataset's, which record no sizes for a quick check."""
+    advice: str | None
+    """What to do about the damaged and missing shards."""
 
     @property
     def ok(self) -> bool:
         return not (self.damaged or self.missing or self.unfinished)
 
 
-def verify(
-    catalog: Inventory,
-    *,
-    quick: bool,
-    count_foreign: bool = False,
-    threads: int,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Verdict:
-    """With `count_foreign`, even a quick check counts the samples of shards whose markers record no sizes."""
-    depth = (Depth.COUNTS if count_foreign else Depth.SIZES) if quick else Depth.BYTES
-    stems = catalog.expected
-    damaged, missing = {}, []
+def _check(folder: Folder, format: Format, depth: Depth, shard: Shard) -> tuple[Sequence[str], int | None, bool]:
+    """The shard's faults, its samples if it has a marker, and whether that is img2dataset's."""
+    marker = shard.marker
+    faults = check_shard(folder, format, shard, depth)
+    return faults, marker.successes if marker else None, bool(marker and marker.foreign)
+
+
+def _is_light(inventory: Inventory, depth: Depth) -> bool:
+    if depth is Depth.SIZES or (depth is Depth.COUNTS and inventory.has_job):
+        return True
+    folder_bytes = inventory.job.setting("number_sample_per_shard") * _GUESSED_SAMPLE_BYTES
+    size = sum(folder_bytes if size is None else size for name, size in inventory.listing.items() if name[0].isdigit())
+    return size < (_LIGHT_HASHED_BYTES if inventory.has_job else _LIGHT_PARSED_BYTES)
+
+
+def _advice(inventory: Inventory) -> str:
+    if not inventory.has_job:
+        return "run the command that made the folder, with img2shards in place of img2dataset."
+    if inventory.job.resharded is not None:
+        return RESHARD_ADVICE
+    return f"img2shards verify --repair {shlex.quote(inventory.folder.name)}"
+
+
+def check_shards(engine: Engine, inventory: Inventory, numbers: Sequence[int], depth: Depth) -> VerifyResult:
+    folder, job = inventory.folder, inventory.job
+    # Hashing and waiting for a store both release the GIL.
+    threads = 8 if folder.root is None else 1 if depth is Depth.SIZES else 2
+    checks = engine.map(
+        partial(_check, folder, job.format, depth),
+        numbers,
+        "Verifying",
+        inputs=inventory.shards(numbers),
+        threads=threads,
+        light=_is_light(inventory, depth),
+    )
+    damaged, missing, naming = {}, [], job.naming
     samples = unchecked = 0
-    folder, format = catalog.folder, catalog.job.format
-    checks = ordered_map(lambda shard: (shard, check_shard(folder, format, shard, depth)), catalog.shards(), threads)
-    for done, (shard, faults) in enumerate(checks, 1):
-        stem, marker = shard.stem, shard.marker
+    for number, (faults, successes, foreign) in checks.items():
         if faults:
-            damaged[stem] = list(faults)
-        elif marker is None:
-            missing.append(stem)
+            damaged[naming.stem(number)] = list(faults)
+        elif successes is None:
+            missing.append(naming.stem(number))
         else:
-            samples += marker.successes
-            unchecked += quick and marker.foreign and not count_foreign
-        on_progress(done, len(stems))
-    return Verdict(len(stems), samples, damaged, missing, catalog.has_job and catalog.planned is None, unchecked)
+            samples += successes
+            unchecked += foreign and depth is Depth.SIZES
+    advice = _advice(inventory) if damaged or missing else None
+    return VerifyResult(len(numbers), samples, damaged, missing, inventory.open_ended, unchecked, advice)
+
+
+def run_verify(folder: Folder, options: RunOptions, observer: Observer, *, quick: bool) -> VerifyResult:
+    with open_engine(folder, "verify", options, observer, writes=False) as engine:
+        inventory = Inventory.open(folder)
+        return check_shards(engine, inventory, engine.own(inventory.expected), Depth.SIZES if quick else Depth.BYTES)

@@ -3,10 +3,11 @@
 import itertools
 import math
 import shutil
+from contextlib import closing
 
 from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards
 from img2shards.downloader.open_list import open_url_list
-from img2shards.downloader.plan import Plan
+from img2shards.downloader.plan import DownloadPlan
 from img2shards.downloader.summary import Summary
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.errors import AccessError, Img2ShardsError, MismatchError, OptionError, UsageError
@@ -47,7 +48,7 @@ def _warn_of_limits(engine: Engine, job: Job, segment: Segment, settings: Settin
 
 def _fetch(engine: Engine, admission: Admission, settings: Settings, url_list: UrlList, tally: Tally) -> None:
     job, segment = admission.job, admission.segment
-    plan = Plan(engine, job, segment, url_list, tally)
+    plan = DownloadPlan(engine, job, segment, url_list, tally)
     tally.total_rows = url_list.estimated_rows and math.ceil(url_list.estimated_rows / settings.run.world_size)
     tasks = plan.tasks()
     if (first := next(tasks, None)) is None:
@@ -82,7 +83,7 @@ def run_download(settings: Settings, observer: DownloadObserver) -> Summary:
     check_files_named_by(settings)
     url_list = open_url_list(settings, folder, notify=observer.notice)
 
-    with open_engine(folder, "download", settings.run, observer) as engine:
+    with closing(url_list), open_engine(folder, "download", settings.run, observer) as engine:
         tally = Tally(observer, engine.log)
         admission = admit(folder, settings, url_list)
         if admission.job.overwriting:

@@ -47,7 +47,7 @@ def fetch_shards(
     tasks: Iterator[ShardTask],
     tally: Tally,
     shard_with_samples: int | None,
-    interrupt: Callable[[], None] = lambda: None,
+    interrupt: Callable[[], None],
 ) -> None:
     """Commit every task's shard, or raise. `interrupt` ends `tasks` from another thread."""
     folder = engine.folder
@@ -77,6 +77,10 @@ def close_folder(engine: Engine, tally: Tally) -> bool:
         raise DamageError(f"{folder.name} lost its job.json during the run. Run the same command again.")
     unchanged = SIZES in listing and not tally.written and tally.shards == job.shard_count
     complete = unchanged or write_sizes(Inventory(folder, job, listing))
+    # Another rank may have rewritten a shard since we read its marker, so look again until nothing has changed.
+    written = None
+    while complete and engine.options.world_size > 1 and written != (written := folder.storage.read(SIZES)):
+        complete = write_sizes(Inventory(folder, job))
     if complete and job.overwriting:
         update_job(folder, lambda stored: setattr(stored, "overwriting", False))
     engine.log.info(

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from img2shards.downloader.tally import Tally
@@ -14,7 +14,7 @@ from img2shards.reasons import UNANSWERED
 from img2shards.store.inventory import Inventory
 from img2shards.store.job.record import Job, Segment, update_job
 from img2shards.store.job.sharding import ShardRows, list_stamps, split_list
-from img2shards.store.names import FOLDER_INDEXES, MARKER_SUFFIX
+from img2shards.store.names import FOLDER_INDEXES
 from img2shards.store.shard.open_shard import ShardTask, another_list
 from img2shards.store.shard.rows import has_digest
 
@@ -24,12 +24,13 @@ _SAVE_SECONDS = 30.0
 class _Committed(NamedTuple):
     digest: str
     stamp: str | None
-    settled: bool
-    sound: bool
+    finished: bool
+    """It needs no work: it is not damaged, some row got a reply, and no retry of it was interrupted."""
+    damaged: bool
     unanswered: bool
 
 
-class Plan:
+class DownloadPlan:
     def __init__(self, engine: Engine, job: Job, segment: Segment, url_list: UrlList, tally: Tally) -> None:
         self._engine, self._folder, self._job, self._segment = engine, engine.folder, job, segment
         self._list, self._tally, self._is_ours = url_list, tally, engine.options.owns
@@ -43,32 +44,32 @@ class Plan:
 
     def tasks(self) -> Iterator[ShardTask]:
         # Now, so that a run that is killed has left retry its network settings.
-        self.save()
+        self._save()
         try:
             yield from self._tasks()
         except ListError:
-            self.save(broken=True)
+            self._save(broken=True)
             raise
 
     def _tasks(self) -> Iterator[ShardTask]:
         saved_at, own_rows = time.monotonic(), self._tally.rows
-        for cut in split_list(self._list, self._segment, self._rows_per_shard, self._has_work):
-            if not self._is_ours(cut.shard):
+        for part in split_list(self._list, self._segment, self._rows_per_shard, self._has_work):
+            if not self._is_ours(part.shard):
                 continue
-            committed = self._committed.get(cut.shard)
+            committed = self._committed.get(part.shard)
             if committed and not self._list.rereadable:
-                self._check_digest(cut)
-            if committed is None or not committed.settled:
-                own_rows += cut.rows.num_rows
-                yield self._task(cut, committed)
+                self._check_digest(part)
+            if committed is None or not committed.finished:
+                own_rows += part.rows.num_rows
+                yield self._task(part, committed)
             if time.monotonic() - saved_at > _SAVE_SECONDS:
-                self.save()
+                self._save()
                 saved_at = time.monotonic()
         self._tally.total_rows = own_rows
         self._check_end(self._segment)
-        self.save()
+        self._save()
 
-    def save(self, *, broken: bool = False) -> None:
+    def _save(self, *, broken: bool = False) -> None:
         """Note in job.json what has been learnt of the list."""
 
         def note(job: Job) -> None:
@@ -82,50 +83,53 @@ class Plan:
             stored.source, stored.broken = self._segment.source, broken
             job.remembered, job.base_directory = self._job.remembered, self._job.base_directory
 
+        self._write(lambda: update_job(self._folder, note))
+
+    def _write(self, change: Callable[[], object]) -> None:
         with self._writing:
             if not self._interrupted:
-                update_job(self._folder, note)
+                change()
 
     def interrupt(self) -> None:
         """End the plan from another thread. Nothing is written after this returns."""
         with self._writing:
             self._interrupted = True
+        self._list.close()
 
     def _has_work(self, shards: range) -> bool:
-        done = (shard in self._committed and self._committed[shard].settled for shard in shards if self._is_ours(shard))
+        done = (
+            shard in self._committed and self._committed[shard].finished for shard in shards if self._is_ours(shard)
+        )
         return not self._list.rereadable or not all(done)
 
-    def _task(self, cut: ShardRows, committed: _Committed | None) -> ShardTask:
+    def _task(self, part: ShardRows, committed: _Committed | None) -> ShardTask:
         if committed is None and self._stale_indexes:
-            self._folder.storage.remove(FOLDER_INDEXES)
+            self._write(lambda: self._folder.storage.remove(FOLDER_INDEXES))
             self._stale_indexes = False
         return ShardTask.from_list(
-            cut,
+            part,
             refetch=UNANSWERED if committed and committed.unanswered else frozenset(),
-            rebuild=bool(committed and not committed.sound),
+            rebuild=bool(committed and committed.damaged),
         )
 
     def _read_markers(self) -> None:
-        naming, first, listing = self._job.naming, self._segment.first_shard, self._folder.storage.list()
+        inventory, first = Inventory(self._folder, self._job), self._segment.first_shard
         end = min((each.first_shard for each in self._job.segments if each.first_shard > first), default=math.inf)
-        shards = sorted(
-            each for each in naming.shards(listing, MARKER_SUFFIX) if first <= each < end and self._is_ours(each)
-        )
-        spooled = naming.shards(self._folder.spooled(), "")
-        self._stale_indexes = any(name in listing for name in FOLDER_INDEXES)
+        self._stale_indexes = any(name in inventory.listing for name in FOLDER_INDEXES)
         faults: list[str] = []
-        for each in Inventory(self._folder, self._job, listing).shards(shards):
-            shard, marker, found = each.number, each.marker, each.faults
-            if marker is None or marker.digest is None:
+        for shard in inventory.shards(self._engine.own(each for each in inventory.marked if first <= each < end)):
+            if (marker := shard.marker) is None or marker.digest is None:
                 continue
-            faults += found
-            settled = not (found or marker.unanswered or shard in spooled)
-            self._committed[shard] = _Committed(marker.digest, marker.list_stamp, settled, not found, marker.unanswered)
-            if settled:
+            faults += shard.faults
+            finished = not (shard.faults or marker.unanswered or shard.spooled)
+            self._committed[shard.number] = _Committed(
+                marker.digest, marker.list_stamp, finished, bool(shard.faults), marker.unanswered
+            )
+            if finished:
                 self._tally.count(marker)
-                self.shard_with_samples = shard if marker.successes else self.shard_with_samples
+                self.shard_with_samples = shard.number if marker.successes else self.shard_with_samples
         if faults:
-            more = f", and {len(faults) - 1:,} more files are amiss" if len(faults) > 1 else ""
+            more = f", and {len(faults) - 1:,} more files are missing or damaged" if len(faults) > 1 else ""
             self._engine.notice(f"{faults[0]}{more}. What is lost will be fetched again.")
 
     def _check_digests(self) -> None:
@@ -135,19 +139,19 @@ class Plan:
         if not doubtful or not self._list.rereadable:
             return
         scratch = self._segment.copy()
-        for cut in split_list(
+        for part in split_list(
             self._list, scratch, self._rows_per_shard, lambda shards: not doubtful.isdisjoint(shards)
         ):
-            if cut.shard in doubtful:
-                self._check_digest(cut)
-                doubtful.remove(cut.shard)
+            if part.shard in doubtful:
+                self._check_digest(part)
+                doubtful.remove(part.shard)
                 if not doubtful:
                     return
         raise another_list(self._folder, self._job.naming.stem(min(doubtful)))
 
-    def _check_digest(self, cut: ShardRows) -> None:
-        if not has_digest(cut.rows, self._committed[cut.shard].digest):
-            raise another_list(self._folder, self._job.naming.stem(cut.shard))
+    def _check_digest(self, part: ShardRows) -> None:
+        if not has_digest(part.rows, self._committed[part.shard].digest):
+            raise another_list(self._folder, self._job.naming.stem(part.shard))
 
     def _check_end(self, segment: Segment) -> None:
         end = segment.first_shard + (segment.shard_count or 0)

@@ -36,9 +36,9 @@ def preview(settings: Settings, notify: Callable[[str], None]) -> Preview:
     segment = Segment(0, [ListEntry(file.location, file.size, file.fingerprint) for file in url_list.files], {})
     first_rows: list[dict[str, Any]] = []
     rows = 0
-    for cut in split_list(url_list, segment, rows_per_shard):
-        first_rows += plain_rows(cut.rows.slice(0, _FIRST_ROWS - len(first_rows)))
-        rows += cut.rows.num_rows
+    for part in split_list(url_list, segment, rows_per_shard):
+        first_rows += plain_rows(part.rows.slice(0, _FIRST_ROWS - len(first_rows)))
+        rows += part.rows.num_rows
         if rows > _ROWS_TO_COUNT and url_list.estimated_rows:
             rows = max(rows, url_list.estimated_rows)
             break

@@ -1,145 +1,103 @@
-"""Retry failed rows and repair damaged shards, with the folder's own rows and settings."""
+"""What retry and repair have in common: they fetch again with a folder's own settings and rows."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from img2shards.dataset.verify import REWRITE_ADVICE, Verdict, verify
 from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards
-from img2shards.downloader.stored_rows import tasks_for_stored_shards
-from img2shards.downloader.summary import Summary
-from img2shards.downloader.tally import DownloadObserver, Tally
-from img2shards.errors import DamageError, UsageError
-from img2shards.execution.engine import Engine, open_engine
-from img2shards.machine import usable_cores
-from img2shards.options.job import StorageOptions
-from img2shards.options.settings import REFETCH, Settings, pick, refuse_unknown
+from img2shards.downloader.open_list import open_url_list
+from img2shards.downloader.tally import Tally
+from img2shards.errors import DamageError, ListError, MismatchError, UsageError
+from img2shards.execution.engine import Engine
+from img2shards.lists import UrlList
+from img2shards.options.settings import Settings
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
-from img2shards.store.shard.marker import Marker
+from img2shards.store.job.admit import same_files
+from img2shards.store.job.record import Segment
+from img2shards.store.job.sharding import split_list
 from img2shards.store.shard.open_shard import ShardTask
+from img2shards.store.shard.rows import stored_rows
 
 
-@dataclass(frozen=True)
-class Repair:
-    before: Verdict
-    repaired: list[str]
-    rowless: list[str]
-    """Shards left as they are, because neither they nor a list could give their rows."""
-    lost: list[tuple[str, str]]
-    """Samples that could not be had again: key and reason."""
-    short: dict[str, int]
-    """Samples lost from shards that had also lost the record of which rows they were."""
-    altered: list[str]
-    """Keys of samples for which the server now sends other bytes."""
-
-    @property
-    def ok(self) -> bool:
-        return not (self.rowless or self.lost or self.short or self.before.unfinished)
-
-
-def _open(location: str, values: Mapping[str, Any], verb: str) -> tuple[Folder, Settings]:
-    refuse_unknown(values, REFETCH)
-    folder = Folder(location, pick(StorageOptions, values))
+def stored_settings(folder: Folder, values: Mapping[str, Any], command: str, if_resharded: str) -> Settings:
+    """The settings of the folder's download, with `values` in place of those that they name."""
     with storage_errors(folder.name):
-        catalog = Inventory.open(folder)
-    job = catalog.job
-    if not catalog.has_job:
+        inventory = Inventory.open(folder)
+    if not inventory.has_job:
         raise UsageError(
-            f"{folder.name} does not record its settings, which {verb} needs. Run the command that made it with "
-            "img2shards in place of img2dataset: that takes the folder over, and mends its damaged shards."
+            f"{folder.name} does not record its settings, which {command} needs. Run the command that made it with "
+            "img2shards in place of img2dataset: that takes the folder over, and repairs its damaged shards."
         )
-    if job.resharded is not None:
-        remedy = REWRITE_ADVICE if verb == "repair" else "retry its source, and reshard that into a new folder."
-        raise UsageError(f"{folder.name} was written by reshard. Instead, {remedy}")
-    settings = Settings.of(job.settings | job.remembered | dict(values))
+    if inventory.job.resharded is not None:
+        raise UsageError(f"{folder.name} was written by reshard. Instead, {if_resharded}")
+    settings = Settings.of(inventory.job.settings | inventory.job.remembered | dict(values))
     check_files_named_by(settings)
-    return folder, settings
+    return settings
 
 
-def _run(
-    catalog: Inventory,
-    settings: Settings,
-    tasks: Iterator[ShardTask],
-    tally: Tally,
-    sampled: int | None,
-    engine: Engine,
-) -> bool:
-    if (first := next(tasks, None)) is not None:
-        fetch_shards(engine, catalog.job, settings, itertools.chain([first], tasks), tally, sampled)
-    return close_folder(engine, tally)
+class Refetch:
+    """Fetches shards that exist already. Their rows come from their own metadata, or else from the list."""
 
+    def __init__(self, engine: Engine, inventory: Inventory, settings: Settings, url_list: str | None = None) -> None:
+        self._engine, self._folder, self._job = engine, inventory.folder, inventory.job
+        self._settings, self._given_list = settings, url_list
+        self._open_list: UrlList | None = None
+        self._interrupted = False
+        self.rowless: set[int] = set()
+        """The shards whose rows were nowhere to be found."""
 
-def run_retry(location: str, reasons: frozenset[str], values: Mapping[str, Any], observer: DownloadObserver) -> Summary:
-    folder, settings = _open(location, values, "retry")
-    if settings.output.output_format == "dummy":
-        raise UsageError(f"{folder.name} has the dummy format, which keeps no rows to retry.")
-    with open_engine(folder, "retry", settings.run, observer) as engine:
-        tally = Tally(observer, engine.log)
-        catalog = Inventory.open(folder)
-        naming = catalog.job.naming
-        # A shard with metadata but no marker is one whose rewrite was interrupted.
-        wanted: dict[int, Marker | None] = dict.fromkeys(
-            naming.shards(catalog.listing, ".parquet") & set(engine.own(catalog.expected))
-        )
-        spooled, sampled = naming.shards(folder.spooled(), ""), None
-        for shard, marker in ((each.number, each.marker) for each in catalog.shards(catalog.marked) if each.marker):
-            sampled = shard if marker.successes else sampled
-            if not settings.run.owns(shard):
-                continue
-            if shard in spooled or not reasons.isdisjoint(marker.reasons):
-                wanted[shard] = marker
+    def run(self, counts: Mapping[int, int | None], tally: Tally, shard_with_samples: int | None, **how: Any) -> bool:
+        """`counts` has each shard's rows by its marker, and `how` fields of ShardTask. Says if the folder is whole."""
+        tasks = (replace(task, **how) for task in self._tasks(counts))
+        if (first := next(tasks, None)) is not None:
+            every = itertools.chain([first], tasks)
+            fetch_shards(self._engine, self._job, self._settings, every, tally, shard_with_samples, self._interrupt)
+        return close_folder(self._engine, tally)
+
+    def _interrupt(self) -> None:
+        self._interrupted = True
+        if self._open_list:
+            self._open_list.close()
+
+    def _tasks(self, counts: Mapping[int, int | None]) -> Iterator[ShardTask]:
+        for shard in sorted(counts):
+            if self._interrupted:
+                return
+            try:
+                rows = stored_rows(self._folder, self._job, shard, counts[shard])
+            except (DamageError, FileNotFoundError):
+                self.rowless.add(shard)
             else:
-                wanted.pop(shard, None)
-                tally.count(marker)
-        tally.total_rows = tally.rows + sum(marker.count for marker in wanted.values() if marker)
-        damaged = {shard for shard, marker in wanted.items() if marker and marker.faults(catalog.listing)}
-        rowless: set[int] = set()
-        tasks = tasks_for_stored_shards(
-            catalog, {shard: wanted[shard] for shard in wanted.keys() - damaged}, rowless, settings, None
-        )
-        complete = _run(catalog, settings, (replace(task, refetch=reasons) for task in tasks), tally, sampled, engine)
-        if left := sorted(damaged | rowless | set(tally.damaged)):
-            raise DamageError(
-                f"{len(left):,} of the shards, the first being {naming.stem(left[0])}, are damaged or cannot give "
-                f"their rows, and were left as they are. The others were retried. Run: img2shards verify --repair "
-                f"{folder.name}"
-            )
-    return tally.summary(folder.name, complete=complete)
+                yield ShardTask.from_metadata(shard, rows)
+        for segment in reversed(self._job.segments):
+            if max(self.rowless, default=-1) >= segment.first_shard and (url_list := self._find_list(segment)):
+                self._open_list = url_list
+                yield from self._tasks_from(url_list, segment)
 
+    def _tasks_from(self, url_list: UrlList, segment: Segment) -> Iterator[ShardTask]:
+        wanted, rows_per_shard = self.rowless, self._job.setting("number_sample_per_shard")
+        for part in split_list(url_list, segment, rows_per_shard, lambda shards: not wanted.isdisjoint(shards)):
+            if part.shard in wanted:
+                wanted.remove(part.shard)
+                yield ShardTask.from_list(part)
+            if self._interrupted or max(wanted, default=-1) <= part.shard:
+                return
 
-def run_repair(
-    location: str,
-    values: Mapping[str, Any],
-    observer: DownloadObserver,
-    *,
-    url_list: str | None = None,
-    quick: bool = False,
-    on_verified: Callable[[int, int], None] = lambda done, total: None,
-) -> Repair:
-    folder, settings = _open(location, values, "repair")
-    with open_engine(folder, "repair", settings.run, observer) as engine:
-        tally = Tally(observer, engine.log)
-        catalog = Inventory.open(folder)
-        naming = catalog.job.naming
-        verdict = verify(catalog, quick=quick, threads=2 * usable_cores(), on_progress=on_verified)
-        broken = engine.own(sorted(map(int, (*verdict.damaged, *verdict.missing))))
-        before = {each.number: each.marker for each in catalog.shards(broken)}
-        rowless: set[int] = set()
-        tasks = tasks_for_stored_shards(catalog, before, rowless, settings, url_list)
-        sampled = next(iter(set(catalog.marked) - set(broken)), None)
-        _run(catalog, settings, (replace(task, rebuild=True) for task in tasks), tally, sampled, engine)
-    repaired = [naming.stem(shard) for shard in broken if shard not in rowless]
-    named = {int(key) // 10**naming.row_digits for key, _ in tally.lost}
-    short = {
-        naming.stem(shard): marker.successes - tally.written[shard].successes
-        for shard, marker in before.items()
-        if marker
-        and shard in tally.written
-        and shard not in named
-        and marker.successes > tally.written[shard].successes
-    }
-    left = [naming.stem(shard) for shard in sorted(rowless)]
-    return Repair(verdict, repaired, left, sorted(tally.lost), short, sorted(tally.altered))
+    def _find_list(self, segment: Segment) -> UrlList | None:
+        for source in filter(None, (self._given_list, segment.source)):
+            must_match = source == self._given_list and len(self._job.segments) == 1
+            try:
+                lists = replace(self._settings.lists, url_list=source, **segment.settings)
+                url_list = open_url_list(replace(self._settings, lists=lists), self._folder)
+            except ListError:
+                if must_match:
+                    raise
+                continue
+            if same_files(segment, url_list):
+                return url_list
+            if must_match:
+                raise MismatchError(f"{source} is not the list that {self._folder.name} was made from.")
+        return None

@@ -96,7 +96,7 @@ class Engine:
             self._observer.count(stage, len(finished), len(shards))
 
         tasks = map(Task, shards, shards if inputs is None else inputs)
-        if shards and (self.options.distributor in _EXTRAS or not (light or min(self._processes, len(shards)) == 1)):
+        if shards and not (self.options.is_local and (light or min(self._processes, len(shards)) == 1)):
             self.run(work, TaskStream(tasks), report)
         else:
             for done in ordered_map(work.call, tasks, threads):
@@ -112,7 +112,7 @@ class Engine:
             else:
                 report(event)
 
-        if self.options.distributor in _EXTRAS:
+        if not self.options.is_local:
             folder = SharedFolder.of(self.folder, self.log_path.name if self._writes else None)
             Driver(self._cluster, work, self.options, folder, dispatch).run(stream)
         else:

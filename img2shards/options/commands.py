@@ -1,9 +1,13 @@
-"""Options of the commands that check and mend a folder."""
+"""Which options each command takes, and those of retry, verify and demo."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
+from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions, StatusOptions
 from img2shards.options.declare import Group, option
+from img2shards.options.job import RunOptions, StorageOptions
 from img2shards.options.parsers import BOOLEAN, PATH, TEXTS, Kind, integer
+from img2shards.options.settings import GROUPS, REFETCH
 from img2shards.reasons import REASONS, TRANSIENT
 
 
@@ -45,3 +49,23 @@ class DemoOptions(Group):
 
     output_folder: str = option("demo-shards", PATH, "Where the shards go. Those of an earlier demo are replaced.")
     images: int = option(300, integer(1, 100_000), "How many images to generate.")
+
+
+def _of(*groups: type[Group], only: Container[str] | None = None) -> dict[str, type[Group]]:
+    return {name: group for group in groups for name in group.declarations() if only is None or name in only}
+
+
+_ENGINE = _of(RunOptions, only=RunOptions.declarations().keys() - {"max_shard_retry"})
+_REFETCH = _of(*GROUPS.values(), only=REFETCH)
+
+COMMAND_OPTIONS = {
+    "download": _of(*GROUPS.values()),
+    "retry": _of(RetryOptions) | _REFETCH,
+    "verify": _of(VerifyOptions) | _REFETCH,
+    "status": _of(StatusOptions, StorageOptions),
+    "report": _of(ReportOptions) | _of(RunOptions, only={"log_format"}) | _of(StorageOptions),
+    "reshard": _of(ReshardOptions) | _ENGINE | _of(StorageOptions),
+    "index": _of(IndexOptions) | _ENGINE | _of(StorageOptions),
+    "demo": _of(DemoOptions),
+}
+"""Each command's options, with the group that declares each. They are its flags and its function's keywords."""

@@ -95,6 +95,10 @@ class RunOptions(Group):
                 f"--rank {self.rank} needs a --world_size above it: ranks count from 0 to world_size - 1."
             )
 
+    @property
+    def is_local(self) -> bool:
+        return self.distributor == "multiprocessing"
+
     def owns(self, shard: int) -> bool:
         """Whether the shard falls to this rank."""
         return shard % self.world_size == self.rank

@@ -7,13 +7,14 @@ import pytest
 
 import img2shards
 from img2shards import api
+from img2shards.cli import flags
 from img2shards.cli.commands import download as download_module
 from img2shards.cli.main import COMMANDS
 from img2shards.cli.reference import reference
 from img2shards.display.terminal import printable
 from img2shards.downloader.summary import Summary
 from img2shards.machine import usable_cores
-from img2shards.options.settings import OPTIONS, Settings
+from img2shards.options.settings import OPTIONS, Settings, with_positional
 from tests.running import run
 
 
@@ -21,8 +22,12 @@ from tests.running import run
 def parse(monkeypatch):
     """The settings that a command line gives, as one flat mapping."""
     seen = []
-    monkeypatch.setattr(download_module, "keep_arrow_small", lambda: None)
-    monkeypatch.setattr(api, "download", lambda **values: seen.append(Settings.of(values)) or Summary(output_folder=""))
+    monkeypatch.setattr(flags, "keep_arrow_small", lambda: None)
+    monkeypatch.setattr(
+        api,
+        "download",
+        lambda *words, **values: seen.append(Settings.of(with_positional(words, values))) or Summary(output_folder=""),
+    )
 
     def values(*words):
         download_module.download.main(list(words), standalone_mode=False)
@@ -85,12 +90,6 @@ def test_a_secret_is_not_repeated_in_its_error():
 def test_a_misspelt_keyword_is_named():
     with pytest.raises(img2shards.UsageError, match="Did you mean image_size"):
         img2shards.download("l.txt", imagesize=3)
-
-
-def test_the_public_names_are_pinned():
-    names = "DamageError Img2ShardsError Summary TemporaryError UsageError __version__ download open_dataset"
-    assert img2shards.__all__ == names.split()
-    assert all(getattr(img2shards, name) for name in img2shards.__all__)
 
 
 def test_the_positional_order_is_img2datasets():

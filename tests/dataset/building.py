@@ -4,15 +4,15 @@ import hashlib
 import io
 import json
 import tarfile
-from contextlib import nullcontext
 from functools import cache
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from img2shards.dataset.rewrite.run import run_reshard
 from img2shards.options.dataset import ReshardOptions
-from img2shards.options.job import StorageOptions
+from img2shards.options.job import RunOptions, StorageOptions
 from img2shards.records import Failure, Picture, Sample
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job, Segment, write_job
@@ -104,11 +104,7 @@ def overwrite_bytes(path, found, replacement=None):
     path.write_bytes(data)
 
 
-def quietly(stage):
-    return nullcontext(lambda done, total: None)
-
-
-def reshard(source, destination, counting=quietly, work_dir=None, **options):
+def reshard(source, destination, count=lambda stage, done, total: None, work_dir=None, **options):
     """In this process, which is quicker than the command."""
-    storage = StorageOptions(work_dir=work_dir)
-    return run_reshard(str(source), str(destination), ReshardOptions(**options), storage, 1, counting)
+    folder, run = Folder(destination, StorageOptions(work_dir=work_dir)), RunOptions(processes_count=1)
+    return run_reshard(str(source), folder, ReshardOptions(**options), run, SimpleNamespace(count=count))

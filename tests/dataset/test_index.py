@@ -3,19 +3,16 @@ import shutil
 
 import pytest
 
+import img2shards
 from img2shards import DamageError, TemporaryError, UsageError
-from img2shards.dataset.index import write_indexes
-from img2shards.options.dataset import IndexOptions
-from img2shards.options.job import StorageOptions
 from img2shards.store.folder import Folder
 from img2shards.store.locks import run_lock
 from tests.dataset.building import UNEVEN, build, build_foreign, overwrite_bytes
 from tests.running import members, picture, run, snapshot
 
 
-def index(location, work_dir=None, **options):
-    folder = Folder(location, StorageOptions(work_dir=work_dir))
-    return list(write_indexes(folder, IndexOptions(**options), lambda done, total: None))
+def index(location, **options):
+    return img2shards.index(location, **options).notes
 
 
 @pytest.mark.parametrize("make", [build, build_foreign])
@@ -71,7 +68,7 @@ def test_an_object_store_gets_the_same_files(tmp_path, store):
     build(tmp_path / "local")
     shutil.copytree(tmp_path / "local", tmp_path / "remote")
     index(tmp_path / "local", dali=True)
-    index(f"store://{tmp_path}/remote", tmp_path / "work", dali=True)
+    index(f"store://{tmp_path}/remote", work_dir=tmp_path / "work", dali=True)
     for name in ("sizes.json", "shardindex.json", "README.md", "00002.idx"):
         assert (tmp_path / "remote" / name).read_bytes() == (tmp_path / "local" / name).read_bytes()
 

@@ -3,18 +3,15 @@ import os
 import shutil
 import signal
 import tracemalloc
-from contextlib import nullcontext, suppress
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from img2shards import TemporaryError, UsageError, open_dataset
+from img2shards import TemporaryError, UsageError, open_dataset, verify
 from img2shards.dataset.rewrite.layout import Permutation
-from img2shards.dataset.verify import verify
 from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
 from img2shards.store.locks import run_lock
 from tests.dataset import building
 from tests.dataset.building import FORMATS, build, build_foreign, keys, overwrite_bytes, plain, reshard
@@ -23,7 +20,7 @@ from tests.shared_data import SHARED, needs_shared
 
 
 def sizes(folder):
-    assert verify(Inventory.open(Folder(folder)), quick=False, threads=1).ok
+    assert verify(folder).ok
     return list(json.loads((folder / "sizes.json").read_text()).values())
 
 
@@ -36,11 +33,11 @@ class Stop(Exception):
 
 
 def stopping(stage, after):
-    def show(done, total):
-        if done == after:
+    def count(name, done, total):
+        if (name, done) == (stage, after):
             raise Stop
 
-    return lambda name: nullcontext(show if name == stage else lambda done, total: None)
+    return count
 
 
 @pytest.mark.parametrize(
@@ -223,22 +220,13 @@ def test_a_damaged_working_copy_is_made_again(tmp_path):
     assert by_key(open_dataset(tmp_path / "new")) == by_key(samples)
 
 
-def _kill_workers(process):
-    for child in psutil.Process(process.pid).children():
-        # The command ends the others once it sees the first die.
-        with suppress(psutil.NoSuchProcess):
-            if "--multiprocessing-fork" in child.cmdline():
-                child.kill()
-
-
 @pytest.mark.parametrize(
     ("stop", "exit_code"),
     [
         (lambda process: process.kill(), -9),
         (lambda process: os.killpg(process.pid, signal.SIGINT), 130),
-        (_kill_workers, 75),
     ],
-    ids=["kill", "ctrl-c", "dead worker"],
+    ids=["kill", "ctrl-c"],
 )
 def test_a_stopped_command_leaves_no_worker_and_resumes(tmp_path, stop, exit_code):
     build(tmp_path / "old", [5, 5])

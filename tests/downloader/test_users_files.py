@@ -7,10 +7,8 @@ import tarfile
 import pytest
 
 import img2shards
-from img2shards.dataset.verify import verify
+from img2shards import verify
 from img2shards.records import Failure
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
 from tests.inline import Inline
 from tests.running import picture, snapshot, write_list
 
@@ -34,7 +32,7 @@ def test_what_a_person_keeps_in_a_shards_folder_outlives_download_retry_and_over
     assert Inline(HEALTHY).retry(tmp_path).recovered == 1
     assert Inline(HEALTHY).download(**flags, incremental_mode="overwrite").saved == 4
     assert {name: (tmp_path / "00000" / name).read_text() for name in added} == added
-    assert verify(Inventory.open(Folder(tmp_path)), quick=False, threads=1).ok
+    assert verify(tmp_path).ok
     assert len(list(img2shards.open_dataset(tmp_path))) == 4
 
 

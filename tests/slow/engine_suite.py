@@ -117,6 +117,24 @@ class EngineSuite:
         assert timeless(*records(text, "summary")) == timeless(site.summary)
         assert site.server.count() == SHARDS * ROWS + 1
 
+    def test_the_other_commands_run_on_the_cluster_and_give_the_same_files(self, site, two_nodes, tmp_path):
+        folder, cluster = tmp_path / "local", {"distributor": self.distributor, "env": two_nodes, "cwd": tmp_path}
+        shuffle = {"shuffle": True, "shard_count": 3}
+        run("reshard", folder, tmp_path / "here", **shuffle)
+        run("index", tmp_path / "here", "--dali")
+        run("reshard", "local", "there", **shuffle, work_dir="scratch", **cluster)
+        run("index", "there", "--dali", **cluster)
+        for pattern in ("*.tar", "*.idx", "s*.json"):
+            assert fingerprints(tmp_path / "there", pattern) == fingerprints(tmp_path / "here", pattern) != {}
+
+        (tmp_path / "there/00001.tar").write_bytes((tmp_path / "there/00001.tar").read_bytes()[::-1])
+        assert "00001.tar does not have its recorded SHA-256" in run("verify", "there", **cluster, expect=1).text
+        (folder / "00004.tar").unlink()
+        assert "Repaired 1 shard: 00004." in run("verify", folder, "--repair", **cluster).text
+        assert fingerprints(folder) == site.tars
+        site.server.add("/17.jpg", picture(17))
+        assert "Recovered 1 image" in run("retry", folder, reasons="http_404", **cluster).text
+
     def test_a_script_keeps_its_cluster_through_an_interrupt_and_an_error(self, site, two_nodes, namespace, tmp_path):
         path = tmp_path / "no_main_guard.py"
         path.write_text(SCRIPT.format(start=self.start_cluster, probe=self.use_cluster, flags=site.flags))

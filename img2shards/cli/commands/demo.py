@@ -9,7 +9,6 @@ from img2shards import api
 from img2shards.cli.flags import command
 from img2shards.display.terminal import err
 from img2shards.errors import UsageError
-from img2shards.machine import keep_arrow_small
 from img2shards.options.commands import DemoOptions
 
 _LIST_NAME = "img2shards-demo.tsv"
@@ -26,14 +25,13 @@ def _refuse_real_data(location: str) -> None:
         raise UsageError(f"{folder.name} holds shards that are not the demo's. Choose another --output_folder.")
 
 
-@command("demo", [DemoOptions], examples=["img2shards demo"])
+@command("demo", examples=["img2shards demo"])
 def demo(**options: Any) -> int:
     """Run a real download with no internet, and leave the shards to look at.
 
     It serves generated images and a few bad links on loopback.
     """
     chosen = DemoOptions(**options)
-    keep_arrow_small()
     from img2shards.demo.site import demo_site
 
     _refuse_real_data(chosen.output_folder)

@@ -6,8 +6,6 @@ import click
 
 from img2shards import api
 from img2shards.cli.flags import command
-from img2shards.machine import keep_arrow_small
-from img2shards.options.settings import GROUPS, Settings, with_positional
 
 EXAMPLES = (
     "img2shards urls.txt --output_folder images",
@@ -17,9 +15,7 @@ EXAMPLES = (
 )
 
 
-@command(
-    "download", GROUPS.values(), arguments=[click.Argument(["words"], nargs=-1, metavar="[LIST]")], examples=EXAMPLES
-)
+@command("download", [click.Argument(["words"], nargs=-1, metavar="[LIST]")], examples=EXAMPLES)
 def download(words: tuple[str, ...], **options: Any) -> int:
     """Download a list of image URLs into shards. The same command resumes.
 
@@ -28,7 +24,4 @@ def download(words: tuple[str, ...], **options: Any) -> int:
     context = click.get_current_context()
     if words and context.get_parameter_source("url_list") is click.core.ParameterSource.ENVIRONMENT:
         del options["url_list"]
-    settings = Settings.of(values := with_positional(words, options))
-    if settings.run.distributor == "multiprocessing" and not settings.download.enable_wandb:
-        keep_arrow_small()
-    return api.download(**values).exit_code
+    return api.download(*words, **options).exit_code

@@ -1,41 +1,21 @@
 """img2shards reshard"""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from img2shards import api
 from img2shards.cli.flags import command
 from img2shards.display.terminal import counted, err, out
-from img2shards.machine import keep_arrow_small, usable_cores
-from img2shards.options.dataset import ReshardOptions
-from img2shards.options.job import RunOptions, StorageOptions
+from img2shards.options.job import RunOptions
 from img2shards.options.settings import pick
-
-if TYPE_CHECKING:
-    from img2shards.dataset.rewrite.run import Result
-
-
-def _tell(result: "Result") -> None:
-    for flag, count in result.unmatched.items():
-        if count:
-            err.line(f"{counted(count, 'line')} of the --{flag} file matched no sample.")
-    sizes = f"{result.smallest:,}" + (f" or {result.largest:,}" if result.largest > result.smallest else "")
-    out.line(
-        f"{result.destination} has {counted(result.samples, 'sample')} in {counted(result.shards, 'shard')} of {sizes}."
-    )
-    for why, count in result.left_out.items():
-        out.line(f"Left out by --{why}: {counted(count, 'sample')}.")
-    if result.written < result.shards:
-        out.line(f"An earlier run had committed {counted(result.shards - result.written, 'shard')}.")
 
 
 @command(
     "reshard",
-    (ReshardOptions, RunOptions, StorageOptions),
-    arguments=[click.Argument(["source"]), click.Argument(["destination"])],
-    only=(*ReshardOptions.declarations(), "processes_count", *StorageOptions.declarations()),
+    ["source", "destination"],
     examples=(
         "img2shards reshard cc3m cc3m-even --number_sample_per_shard 5000 --multiple_of 32 --shuffle",
         "img2shards reshard cc3m cc3m-clean --drop takedowns.txt --drop_duplicates",
@@ -52,11 +32,18 @@ def reshard(source: str, destination: str, **options: Any) -> int:
     for flag, variable in itertools.permutations(("shard_count", "number_sample_per_shard")):
         if (source_of(flag), source_of(variable)) == (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT):
             del options[variable]
-    chosen, storage = pick(ReshardOptions, options), pick(StorageOptions, options)
-    processes = pick(RunOptions, options).processes_count or usable_cores()
-    keep_arrow_small()
-    from img2shards.dataset.rewrite.run import run_reshard
-    from img2shards.display.progress import counting
-
-    _tell(run_reshard(source, destination, chosen, storage, processes, counting))
+    result = api.reshard(source, destination, **options)
+    for flag, count in result.unmatched.items():
+        if count:
+            err.line(f"{counted(count, 'line')} of the --{flag} file matched no sample.")
+    sizes = f"{result.smallest:,}" + (f" or {result.largest:,}" if result.largest > result.smallest else "")
+    contents = f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')} of {sizes}"
+    out.line(f"{result.destination} {'has' if result.complete else 'will have'} {contents}.")
+    for why, count in result.left_out.items():
+        out.line(f"Left out by --{why}: {counted(count, 'sample')}.")
+    if pick(RunOptions, options).world_size > 1:
+        others = "" if result.complete else " Those of other ranks are unfinished."
+        out.line(f"This rank wrote {counted(result.written, 'shard')}.{others}")
+    elif result.written < result.shards:
+        out.line(f"An earlier run had committed {counted(result.shards - result.written, 'shard')}.")
     return 0

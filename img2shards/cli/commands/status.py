@@ -4,22 +4,17 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-import click
-
+from img2shards import api
 from img2shards.cli.flags import command
+from img2shards.display.summary import failure_lines
 from img2shards.display.terminal import counted, out, size_text
-from img2shards.machine import keep_arrow_small
 from img2shards.options.dataset import StatusOptions
-from img2shards.options.job import StorageOptions
-from img2shards.options.settings import pick
 
 if TYPE_CHECKING:
     from img2shards.dataset.status import Status
 
 
 def _tell(status: "Status", *, remote: bool, has_storage_options: bool) -> None:
-    from img2shards.display.summary import failure_lines
-
     state = "running" if status.running else "complete" if status.complete else "unfinished"
     total = "an as yet unknown number" if status.shards is None else f"{status.shards:,}"
     damaged = f", {status.shards_damaged:,} damaged" if status.shards_damaged else ""
@@ -42,8 +37,7 @@ def _tell(status: "Status", *, remote: bool, has_storage_options: bool) -> None:
 
 @command(
     "status",
-    (StatusOptions, StorageOptions),
-    arguments=[click.Argument(["folder"])],
+    ["folder"],
     examples=("img2shards status cc3m", "img2shards status --json s3://bucket/cc3m"),
 )
 def status(folder: str, **options: Any) -> int:
@@ -51,18 +45,12 @@ def status(folder: str, **options: Any) -> int:
 
     It reads only the markers and changes nothing, so it is safe during a run.
     """
-    chosen, storage = pick(StatusOptions, options), pick(StorageOptions, options)
-    keep_arrow_small()
-    from img2shards.dataset.status import read_status
-    from img2shards.storage.disk import storage_errors
-    from img2shards.store.folder import Folder
-    from img2shards.store.inventory import Inventory
-
-    place = Folder(folder, storage)
-    with storage_errors(place.name):
-        found = read_status(Inventory.open(place))
-    if chosen.json:
+    as_json = StatusOptions(options.pop("json", False)).json
+    found = api.status(folder, **options)
+    if as_json:
         out.write(json.dumps(dataclasses.asdict(found)) + "\n")
     else:
-        _tell(found, remote=place.root is None, has_storage_options=bool(storage.storage_options))
+        from img2shards.storage.remote import local_path
+
+        _tell(found, remote=local_path(folder) is None, has_storage_options=bool(options.get("storage_options")))
     return 0

@@ -2,22 +2,19 @@
 
 import dataclasses
 import json
-import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import click
-
+from img2shards import api
 from img2shards.cli.flags import command
 from img2shards.display.terminal import counted, out
-from img2shards.machine import keep_arrow_small, usable_cores
 from img2shards.options.commands import VerifyOptions
-from img2shards.options.job import RunOptions, StorageOptions
-from img2shards.options.settings import GROUPS, REFETCH, pick
+from img2shards.options.job import RunOptions
+from img2shards.options.settings import pick
 
 if TYPE_CHECKING:
-    from img2shards.dataset.verify import Verdict
-    from img2shards.downloader.refetch import Repair
+    from img2shards.dataset.verify import VerifyResult
+    from img2shards.downloader.repair import RepairResult
 
 _MOST_NAMED = 20
 _UNFINISHED = "The download has not reached the end of its list. Run its command again."
@@ -28,7 +25,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + more
 
 
-def _tell_faults(verdict: "Verdict") -> None:
+def _tell_faults(verdict: "VerifyResult") -> None:
     for stem, faults in verdict.damaged.items():
         out.line(f"Shard {stem} is damaged: {'; '.join(faults)}.")
     if verdict.missing:
@@ -37,7 +34,7 @@ def _tell_faults(verdict: "Verdict") -> None:
         out.line(_UNFINISHED)
 
 
-def _tell_verdict(verdict: "Verdict", remedy: str) -> None:
+def _tell_verdict(verdict: "VerifyResult") -> None:
     _tell_faults(verdict)
     sound = verdict.shards - len(verdict.damaged) - len(verdict.missing)
     out.line(f"Sound: {sound:,} of {counted(verdict.shards, 'shard')}, with {counted(verdict.samples, 'sample')}.")
@@ -45,11 +42,11 @@ def _tell_verdict(verdict: "Verdict", remedy: str) -> None:
         out.line(
             f"img2dataset records no sizes, so --quick saw only that {verdict.unchecked:,} of them have their files."
         )
-    if verdict.damaged or verdict.missing:
-        out.line(f"Next: {remedy}")
+    if verdict.advice:
+        out.line(f"Next: {verdict.advice}")
 
 
-def _tell_repair(repair: "Repair") -> None:
+def _tell_repair(repair: "RepairResult") -> None:
     _tell_faults(repair.before)
     if repair.before.ok:
         out.line(f"Nothing to repair in {counted(repair.before.shards, 'shard')}.")
@@ -72,49 +69,9 @@ def _tell_repair(repair: "Repair") -> None:
         )
 
 
-def _repair(folder: str, checking: VerifyOptions, options: dict[str, Any]) -> bool:
-    from img2shards.display.progress import Display, counting
-    from img2shards.downloader.refetch import run_repair
-
-    with counting("Verifying") as show, Display(pick(RunOptions, options).log_format) as display:
-        repair = run_repair(
-            folder, options, display, url_list=checking.url_list, quick=checking.quick, on_verified=show
-        )
-    if checking.json:
-        out.write(json.dumps({"ok": repair.ok} | dataclasses.asdict(repair)) + "\n")
-    else:
-        _tell_repair(repair)
-    return repair.ok
-
-
-def _check(location: str, checking: VerifyOptions, options: dict[str, Any]) -> bool:
-    from img2shards.dataset.verify import REWRITE_ADVICE, verify
-    from img2shards.display.progress import counting
-    from img2shards.storage.disk import storage_errors
-    from img2shards.store.folder import Folder
-    from img2shards.store.inventory import Inventory
-
-    folder = Folder(location, pick(StorageOptions, options))
-    threads = pick(RunOptions, options).processes_count or 2 * usable_cores()
-    with storage_errors(folder.name), counting("Verifying") as show:
-        catalog = Inventory.open(folder)
-        verdict = verify(catalog, quick=checking.quick, threads=threads, on_progress=show)
-    if checking.json:
-        out.write(json.dumps({"ok": verdict.ok} | dataclasses.asdict(verdict)) + "\n")
-    elif not catalog.has_job:
-        _tell_verdict(verdict, "run the command that made the folder, with img2shards in place of img2dataset.")
-    elif catalog.job.resharded is not None:
-        _tell_verdict(verdict, REWRITE_ADVICE)
-    else:
-        _tell_verdict(verdict, f"img2shards verify --repair {shlex.quote(folder.name)}")
-    return verdict.ok
-
-
 @command(
     "verify",
-    (VerifyOptions, *GROUPS.values()),
-    arguments=[click.Argument(["folder"])],
-    only=(*VerifyOptions.declarations(), *REFETCH),
+    ["folder"],
     examples=("img2shards verify cc3m", "img2shards verify --quick --json cc3m", "img2shards verify --repair cc3m"),
 )
 def verify(folder: str, **options: Any) -> int:
@@ -122,7 +79,13 @@ def verify(folder: str, **options: Any) -> int:
 
     It exits 1 on damage, and reads img2dataset's folders too. The network flags are for --repair.
     """
-    checking = pick(VerifyOptions, options)
-    others = {name: value for name, value in options.items() if name in REFETCH}
-    keep_arrow_small()
-    return 0 if (_repair if checking.repair else _check)(folder, checking, others) else 1
+    chosen, run = pick(VerifyOptions, options), pick(RunOptions, options)
+    options.pop("json", None)
+    result: Any = api.verify(folder, **options)
+    if chosen.json:
+        out.write(json.dumps({"ok": result.ok} | dataclasses.asdict(result)) + "\n")
+    else:
+        if run.world_size > 1:
+            out.line(f"Only the shards of rank {run.rank} of {run.world_size} were checked.")
+        (_tell_repair if chosen.repair else _tell_verdict)(result)
+    return 0 if result.ok else 1

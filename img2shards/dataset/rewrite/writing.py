@@ -14,6 +14,7 @@ from img2shards.dataset.rewrite.layout import Layout, Permutation
 from img2shards.dataset.rewrite.selection import Selection
 from img2shards.dataset.rewrite.spill import COPIED, Spills
 from img2shards.dataset.schema import conform
+from img2shards.errors import UsageError
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
 from img2shards.storage.disk import storage_errors
@@ -29,7 +30,7 @@ _TABLES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReshardPlan:
     source: Manifest
     columns: pa.Schema
     """Of the new shards' metadata, without what the writer adds."""
@@ -37,17 +38,11 @@ class Plan:
     layout: Layout
     seed: int | None
     """None for no shuffle."""
+    spills: Spills | None
     destination: Folder
     job: Job
     leftovers: frozenset[int]
     """New shards of which an earlier run left some file."""
-
-    @property
-    def spills(self) -> Spills | None:
-        """Needed where samples are not written in the order they are read."""
-        if self.seed is None and self.job.format.suffix != "":
-            return None
-        return Spills(self.destination.spools / f"reshard-{self.job.job_id}", self.source)
 
     def rows(self, shard: int) -> pa.Table:
         """A source shard's chosen rows, with the same columns as any other's."""
@@ -59,7 +54,7 @@ def kept_columns(schema: pa.Schema) -> pa.Schema:
     return pa.schema([field for field in schema if field.name not in (*LOCATION_COLUMNS, *IMAGE_EXTENSIONS)])
 
 
-def _in_order(plan: Plan, positions: range) -> tuple[pa.Table, Iterator[bytes]]:
+def _in_order(plan: ReshardPlan, positions: range) -> tuple[pa.Table, Iterator[bytes]]:
     parts = {
         shard: plan.rows(shard).slice(start, stop - start)
         for shard, start, stop in spans(plan.selection.starts, positions.start, positions.stop)
@@ -68,7 +63,7 @@ def _in_order(plan: Plan, positions: range) -> tuple[pa.Table, Iterator[bytes]]:
     return pa.concat_tables(parts.values()), images_of(itertools.chain.from_iterable(samples))
 
 
-def _gathered(plan: Plan, spills: Spills, positions: range) -> tuple[pa.Table, Iterator[bytes]]:
+def _gathered(plan: ReshardPlan, spills: Spills, positions: range) -> tuple[pa.Table, Iterator[bytes]]:
     starts = plan.selection.starts
     numbers = positions if plan.seed is None else list(map(Permutation(starts[-1], plan.seed), positions))
     by_source = sorted(range(len(numbers)), key=numbers.__getitem__)
@@ -87,17 +82,18 @@ def _gathered(plan: Plan, spills: Spills, positions: range) -> tuple[pa.Table, I
     return rows, map(spills.image, shards, entries_of(rows.select(ENTRY_COLUMNS)), rows[COPIED].to_pylist())
 
 
-def spill_shard(plan: Plan, shard: int) -> None:
-    spills = plan.spills
-    assert spills is not None
-    with storage_errors(spills.path):
-        spills.write(shard, plan.rows(shard))
+def spill_shard(plan: ReshardPlan, spills: Spills, shard: int) -> None:
+    if not spills.path.is_dir():
+        raise UsageError(f"{spills.path} is missing. On a cluster, give a --work_dir that every node shares.")
+    if not spills.has(shard):
+        with storage_errors(spills.path):
+            spills.write(shard, plan.rows(shard))
 
 
-def write_shard(plan: Plan, shard: int) -> None:
+def write_shard(plan: ReshardPlan, shard: int) -> None:
     folder, positions, spills = plan.destination, plan.layout.positions(shard), plan.spills
     start_time, stem = time.time(), plan.job.naming.stem(shard)
-    with storage_errors(folder.name), shard_lock(folder, stem):
+    with shard_lock(folder, stem):
         for name in plan.job.format.file_names(stem):
             folder.storage.recover(name)
         rows, images = _in_order(plan, positions) if spills is None else _gathered(plan, spills, positions)
