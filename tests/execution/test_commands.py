@@ -1,19 +1,25 @@
 """Every command gives the same folder in this process, in workers, by rank and on a cluster."""
 
+import importlib
 import json
+import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 import img2shards
 from img2shards.dataset import index as index_module
 from img2shards.dataset import verify as verify_module
+from img2shards.display.progress import Display
 from img2shards.execution import engine as engine_module
 from img2shards.execution.cluster.batch import run_batch
 from img2shards.execution.engine import Engine
 from img2shards.execution.supervisor import Supervisor
+from img2shards.options.job import RunOptions
 from img2shards.store.folder import Folder
 from tests.dataset.building import build, build_foreign, overwrite_bytes
 from tests.execution.test_cluster import Threads
@@ -205,3 +211,17 @@ def test_a_repair_that_is_killed_after_its_commit_leaves_no_spool_once_it_is_run
     assert leftovers(downloaded)
     assert "Nothing to repair" in run("verify", downloaded, "--repair").stdout
     assert not leftovers(downloaded)
+
+
+def test_the_command_in_the_architecture_page_runs_and_resumes(tmp_path, monkeypatch, elsewhere):
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    (tmp_path / "counting.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "counting", raising=False)
+    build(tmp_path / "out", [3, 4, 5])
+    (tmp_path / "out/00001.count").write_text("4")
+    done = importlib.import_module("counting").run_count(
+        Folder(tmp_path / "out"), RunOptions(**elsewhere), Display("none")
+    )
+    assert list(done) == [0, 2]
+    assert [path.read_text() for path in sorted(tmp_path.glob("out/*.count"))] == ["3", "4", "5"]
