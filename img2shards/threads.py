@@ -1,7 +1,7 @@
 """Run blocking reads side by side, a bounded number ahead of their consumer."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -14,7 +14,8 @@ def reading_threads(*, remote: bool) -> int:
     return 32 if remote else 1
 
 
-def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """Like `map`, on several threads. Closing it waits for the calls that have begun, so no thread outlives it."""
     if threads == 1:
         yield from map(function, items)
         return
@@ -28,4 +29,4 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) ->
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(cancel_futures=True)

@@ -10,7 +10,8 @@ from img2shards.downloader.worker.decoders import Processor
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done
 from img2shards.options.commands import VerifyOptions
-from img2shards.options.settings import Settings
+from img2shards.options.job import StorageOptions
+from img2shards.options.settings import Settings, pick
 from img2shards.reasons import TRANSIENT
 from img2shards.records import Failure
 from img2shards.store.folder import Folder
@@ -49,9 +50,9 @@ class Inline:
         with patch.object(Engine, "run", self):
             return run_download(Settings.of(options), self)
 
-    def retry(self, folder):
+    def retry(self, folder, **values):
         with patch.object(Engine, "run", self):
-            return run_retry(Folder(folder), TRANSIENT, {}, self)
+            return run_retry(Folder(folder, pick(StorageOptions, values)), TRANSIENT, values, self)
 
     def repair(self, folder, **options):
         with patch.object(Engine, "run", self):

@@ -10,6 +10,7 @@ from typing import Any
 from img2shards.errors import OptionError
 from img2shards.formats.builtin.files import member_names
 from img2shards.options.job import StorageOptions
+from img2shards.options.settings import with_absolute_paths
 from img2shards.storage import disk, remote
 from img2shards.storage.atomic import StagedFile
 from img2shards.storage.interface import Storage
@@ -53,7 +54,7 @@ class Folder:
         self._temporaries = self.work / "tmp"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Folder, (self.url, self.options), {"name": self.name}
+        return Folder, (self.url, with_absolute_paths(self.options, "work_dir")), {"name": self.name}
 
     def prepare(self) -> None:
         for path in (self.spools, self.locks, self._temporaries):

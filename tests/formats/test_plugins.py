@@ -1,5 +1,6 @@
 """A new format is one file: in another package, with an entry point, or in formats/builtin/."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,6 @@ def test_one_file_adds_a_built_in_format_and_help_loads_none(server, tmp_path):
     run(url_list, output_folder=tmp_path / "out", output_format="zip", processes_count=1, env=variables, cwd=tmp_path)
     assert zipfile.is_zipfile(tmp_path / "out/00000.zip")
     done = run("download", "--help", env=variables | {"PYTHONPROFILEIMPORTTIME": 1})
-    assert "webdataset|zip" in done.stdout
+    assert re.search(r"webdataset\W+(or )?zip", done.stdout)
     assert "img2shards.options.format_names" in done.stderr
     assert not any(module in done.stderr for module in ("img2shards.formats", "importlib.metadata", "pyarrow"))

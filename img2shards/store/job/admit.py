@@ -9,6 +9,7 @@ from typing import Any
 from img2shards.errors import DamageError, MismatchError, UsageError
 from img2shards.images.resizer import resizer_name
 from img2shards.lists import UrlList
+from img2shards.lists.first_release import CURRENT_RULES
 from img2shards.options.lists import ListOptions
 from img2shards.options.settings import Settings, shaping
 from img2shards.records import PROBLEM
@@ -24,6 +25,7 @@ from img2shards.store.job.record import Job, ListEntry, Segment, encode_schema, 
 from img2shards.store.job.sharding import list_settings
 from img2shards.store.locks import job_lock
 from img2shards.store.names import FOLDER_INDEXES
+from img2shards.store.shard.marker import needs_upgrade
 
 _REMEDY = "another --output_folder, or --incremental_mode overwrite"
 
@@ -40,6 +42,8 @@ class Admission:
 
 
 def same_files(segment: Segment, url_list: UrlList) -> bool:
+    if segment.list_rules > CURRENT_RULES:
+        raise needs_upgrade("The output folder", f"its list was read by the unknown rules {segment.list_rules}")
     return [entry.fingerprint for entry in segment.files] == [file.fingerprint for file in url_list.files]
 
 

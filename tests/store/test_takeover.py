@@ -9,14 +9,19 @@ import pyarrow.parquet as pq
 import pytest
 
 import img2shards
-from tests.running import members, metadata, picture, run, snapshot
+from tests.inline import Inline
+from tests.running import fingerprints, members, metadata, picture, run, snapshot, write_list
 from tests.shared_data import SHARED, needs_shared
+from tests.store.img2dataset_output import write_output
 
-THEIRS = SHARED / "img2dataset-output"
+
+@pytest.fixture(scope="module", params=["made here", pytest.param("real", marks=needs_shared)])
+def theirs(request, tmp_path_factory):
+    return SHARED / "img2dataset-output" if request.param == "real" else write_output(tmp_path_factory.mktemp("theirs"))
 
 
-def copy_of(name, tmp_path):
-    folder = shutil.copytree(THEIRS / name, tmp_path / name, copy_function=shutil.copyfile)
+def copy_of(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / source.name, copy_function=shutil.copyfile)
     for path in (folder, *folder.iterdir()):
         path.chmod(0o755)
     return folder
@@ -29,7 +34,7 @@ def cut_between_samples(path, kept):
 
 
 @pytest.fixture
-def flags(server, monkeypatch):
+def flags(theirs, server, monkeypatch):
     """Their list names a port that may be anyone's here, so its requests go to our server, as their proxy."""
     for name in ("http_proxy", "HTTP_PROXY"):
         monkeypatch.setenv(name, server.url(""))
@@ -37,18 +42,16 @@ def flags(server, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     server.fallback = lambda request: request.reply(picture(0)) if "/n/" in request.target else request.reply(b"", 404)
     columns = {"caption_col": "caption", "save_additional_columns": ["synset"]}
-    return {"url_list": THEIRS / "list.csv", "number_sample_per_shard": 10, "processes_count": 1} | columns
+    return {"url_list": theirs / "list.csv", "number_sample_per_shard": 10, "processes_count": 1} | columns
 
 
-@needs_shared
 @pytest.mark.parametrize("name", ["webdataset", "parquet", "files"])
-def test_verify_reads_their_folders_through(name):
-    assert "Sound: 3 of 3 shards, with 25 samples" in run("verify", THEIRS / name).stdout
+def test_verify_reads_their_folders_through(theirs, name):
+    assert "Sound: 3 of 3 shards, with 25 samples" in run("verify", theirs / name).stdout
 
 
-@needs_shared
-def test_verify_finds_their_tar_cut_between_two_members(tmp_path):
-    folder = copy_of("webdataset", tmp_path)
+def test_verify_finds_their_tar_cut_between_two_members(theirs, tmp_path):
+    folder = copy_of(theirs / "webdataset", tmp_path)
     cut_between_samples(folder / "00001.tar", 5)
     verdict = json.loads(run("verify", "--json", folder, expect=1).stdout)
     assert list(verdict["damaged"]) == ["00001"]
@@ -56,9 +59,8 @@ def test_verify_finds_their_tar_cut_between_two_members(tmp_path):
     assert "takes the folder over" in run("retry", folder, expect=2).text
 
 
-@needs_shared
-def test_download_keeps_finished_shards_and_the_samples_of_truncated_tars(tmp_path, server, flags):
-    folder = copy_of("webdataset", tmp_path)
+def test_download_keeps_finished_shards_and_the_samples_of_truncated_tars(theirs, tmp_path, server, flags):
+    folder = copy_of(theirs / "webdataset", tmp_path)
     originals = members(folder / "00001.tar") | members(folder / "00002.tar")
     cut_between_samples(folder / "00001.tar", 5)
     kept = {name for name in members(folder / "00001.tar") if name.endswith(".jpg")}
@@ -80,10 +82,9 @@ def test_download_keeps_finished_shards_and_the_samples_of_truncated_tars(tmp_pa
     assert "25 samples" in run("verify", folder).stdout
 
 
-@needs_shared
 @pytest.mark.parametrize("name", ["webdataset", "parquet", "files"])
-def test_a_taken_over_folder_keeps_its_format_and_can_be_retried(tmp_path, server, flags, name):
-    folder = copy_of(name, tmp_path)
+def test_a_taken_over_folder_keeps_its_format_and_can_be_retried(theirs, tmp_path, server, flags, name):
+    folder = copy_of(theirs / name, tmp_path)
     before = snapshot(folder)
     del flags["number_sample_per_shard"]
     for _ in range(2):
@@ -93,13 +94,12 @@ def test_a_taken_over_folder_keeps_its_format_and_can_be_retried(tmp_path, serve
 
     server.fallback = lambda request: request.reply(picture(0))
     assert "Recovered 1 image" in run("retry", folder, env={"http_proxy": server.url("")}).stdout
-    with (THEIRS / "list.csv").open() as file:
+    with (theirs / "list.csv").open() as file:
         listed = [(row["url"], row["caption"], row["synset"]) for row in csv.DictReader(file)]
     assert [(row["url"], row["caption"], row["synset"]) for row in metadata(folder)[10:20]] == listed[10:20]
     assert "26 samples" in run("verify", folder).stdout
 
 
-@needs_shared
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -115,8 +115,8 @@ def test_a_taken_over_folder_keeps_its_format_and_can_be_retried(tmp_path, serve
         ({"limit": 20}, "another list"),
     ],
 )
-def test_flags_that_their_shards_contradict_are_refused(tmp_path, flags, changes, message):
-    folder = copy_of("webdataset", tmp_path)
+def test_flags_that_their_shards_contradict_are_refused(theirs, tmp_path, flags, changes, message):
+    folder = copy_of(theirs / "webdataset", tmp_path)
     before = snapshot(folder)
     with pytest.raises(img2shards.UsageError, match=message):
         img2shards.download(output_folder=folder, **flags | changes)
@@ -124,9 +124,8 @@ def test_flags_that_their_shards_contradict_are_refused(tmp_path, flags, changes
     assert not (folder / "_img2shards/job.json").exists()
 
 
-@needs_shared
-def test_another_list_is_refused_unless_it_extends_or_overwrites_their_folder(tmp_path, flags):
-    folder = copy_of("webdataset", tmp_path)
+def test_another_list_is_refused_unless_it_extends_or_overwrites_their_folder(theirs, tmp_path, flags):
+    folder = copy_of(theirs / "webdataset", tmp_path)
     other = tmp_path / "other.csv"
     other.write_text("url,caption,synset\nhttp://127.0.0.1:1/n/new.jpg,new,n0\n")
     flags |= {"url_list": other, "output_folder": folder}
@@ -138,22 +137,23 @@ def test_another_list_is_refused_unless_it_extends_or_overwrites_their_folder(tm
     assert sorted(snapshot(folder)) == ["00000.parquet", "00000.tar", "00000_stats.json", "sizes.json"]
 
 
-def test_our_shards_are_taken_over_when_job_json_was_not_copied_with_them(site):
-    reference = site.reference()
-    copy = shutil.copytree(site.root / "reference", site.out, ignore=shutil.ignore_patterns("_img2shards", "00003*"))
-    assert img2shards.download(**site.flags()).fetched_rows == 25
-    assert {name for name in snapshot(copy) if name.endswith(".tar")} == set(reference)
+def test_our_shards_are_taken_over_when_job_json_was_not_copied_with_them(tmp_path):
+    replies = {f"http://127.0.0.1:1/{number}.jpg": picture(number) for number in range(10)}
+    flags = {"url_list": write_list(tmp_path / "list.tsv", replies), "number_sample_per_shard": 3}
+    Inline(replies).download(**flags, output_folder=tmp_path / "first")
+    shutil.copytree(tmp_path / "first", tmp_path / "copy", ignore=shutil.ignore_patterns("_img2shards", "00001*"))
+    (engine := Inline(replies)).download(**flags, output_folder=tmp_path / "copy")
+    assert sorted(engine.asked) == list(replies)[3:6]
+    assert fingerprints(tmp_path / "copy") == fingerprints(tmp_path / "first")
 
 
-@needs_shared
-def test_another_caption_column_is_refused(tmp_path, flags):
+def test_another_caption_column_is_refused(theirs, tmp_path, flags):
     with pytest.raises(img2shards.UsageError, match=r"a caption is 'a photo of \w+', where --caption_col gives 'n0"):
-        img2shards.download(output_folder=copy_of("webdataset", tmp_path), **flags | {"caption_col": "synset"})
+        img2shards.download(output_folder=copy_of(theirs / "webdataset", tmp_path), **flags | {"caption_col": "synset"})
 
 
-@needs_shared
-def test_retry_never_takes_their_short_parquet_file_for_the_shards_rows(tmp_path, server, flags):
-    folder = copy_of("webdataset", tmp_path)
+def test_retry_never_takes_their_short_parquet_file_for_the_shards_rows(theirs, tmp_path, server, flags):
+    folder = copy_of(theirs / "webdataset", tmp_path)
     img2shards.download(output_folder=folder, **flags)
     pq.write_table(pq.read_table(folder / "00001.parquet").slice(0, 0), folder / "00001.parquet")
     (folder / "00001_stats.json").unlink()
@@ -162,10 +162,9 @@ def test_retry_never_takes_their_short_parquet_file_for_the_shards_rows(tmp_path
     assert before.items() <= members(folder / "00001.tar").items()
 
 
-@needs_shared
-def test_retry_of_their_shards_verifies_hashes_that_only_the_list_has(tmp_path, server, flags):
-    folder = copy_of("webdataset", tmp_path)
-    lines = (THEIRS / "list.csv").read_text().splitlines()
+def test_retry_of_their_shards_verifies_hashes_that_only_the_list_has(theirs, tmp_path, server, flags):
+    folder = copy_of(theirs / "webdataset", tmp_path)
+    lines = (theirs / "list.csv").read_text().splitlines()
     (tmp_path / "l.csv").write_text("".join(f"{line},{'0' * 32 if n else 'sum'}\n" for n, line in enumerate(lines)))
     img2shards.download(output_folder=folder, **flags | {"url_list": tmp_path / "l.csv", "verify_hash": ["sum", "md5"]})
     server.fallback = lambda request: request.reply(picture(0))
