@@ -30,8 +30,8 @@ spec:
           image: registry.example.com/img2shards
           args:
             - --url_list=s3://my-bucket/laion400m-list
-            - --url_col=URL
-            - --caption_col=TEXT
+            - --url_col=url
+            - --caption_col=caption
             - --output_folder=s3://my-bucket/laion400m
             - --work_dir=/data
             - --rank=$(RANK)

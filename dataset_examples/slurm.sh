@@ -8,5 +8,5 @@
 #SBATCH --requeue
 
 # The array must count from 0, with no gaps. One worker starts for each of the task's CPUs.
-exec img2shards laion400m-list --url_col URL --caption_col TEXT --output_folder laion400m \
+exec img2shards laion400m-list --url_col url --caption_col caption --output_folder laion400m \
   --rank "$SLURM_ARRAY_TASK_ID" --world_size "$SLURM_ARRAY_TASK_COUNT"

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from img2shards.options.fetch import FetchOptions
 from tests.running import COMMAND, environment, markers, members, metadata, picture, run
 
 EXAMPLES = Path(__file__).parents[1] / "dataset_examples"
@@ -72,7 +73,7 @@ def mscoco(path, urls):
 
 def laion400m(path, urls):
     kept = {"NSFW": ["UNLIKELY"] * 4, "similarity": SCORES, "LICENSE": ["?"] * 4}
-    write_parquets(path, URL=urls, TEXT=CAPTIONS, HEIGHT=HEIGHTS, WIDTH=WIDTHS, **kept)
+    write_parquets(path, url=urls, caption=CAPTIONS, **kept)
     return Expected(columns=kept)
 
 
@@ -84,7 +85,7 @@ def relaion2b(path, urls):
 
 
 def coyo700m(path, urls):
-    kept = dict.fromkeys(("clip_vitb32_similarity", "watermark_score", "aesthetic_score_laion_v2"), SCORES)
+    kept = dict.fromkeys(("clip_similarity_vitb32", "watermark_score", "aesthetic_score_laion_v2"), SCORES)
     write_parquets(path, url=urls, text=CAPTIONS, width=WIDTHS, height=HEIGHTS, **kept)
     return Expected((512, 384), kept)
 
@@ -154,6 +155,11 @@ def assert_holds(folder, urls, expected):
     assert sum(json.loads((folder / "sizes.json").read_text()).values()) == len(urls)
 
 
+def command_of(recipe):
+    (block,) = re.findall(r"```sh\n(.*?)```", (EXAMPLES / f"{recipe}.md").read_text(), re.DOTALL)
+    return shlex.split(block.replace("\\\n", ""))
+
+
 def test_every_page_is_tested_and_listed():
     pages = {path.name for path in EXAMPLES.glob("*.md")} - {"README.md"}
     assert pages == {f"{shape.__name__}.md" for shape in SHAPES}
@@ -162,12 +168,20 @@ def test_every_page_is_tested_and_listed():
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
 def test_a_recipe_downloads_a_list_of_its_shape(shape, urls, tmp_path):
-    (block,) = re.findall(r"```sh\n(.*?)```", (EXAMPLES / f"{shape.__name__}.md").read_text(), re.DOTALL)
-    program, *words = shlex.split(block.replace("\\\n", ""))
+    program, *words = command_of(shape.__name__)
     assert program == "img2shards"
     expected = shape(tmp_path / words[0], urls)
     run(*words, cwd=tmp_path, env={"IMG2SHARDS_PROCESSES_COUNT": 1})
     assert_holds(tmp_path / words[words.index("--output_folder") + 1], urls, expected)
+
+
+def test_the_wit_recipe_keeps_to_wikimedias_robot_policy():
+    words = command_of("wit")
+    names = ("max_per_host", "max_bandwidth", "user_agent")
+    options = FetchOptions(**{name: words[words.index(f"--{name}") + 1] for name in names})
+    assert options.max_per_host <= 2
+    assert options.max_bandwidth * 8 <= 25_000_000
+    assert "@" in options.user_agent
 
 
 def test_the_tasks_of_the_slurm_array_share_the_list(urls, tmp_path):

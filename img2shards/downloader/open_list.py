@@ -1,5 +1,6 @@
 """Open a job's list, with what its output folder already knows."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -25,7 +26,8 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
 
     def is_ours(location: str) -> bool:
         """A list's folder may be the output folder, and then the shards are no part of the list."""
-        name = name_within(folder, location)
+        # The `files` format writes a folder for each shard, named like its parquet file.
+        name = name_within(folder, f"{location}.parquet" if os.path.isdir(location) else location)
         return bool(name and (known := job()) and could_write(known, name))
 
     def history() -> JobHistory:
@@ -49,6 +51,7 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
             computed_hash=hashes.compute_hash,
             storage_options=settings.storage.storage_options,
             skip=is_ours,
+            allow_local_files=settings.fetch.allow_local_files,
             history=history(),
             notify=notify,
         )

@@ -1,6 +1,6 @@
 """Turn a reader's batches into tables of the job's schema and of an exact size."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,13 +11,24 @@ from img2shards.lists.first_release import FIRST_RULES
 from img2shards.lists.readers.arrays import is_binary, string_array, text_array, texts_of
 from img2shards.lists.readers.json.types import TypeMismatch, typed_array
 from img2shards.lists.readers.json.values import JsonColumn
-from img2shards.lists.readers.reader import ListReader, RowBatch
+from img2shards.lists.readers.reader import ListReader, RowBatch, rows_per_batch
+from img2shards.lists.urls import may_hold_several, split_urls
+from img2shards.records import URL
 
 
-def to_table(
-    batch: RowBatch, reader: ListReader, chosen: ChosenColumns, extras: Sequence[str], schema: pa.Schema, rules: int
-) -> pa.Table:
-    """`batch` holds the columns of `chosen.names`, and `extras` is this file's name for each extra column."""
+def to_tables(
+    batch: RowBatch,
+    reader: ListReader,
+    chosen: ChosenColumns,
+    extras: Sequence[str],
+    schema: pa.Schema,
+    rules: int,
+    on_split: Callable[[], None] | None,
+) -> Iterator[pa.Table]:
+    """`batch` holds the columns of `chosen.names`, and `extras` is this file's name for each extra column.
+
+    Unless `on_split` is None, a cell with several URLs becomes a row for each, and `on_split` is told.
+    """
     columns = dict(zip(chosen.names, batch.columns, strict=True))
     arrays = [_typed(columns[name], field.type, name, reader) for name, field in zip(extras, schema, strict=False)]
     errors = "replace" if rules == FIRST_RULES else "strict"
@@ -32,16 +43,39 @@ def to_table(
             f"{reader.label} has text that is not UTF-8 in rows {batch.numbers[0]} to {batch.numbers[-1]}: "
             f"{error.object[max(error.start - 40, 0) : error.end + 40]!r}. Write the list again with that corrected."
         ) from error
-    arrays.append(string_array(urls))
+    several = {i: split_urls(url) for i, url in enumerate(urls) if url and may_hold_several(url)} if on_split else {}
+    for index in [index for index, found in several.items() if len(found) < 2]:
+        urls[index] = next(iter(several.pop(index)), None)
     if None in urls:
-        problems = [
-            None if url else f"{reader.unit} {number} {batch.problems.get(index, 'has no URL')}"
-            for index, (url, number) in enumerate(zip(urls, batch.numbers, strict=True))
-        ]
-        arrays.append(string_array(problems))
+        problems = string_array(
+            [
+                None if url else f"{reader.unit} {number} {batch.problems.get(index, 'has no URL')}"
+                for index, (url, number) in enumerate(zip(urls, batch.numbers, strict=True))
+            ]
+        )
     else:
-        arrays.append(pa.nulls(len(urls), pa.string()))
-    return pa.Table.from_arrays(arrays, schema=schema)
+        problems = pa.nulls(len(urls), pa.string())
+    table = pa.Table.from_arrays([*arrays, string_array(urls), problems], schema=schema)
+    if on_split and several:
+        on_split()
+        yield from _row_for_each(table, [several.get(index) or [url] for index, url in enumerate(urls)])
+    else:
+        yield table
+
+
+def _row_for_each(table: pa.Table, urls: Sequence[Sequence[str | None]]) -> Iterator[pa.Table]:
+    """Repeat each row for each of its URLs, a bounded number at a time, since one cell may hold thousands."""
+    pairs = [(index, url) for index, found in enumerate(urls) for url in found]
+    position = table.schema.get_field_index(URL)
+    others = table.remove_column(position)
+    size = rows_per_batch(others.nbytes / len(table))
+    for start in range(0, len(pairs), size):
+        indexes, cells = zip(*pairs[start : start + size], strict=True)
+        try:
+            rows = others.take(pa.array(indexes))
+        except pa.ArrowNotImplementedError:  # For string views, which polars gives.
+            rows = _join([others.slice(index, 1) for index in indexes])
+        yield rows.add_column(position, URL, string_array(cells))
 
 
 def _typed(column: Any, kind: pa.DataType, name: str, reader: ListReader) -> pa.Array:

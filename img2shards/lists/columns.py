@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.readers.arrays import holds_text
-from img2shards.lists.readers.reader import ListReader, fold, url_columns
+from img2shards.lists.readers.arrays import holds_urls
+from img2shards.lists.readers.reader import ListReader, fold
+from img2shards.lists.urls import url_columns
 from img2shards.options.lists import ListOptions
 from img2shards.records import CAPTION, OUTPUT_COLUMNS, URL
 
+_ALL = "all"
 _CAPTION_WORDS = ("caption", "text", "title", "alt", "description")
 
 
@@ -44,12 +46,13 @@ class ChosenColumns:
             caption_col=self.caption,
             bbox_col=self.boxes,
             save_additional_columns=self.additional,
+            split_urls=False if options.split_urls is False else None,
         )
 
 
 def asked_columns(options: ListOptions, hash_column: str | None) -> list[str]:
     names = [options.url_col, options.caption_col, options.bbox_col, hash_column, *options.save_additional_columns]
-    return [name for name in names if name]
+    return [name for name in names if name and name != _ALL]
 
 
 def select(reader: ListReader, options: ListOptions, hash_column: str | None) -> ChosenColumns:
@@ -59,14 +62,18 @@ def select(reader: ListReader, options: ListOptions, hash_column: str | None) ->
     url = optional(options.url_col, "url_col") or _detect_url(reader)
     if reader.schema is not None:
         kind = reader.schema.field(url).type
-        if not holds_text(kind) and not pa.types.is_null(kind):
+        if not holds_urls(kind) and not pa.types.is_null(kind):
             raise ListError(f'{reader.label} has {kind} in its column "{url}", not URLs. Name another with --url_col.')
+    caption = optional(options.caption_col, "caption_col") or reader.caption
+    additional = options.save_additional_columns
+    if list(map(fold, additional)) == [_ALL] and _ALL not in map(fold, reader.names):
+        additional = tuple(name for name in [*reader.names, *reader.partitions] if name not in (url, caption))
     chosen = ChosenColumns(
         url,
-        optional(options.caption_col, "caption_col") or reader.caption,
+        caption,
         optional(hash_column, "verify_hash"),
         optional(options.bbox_col, "bbox_col"),
-        tuple(dict.fromkeys(find(reader, name, "save_additional_columns") for name in options.save_additional_columns)),
+        tuple(dict.fromkeys(find(reader, name, "save_additional_columns") for name in additional)),
     )
     reader.check(chosen.names)
     return chosen
@@ -81,7 +88,8 @@ def select_alike(reader: ListReader, resolved: ListOptions, first: ChosenColumns
 
 def find(reader: ListReader, name: str, flag: str) -> str:
     """The file's own spelling of a column's name."""
-    matches = [each for each in reader.names if each == name] or [e for e in reader.names if fold(e) == fold(name)]
+    names = reader.all_names
+    matches = [each for each in names if each == name] or [each for each in names if fold(each) == fold(name)]
     if len(matches) == 1:
         return matches[0]
     if len(set(matches)) > 1:
@@ -95,10 +103,10 @@ def find(reader: ListReader, name: str, flag: str) -> str:
 
 
 def _advice(reader: ListReader, name: str, flag: str) -> str:
-    folded = {fold(each): each for each in reader.names}
+    folded = {fold(each): each for each in reader.all_names}
     guesses = [folded[each] for each in difflib.get_close_matches(fold(name), folded, cutoff=0.6)]
     if flag == "url_col":
-        holders = url_columns(reader.sample())
+        holders = columns_of_urls(reader)
         guesses = [each for each in guesses if each in holders] or holders or guesses
     elif flag == "caption_col":
         guesses += [each for word in _CAPTION_WORDS for key, each in folded.items() if word in key]
@@ -107,12 +115,16 @@ def _advice(reader: ListReader, name: str, flag: str) -> str:
     return f"Check --{flag}." if reader.named else f"Check --{flag}, or name the columns with --columns."
 
 
+def columns_of_urls(reader: ListReader) -> list[str]:
+    return url_columns(reader.sample()) or url_columns(reader.deep_sample())
+
+
 def _detect_url(reader: ListReader) -> str:
     if len(reader.names) == 1 and not reader.named:
         return reader.names[0]
     if any(fold(name) == URL for name in reader.names):
         return find(reader, URL, "url_col")
-    holders = url_columns(reader.sample())
+    holders = columns_of_urls(reader)
     if len(holders) == 1:
         return find(reader, holders[0], "url_col")
     if holders:
@@ -127,7 +139,7 @@ def _detect_url(reader: ListReader) -> str:
 
 
 def _its_columns(reader: ListReader) -> str:
-    return f"{'Its' if reader.named else 'It has no header, and its'} columns are: {_listed(reader.names)}."
+    return f"{'Its' if reader.named else 'It has no header, and its'} columns are: {_listed(reader.all_names)}."
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -7,9 +7,10 @@ from img2shards.errors import ListError
 from img2shards.lists.columns import ChosenColumns, asked_columns, select, select_alike
 from img2shards.lists.files.source import ByteSource, ListFile
 from img2shards.lists.history import JobHistory
-from img2shards.lists.readers.detect import format_by_name, open_reader
-from img2shards.lists.readers.reader import ListReader, ReadRequest, url_columns
-from img2shards.lists.readers.tables import identify_table, read_table
+from img2shards.lists.readers.derived import with_derived_columns
+from img2shards.lists.readers.detect import open_reader
+from img2shards.lists.readers.reader import ListReader, ReadRequest
+from img2shards.lists.readers.tables import identify_table
 from img2shards.options.lists import ListOptions
 from img2shards.storage import remote
 from img2shards.threads import ordered_map, reading_threads
@@ -35,10 +36,10 @@ class OpenedFiles:
     sources: Sequence[ByteSource] = ()
 
 
-def open_table(options: ListOptions, hash_column: str | None, history: JobHistory) -> OpenedFiles:
-    reader = read_table(options.url_list)
+def open_table(reader: ListReader, options: ListOptions, hash_column: str | None, history: JobHistory) -> OpenedFiles:
     if reader.rows == 0:
         raise ListError("The table has no rows. Check url_list.")
+    reader = with_derived_columns(reader)
     chosen = select(reader, options, hash_column)
     files = [identify_table(reader, chosen.url)]
     return OpenedFiles(files, chosen, [reader], reader.rows, history.rules_for(files), [reader].__getitem__)
@@ -53,7 +54,7 @@ def open_files(
     notify: Callable[[str], None],
 ) -> OpenedFiles:
     threads = reading_threads(remote=remote.local_path(location) is None and len(sources) > 1)
-    files = list(ordered_map(lambda source: source.identify(), sources, threads))
+    files = list(ordered_map(lambda source: source.identity, sources, threads))
     request = ReadRequest(options, asked_columns(options, hash_column), history.rules_for(files), notify)
     readers: dict[int, ListReader] = {}
     for start, source in enumerate(sources):
@@ -63,6 +64,9 @@ def open_files(
     else:
         label = sources[0].label if len(sources) == 1 else remote.redact(location)
         raise ListError(f"{label} has no rows. Check --url_list.")
+    if first.bare and options.caption_col not in (None, *first.all_names):
+        notify(f"--caption_col is ignored, since {first.label} has nothing but URLs. No captions are saved.")
+        options = replace(options, caption_col=None)
     chosen = select(first, options, hash_column)
     resolved = chosen.applied_to(options)
 
@@ -111,32 +115,3 @@ def _estimate(sources: Sequence[ByteSource], readers: Mapping[int, ListReader]) 
         return sum(counts)
     seen = sum(sources[index].size or 0 for index in readers)
     return sum(counts) * sum(source.size or 0 for source in sources) // seen
-
-
-def choose_format(
-    groups: Sequence[Sequence[ByteSource]], location: str, options: ListOptions, notify: Callable[[str], None]
-) -> Sequence[ByteSource]:
-    """Of a folder's files in several formats, those that hold URLs."""
-    if len(groups) == 1:
-        return groups[0]
-    lists = [group for group in groups if any(_holds_urls(source, options) for source in group[:3])]
-    if len(lists) != 1:
-        formats = [str(format_by_name(group[0].label)) for group in lists or groups]
-        raise ListError(
-            f"{remote.redact(location)} has files of several formats: {', '.join(formats)}. "
-            f"Choose one, as in --input_format {formats[0]}, or use a glob."
-        )
-    others = [source.label for group in groups if group is not lists[0] for source in group]
-    more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-    notify(f"Left out {others[0]}{more}: not in the format of the files that hold URLs.")
-    return lists[0]
-
-
-def _holds_urls(source: ByteSource, options: ListOptions) -> bool:
-    try:
-        source.identify()
-        reader = open_reader(source, ReadRequest(options))
-        return reader.rows != 0 and bool(url_columns(reader.sample()))
-    except ListError as error:
-        # A damaged parquet file, or text in a wrong encoding, is still the list, and its error is the one to show.
-        return format_by_name(source.label) == "parquet" or isinstance(error.__cause__, UnicodeError)

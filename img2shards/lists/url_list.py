@@ -4,23 +4,30 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.chunks import rechunk, to_table
-from img2shards.lists.columns import ChosenColumns, output_names, select_alike
-from img2shards.lists.files.locate import locate
-from img2shards.lists.files.source import ListClosed, ListFile
+from img2shards.lists.choosing import choose_files, read_image_folder
+from img2shards.lists.chunks import rechunk, to_tables
+from img2shards.lists.columns import output_names, select_alike
+from img2shards.lists.files.image_folder import SUBFOLDER
+from img2shards.lists.files.locate import NoListFile, locate
+from img2shards.lists.files.source import ByteSource, ListClosed, ListFile
+from img2shards.lists.first_release import FIRST_RULES
 from img2shards.lists.history import JobHistory
-from img2shards.lists.opening import OpenedFiles, choose_format, open_files, open_table
+from img2shards.lists.notices import SPLIT_NOTICE, column_notices, describe, other_image_columns
+from img2shards.lists.opening import OpenedFiles, open_files, open_table
 from img2shards.lists.readers.detect import given_format
 from img2shards.lists.readers.json.types import first_rows
 from img2shards.lists.readers.reader import ListReader
+from img2shards.lists.readers.tables import as_table, read_table
 from img2shards.lists.schema import declared_type, inferred_types, output_schema
 from img2shards.options.lists import ListOptions
+from img2shards.storage import remote
 
 _NOTICEABLE_PASS_BYTES = 100_000_000
 
@@ -45,6 +52,7 @@ class UrlList:
     rules: int
     """The version of the rules by which the files become rows. A job records it, and keeps to it."""
     _opened: OpenedFiles = field(repr=False)
+    _notify: Callable[[str], None] = field(repr=False)
     _closed: threading.Event = field(default_factory=threading.Event, repr=False)
 
     def chunks(self, file_index: int, rows: int) -> Iterator[pa.Table]:
@@ -52,6 +60,10 @@ class UrlList:
         if rows < 1:
             raise ValueError("a chunk needs at least one row")
         return rechunk(self._tables(file_index), rows)
+
+    def other_image_columns(self) -> list[str]:
+        """The columns besides the chosen one whose first rows look like URLs of images, the likeliest first."""
+        return other_image_columns(self._opened.readers[0], self._opened.chosen.url)
 
     def close(self) -> None:
         """From any thread, make `chunks` raise at its next batch, or at once if it is waiting on a pipe."""
@@ -64,11 +76,13 @@ class UrlList:
         if reader.rows == 0:
             return
         chosen, extras = select_alike(reader, self.options, self._opened.chosen)
+        splits = self.rules != FIRST_RULES and self.options.split_urls is not False
+        on_split = partial(self._notify, SPLIT_NOTICE) if splits else None
         with closing(reader.batches(chosen.names)) as batches:
             for batch in first_rows(batches, self.options.limit if reader.is_json else None):
                 if self._closed.is_set():
                     raise ListClosed(reader.label)
-                yield to_table(batch, reader, chosen, extras, self.schema, self.rules)
+                yield from to_tables(batch, reader, chosen, extras, self.schema, self.rules, on_split)
 
 
 def open_list(
@@ -78,6 +92,7 @@ def open_list(
     computed_hash: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     skip: Callable[[str], bool] | None = None,
+    allow_local_files: bool = False,
     history: JobHistory | None = None,
     notify: Callable[[str], None] = lambda text: None,
 ) -> UrlList:
@@ -98,38 +113,58 @@ def open_list(
 
     if options.url_list is None or (isinstance(options.url_list, str) and not options.url_list):
         raise ListError("No list was given. Name a file of image URLs with --url_list.")
-    if isinstance(options.url_list, str | os.PathLike):
-        location = os.fsdecode(options.url_list)
-        groups = locate(location, given_format(options), storage_options, skip)
-        sources = choose_format(groups, location, options, notice)
-        opened = open_files(sources, location, options, hash_column, history, notice)
+    if not isinstance(options.url_list, str | os.PathLike):
+        found: Sequence[ByteSource] | ListReader = read_table(as_table(options))
+    elif isinstance(found := _find(options, storage_options, skip or (lambda name: False), notice), ListReader):
+        if not allow_local_files:
+            raise ListError(
+                f"{found.label} has images but no list. To make shards of them, pass --allow_local_files True."
+            )
+        options = replace(options, save_additional_columns=options.save_additional_columns or (SUBFOLDER,))
+    if isinstance(found, ListReader):
+        opened = open_table(found, options, hash_column, history)
     else:
-        opened = open_table(options, hash_column, history)
+        opened = open_files(found, os.fsdecode(options.url_list), options, hash_column, history, notice)
 
     chosen, first = opened.chosen, opened.readers[0]
     names = output_names(chosen.extras, computed_hash)
     saved_as = dict(zip(chosen.extras, names, strict=True))
-    notices += [
-        f'The list\'s column "{own}" is saved as "{name}", since the output has a field of that name.'
-        for own, name in saved_as.items()
-        if own != name
-    ]
-    notices += _guesses(first, chosen, options)
+    notices += column_notices(first, chosen, options, saved_as)
     schema = output_schema(chosen, names, _extra_types(opened, names, options, history, notify))
     rows, returned = opened.rows, True
     return UrlList(
         files=tuple(opened.files),
         options=chosen.applied_to(options),
         schema=schema,
-        description=_describe(opened),
+        description=describe(first, chosen, len(opened.files)),
         notices=tuple(notices),
-        column_names=tuple(first.names),
+        column_names=(*first.names, *first.partitions),
         boxes_column=None if chosen.boxes is None else saved_as[chosen.boxes],
         rereadable=all(source.rereadable for source in opened.sources),
         estimated_rows=rows if rows is None or options.limit is None else min(rows, options.limit),
         rules=opened.rules,
         _opened=opened,
+        _notify=notice,
     )
+
+
+def _find(
+    options: ListOptions,
+    storage_options: Mapping[str, Any] | None,
+    skip: Callable[[str], bool],
+    notify: Callable[[str], None],
+) -> Sequence[ByteSource] | ListReader:
+    """The files of the list, or else the reader of a folder of images."""
+    location = os.fsdecode(options.url_list)
+    path = None if location == "-" else remote.local_path(location)
+    try:
+        groups = locate(location, given_format(options), storage_options, skip)
+    except NoListFile:
+        if path and (images := read_image_folder(path, [], options, skip)):
+            return images
+        raise
+    images = read_image_folder(path, groups, options, skip) if path else None
+    return images or choose_files(groups, remote.redact(location), options, notify)
 
 
 def _extra_types(
@@ -144,17 +179,3 @@ def _extra_types(
         notify("Reading the list once to learn the types of its columns. --json_as_text skips this.")
     readers = (reader for reader in map(look_into, new) if reader.rows != 0)
     return inferred_types(readers, extras, names, history.schema, options.limit)
-
-
-def _guesses(first: ListReader, chosen: ChosenColumns, options: ListOptions) -> Iterator[str]:
-    """Notices for what the user may not expect, and cannot see until the shards are read."""
-    if not first.named and not options.columns and len(first.names) > len(chosen.names) == 1:
-        yield f"{first.label} has no header, so only its URLs are kept. To keep more, name its columns with --columns."
-
-
-def _describe(opened: OpenedFiles) -> str:
-    chosen, files = opened.chosen, len(opened.files)
-    traits = ", ".join([f"{files} files"] * (files > 1) + list(opened.readers[0].traits))
-    roles = {"URLs": chosen.url, "captions": chosen.caption, "boxes": chosen.boxes, "hashes": chosen.hash}
-    columns = ", ".join(f'{role} in "{name}"' for role, name in roles.items() if name is not None)
-    return " ".join((traits if "one URL a line" in traits else f"{traits}; {columns}").split())

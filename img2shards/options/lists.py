@@ -8,7 +8,7 @@ from img2shards.options.declare import Group, option
 from img2shards.options.parsers import BOOLEAN, TEXT, TEXTS, Kind, choice, integer
 
 _TEXT_FORMATS = ("txt", "csv", "tsv", "json", "jsonl")
-_FORMATS = choice(*_TEXT_FORMATS, *(f"{name}.gz" for name in _TEXT_FORMATS), "parquet")
+_FORMATS = choice(*_TEXT_FORMATS, *(f"{name}.gz" for name in _TEXT_FORMATS), "parquet", "arrow", "xlsx")
 _SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
 
@@ -34,31 +34,38 @@ class ListOptions(Group):
     url_list: Any = option(
         None,
         Kind("PATH", lambda source: source),
-        "A file, folder, glob or fsspec URL, or - for standard input. In Python also an Arrow table or a data frame.",
+        "A file, archive, folder, glob or fsspec URL, or - for standard input. In Python also a list or a table.",
         once=True,
     )
     input_format: str | None = option(
         None,
         Kind("FORMAT", _FORMATS.parse),
-        "txt, csv, tsv, json, jsonl (each also with .gz) or parquet. Detected by default.",
+        "txt, csv, tsv, json, jsonl (each also with .gz), parquet, arrow or xlsx. Detected by default.",
     )
-    url_col: str | None = option(None, TEXT, 'The column of URLs. By default "url", or else detected.', shapes=True)
+    url_col: str | None = option(
+        None, TEXT, 'The column of URLs, or a field such as file.url. By default "url", or else detected.', shapes=True
+    )
     caption_col: str | None = option(None, TEXT, "The column of captions.", shapes=True)
     bbox_col: str | None = option(
         None, TEXT, "The column of boxes to blur, each [x_min, y_min, x_max, y_max] from 0 to 1.", shapes=True
     )
     save_additional_columns: tuple[str, ...] = option(
-        (), TEXTS, "More columns to keep as metadata.", shapes=True, once=True
+        (), TEXTS, "More columns to keep as metadata, or all.", shapes=True, once=True
     )
     limit: int | None = option(None, integer(1), "Take only the first N rows.", shapes=True)
+    split_urls: bool | None = option(
+        None, BOOLEAN, "Whether a cell with several URLs becomes a row for each. It does by default.", shapes=True
+    )
     columns: tuple[str, ...] = option((), TEXTS, "Names for the columns of a file that has no header.")
     separator: str | None = option(
-        None, Kind("CHAR", _separator), "The field separator: , ; | or tab. Detected by default."
+        None, Kind("CHAR", _separator), "The field separator: , ; |, tab or space. Detected by default."
     )
     quoting: bool | None = option(None, BOOLEAN, 'Whether " quotes fields. Detected by default.')
     encoding: str | None = option(None, Kind("NAME", _encoding), "The text encoding. Detected by default.")
     compression: str | None = option(None, choice("none", "gz", "zstd", "bz2", "xz"), "Detected by default.")
-    records_key: str | None = option(None, TEXT, "The key of a JSON object that holds the records.")
+    records_key: str | None = option(
+        None, TEXT, "The key of a JSON object, or the sheet of a workbook, that holds the records."
+    )
     json_as_text: bool = option(
         False, BOOLEAN, "Save a JSON list's additional columns as text, with no pass to learn their types."
     )

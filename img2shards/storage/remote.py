@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, cast
 
 from img2shards.errors import UsageError, missing_extra
 from img2shards.storage.client_errors import describe, without_secrets
-from img2shards.storage.retry import retrying as retrying
+from img2shards.storage.retry import retrying
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
 _S3_REQUEST_ATTEMPTS = 4

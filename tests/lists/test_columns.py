@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import json
 import math
 import pickle
 import subprocess
@@ -120,7 +121,7 @@ def test_a_table_is_identified_by_its_urls_however_it_is_chunked():
     assert (whole.location, whole.size, whole.version) == ("<table>", 2, None)
 
 
-@pytest.mark.parametrize("given", [None, [A], pa.table({"url": pa.array([], pa.string())})])
+@pytest.mark.parametrize("given", [None, 7, [], b"list.txt", pa.table({"url": pa.array([], pa.string())})])
 def test_what_is_no_list_is_refused(given):
     with pytest.raises(ListError, match="url_list"):
         opened(given)
@@ -150,3 +151,44 @@ print(*{"pandas", "pyarrow.compute", "pyarrow.dataset", "fsspec"} & set(sys.modu
 """
     result = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["1", "2"]
+
+
+def test_all_saves_every_column_but_the_url_and_the_caption(tmp_path):
+    path = write(tmp_path / "list.csv", f"id,link,text,width\n7,{A},a cat,640\n")
+    url_list = opened(path, caption_col="text", save_additional_columns="all")
+    assert rows_of(url_list) == [{"id": "7", "input_width": "640", "caption": "a cat", "url": A, "_problem": None}]
+    assert url_list.options.save_additional_columns == ("id", "width")
+    assert read(write(tmp_path / "list.txt", A), save_additional_columns="all") == [A]
+    assert read(write(tmp_path / "own.csv", f"url,all,id\n{A},x,7\n"), save_additional_columns="all") == [("x", A)]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "advice"),
+    [
+        ("caption", {}, "--caption_col caption"),
+        ("TEXT", {}, "--caption_col TEXT"),
+        ("Caption", {"caption_col": "other"}, "--save_additional_columns Caption"),
+        ("caption", {"caption_col": "caption"}, None),
+        ("caption", {"save_additional_columns": "all", "caption_col": "caption"}, None),
+        ("text", {"caption_col": "other"}, None),
+    ],
+)
+def test_a_caption_column_that_is_not_saved_is_announced(tmp_path, name, settings, advice):
+    notices = opened(write(tmp_path / "list.csv", f"url,{name},other\n{A},a,b\n"), **settings).notices
+    assert notices == ((f'The list\'s column "{name}" is not saved. To keep it, pass {advice}.',) if advice else ())
+
+
+@pytest.mark.parametrize("settings", [{}, {"input_format": "txt"}])
+def test_caption_col_with_a_txt_list_is_ignored_with_a_warning(tmp_path, settings):
+    lines = ["https://example.test/w_1,h_2/a.jpg", "https://example.test/w_1,h_2/b.jpg"]
+    url_list = opened(write(tmp_path / "list.txt", "\n".join(lines)), caption_col="caption", **settings)
+    assert rows_of(url_list) == [{"url": url, "_problem": None} for url in lines]
+    assert "--caption_col is ignored" in url_list.notices[0]
+
+
+def test_the_other_columns_that_look_like_images_are_named_the_likeliest_first(tmp_path):
+    page = "https://example.test/page/1"
+    record = {"url": page, "license": page, "thumbnail": B, "photo": page, "image_url": f"{A}?w=1", "big": {"u": [C]}}
+    for given in (write(tmp_path / "list.jsonl", json.dumps(record)), pa.Table.from_pylist([record])):
+        assert opened(given).other_image_columns() == ["image_url", "thumbnail", "big.u", "photo"]
+    assert opened(write(tmp_path / "list.txt", A)).other_image_columns() == []

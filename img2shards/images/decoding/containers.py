@@ -25,16 +25,6 @@ def png_chunks(body: bytes) -> Iterator[tuple[bytes, int, int]]:
         position += length + 12
 
 
-def png_without_text(body: bytes) -> bytes:
-    """The file without its text and its damaged optional chunks, which browsers pass over and Pillow may refuse."""
-    parts = [body[:8]]
-    for kind, start, end in png_chunks(body):
-        sound = zlib.crc32(body[start - 4 : end]) == int.from_bytes(body[end : end + 4])
-        if kind[:1].isupper() or (sound and kind not in (b"tEXt", b"zTXt", b"iTXt")):
-            parts.append(body[start - 8 : end + 4])
-    return b"".join(parts)
-
-
 def iso_boxes(body: bytes, position: int, end: int) -> Iterator[tuple[bytes, int, int]]:
     """Each box's type, and where the box, with its header, starts and ends."""
     while position + 8 <= end:

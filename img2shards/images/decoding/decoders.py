@@ -14,16 +14,16 @@ from PIL import (
     GifImagePlugin,
     IcoImagePlugin,
     Image,
-    PngImagePlugin,
     TiffImagePlugin,
     WebPImagePlugin,
 )
 
 from img2shards.images.decoding.avif import merge_property_lists
-from img2shards.images.decoding.containers import ends_properly, png_chunks, png_without_text
+from img2shards.images.decoding.containers import ends_properly, png_chunks
 from img2shards.images.decoding.jpeg import JpegImage
 from img2shards.images.decoding.modes import flatten, png_key_to_alpha
 from img2shards.images.decoding.opened import OpenedImage, Size
+from img2shards.images.decoding.png import open_png
 from img2shards.images.decoding.signatures import identify
 from img2shards.images.orientation import swap_sides, undo_orientation
 from img2shards.images.rejection import Rejection, damaged, decoding
@@ -54,15 +54,8 @@ class PillowImage(OpenedImage):
     def __init__(self, format: str, body: bytes) -> None:
         silence_pillow()
         self.format = format
-        self._body = body
         with decoding(format):
-            try:
-                image = _OPENERS[format](io.BytesIO(body))
-            except (ValueError, SyntaxError):
-                if format != "png":
-                    raise
-                self._body = png_without_text(body)
-                image = _OPENERS[format](io.BytesIO(self._body))
+            image, self._body = open_png(body) if format == "png" else (_OPENERS[format](io.BytesIO(body)), body)
             self._image = image
             # Pillow turns TIFF images upright by itself. That is undone, so that all formats behave alike.
             self._turned = image.getexif().get(0x0112, 1) if format == "tiff" else 1
@@ -135,7 +128,6 @@ def _heif_opener() -> Callable[[io.BytesIO], Image.Image] | None:
 
 
 _OPENERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
-    "png": PngImagePlugin.PngImageFile,
     "gif": GifImagePlugin.GifImageFile,
     "webp": WebPImagePlugin.WebPImageFile,
     "bmp": BmpImagePlugin.BmpImageFile,

@@ -1,18 +1,17 @@
 """Read a JPEG file's segments, and decode it at the smallest size that will do."""
 
-import re
 import struct
+from contextlib import suppress
 
 from PIL import Image
 
+from img2shards.images.decoding.jpeg_ending import END_MARKER, MARKER, segment_end, with_end_marker
 from img2shards.images.decoding.jpeg_lowpass import without_fine_detail
 from img2shards.images.decoding.opened import OpenedImage, Size
 from img2shards.images.decoding.pillow_internals import decode_jpeg
 from img2shards.images.rejection import Rejection, damaged, decoding
 from img2shards.options.images import LONGEST_SIDE
 
-_MARKER = re.compile(rb"\xff[^\x00\xff\x01\xd0-\xd7]")
-"""The next marker that is not a restart. Like libjpeg, it passes over fill bytes and stray ones."""
 _START, _END, _SCAN, _CODES, _QUANTIZATION, _APP1, _APP2 = 0xD8, 0xD9, 0xDA, 0xC4, 0xDB, 0xE1, 0xE2
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {_CODES, 0xC8, 0xCC}
 _PROGRESSIVE, _LOSSLESS = 0xC2, 0xC3
@@ -30,13 +29,13 @@ class JpegImage(OpenedImage):
         self._quantization: list[tuple[int, int]] = []
         profile_parts: list[bytes] = []
         end = 2
-        while match := _MARKER.search(body, end):
+        while match := MARKER.search(body, end):
             at = match.end()
-            marker, start, end = body[at - 1], at + 2, _segment_end(body, at)
+            marker, start, end = body[at - 1], at + 2, segment_end(body, at)
             if marker in (_START, _END) or end > len(body):
                 break
             if marker == _SCAN and self._coding:
-                self._scan = end
+                self._scan_header, self._scan = at, end
                 self.profile = b"".join(part[2:] for part in sorted(profile_parts))
                 return
             if marker in _FRAMES:
@@ -66,13 +65,22 @@ class JpegImage(OpenedImage):
         self.plain = channels != 4 and marker in _HUFFMAN
 
     def decode(self, at_least: Size | None = None) -> tuple[Image.Image, int]:
-        # The decoder alone would take zeros in place of a file's lost end for picture.
-        if self._body.rfind(b"\xff\xd9", self._scan) < 0:
-            raise damaged("jpg")
         factor = self._reduction(at_least) if at_least else 1
-        data = self._body if factor == 1 else without_fine_detail(self._body, self._frame, self._quantization, factor)
+        # Without an end marker, the decoder would take zeros in place of a file's lost end for picture.
+        if self._body.rfind(END_MARKER, self._scan) >= 0:
+            with suppress(Rejection):  # The marker may belong to a trailer that replaced the real one.
+                return self._decode(self._body, factor), factor
+        if self._coding not in _HUFFMAN:
+            raise damaged("jpg")
         with decoding("jpg"):
-            return decode_jpeg(data, self._mode, self.size, factor), factor
+            components, progressive = self._frame[6::3], self._coding == _PROGRESSIVE
+            body = with_end_marker(self._body, self._scan_header, components, progressive, self._decode)
+        return self._decode(body, factor), factor
+
+    def _decode(self, body: bytes, factor: int = 1) -> Image.Image:
+        data = body if factor == 1 else without_fine_detail(body, self._frame, self._quantization, factor)
+        with decoding("jpg"):
+            return decode_jpeg(data, self._mode, self.size, factor)
 
     def _reduction(self, at_least: Size) -> int:
         if self._coding == _LOSSLESS:  # libjpeg would ignore the factor.
@@ -101,16 +109,12 @@ class JpegImage(OpenedImage):
         """From the first scan to the end marker. Coded data cannot contain a marker, so a cut file has none."""
         body, position = self._body, self._scan
         segments: list[bytes] = []
-        while match := _MARKER.search(body, position):
+        while match := MARKER.search(body, position):
             marker = match[0][1]
             if marker == _END:
                 return b"".join(segments) + match[0]
             if self._coding != _PROGRESSIVE or marker not in (_CODES, _SCAN):
                 break
-            position = _segment_end(body, match.end())
+            position = segment_end(body, match.end())
             segments.append(body[match.start() : position])
         return None
-
-
-def _segment_end(body: bytes, at: int) -> int:
-    return at + max(2, int.from_bytes(body[at : at + 2]))

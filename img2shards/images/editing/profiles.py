@@ -9,7 +9,7 @@ from PIL import Image, ImageChops, ImageCms
 
 Conversion = Callable[[Image.Image], Image.Image]
 
-_LARGEST_PROFILE = 4_000_000
+LARGEST_PROFILE = 4_000_000
 """Above any press profile in use. Profiles are the keys of the cache, so this bounds its memory."""
 _TOLERANCE = 3
 """The many editions of the sRGB profile differ by up to this many levels of 255."""
@@ -25,7 +25,7 @@ def to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
 
 def conversion(profile: bytes, mode: str) -> Conversion | None:
     """None if the profile would change nothing, or is unusable, which browsers treat alike."""
-    return _build(profile, mode) if 0 < len(profile) <= _LARGEST_PROFILE else None
+    return _build(profile, mode) if 0 < len(profile) <= LARGEST_PROFILE else None
 
 
 @functools.lru_cache(maxsize=32)

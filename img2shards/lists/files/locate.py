@@ -7,24 +7,19 @@ import re
 import stat
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from img2shards.errors import ListError
+from img2shards.lists.files.names import PARTITION, group_by_format
 from img2shards.lists.files.remote import RemoteLocation
 from img2shards.lists.files.source import ByteSource, LocalFile, PipeSource, reading
-from img2shards.lists.readers.detect import format_by_name
 from img2shards.storage import remote
 from img2shards.threads import ordered_map, reading_threads
 
-_NOT_A_LIST = re.compile(
-    r"""\..* | ~\$.* | .*~ | _[^.]*                                      # hidden, an editor's, or Spark's _SUCCESS
-    | (readme|licen[cs]e|changelog|notice|copying|(md5|sha\d+|check)sums?)([._-].*)?
-    | dataset_infos?\.json | \d+_stats\.json
-    | .*\.(np[yz]|md|rst|pdf|html?|py|sh|ipynb|ya?ml|toml|log|crc|md5|sha\d+|bak|tmp|part|lock
-          |zip|tar|tgz|tar\.\w+|xlsx?|jpe?g|png|gif|webp)""",
-    re.IGNORECASE | re.VERBOSE,
-)
+
+class NoListFile(ListError):
+    """A folder or glob has no file that could be a list."""
 
 
 def locate(
@@ -40,27 +35,42 @@ def locate(
     make: Callable[[str], ByteSource]
     if path is None:
         place = RemoteLocation(location, storage_options)
-        names, make = place.listing(), place.file
+        names, make, below = place.listing(), place.file, place.listing_below
     else:
-        names, make = _local_listing(path), _local_source
+        names, make, below = _local_listing(path), _local_source, lambda: _local_partitions(path)
     if names is None:
         return [[make(location if path is None else path)]]
 
-    groups: dict[str | None, list[str]] = {}
-    for name in sorted(names):
-        unwanted = _NOT_A_LIST.fullmatch(os.path.basename(name))
-        if not unwanted and not (skip and skip(name if path is None else os.path.abspath(name))):
-            groups.setdefault(format_by_name(name), []).append(name)
+    def grouped(names: Iterable[str]) -> list[list[str]]:
+        kept = (name for name in names if not (skip and skip(name if path is None else os.path.abspath(name))))
+        return group_by_format(kept, input_format)
+
+    root = location if path is None else path
+    groups = grouped(names) or grouped(name for name in below() if _is_partitioned(name, root))
     if not groups:
-        raise ListError(
-            f"There is no list file in {remote.redact(location)}. Check --url_list. "
+        splits = "dataset_dict.json" in map(os.path.basename, names)
+        raise NoListFile(
+            f"{remote.redact(location)} has a dataset of several splits. Name the subfolder of one, such as train."
+            if splits
+            else f"There is no list file in {remote.redact(location)}. Check --url_list. "
             "To take in subfolders, use a glob such as 'folder/**/*.parquet'."
         )
-    if input_format in groups and input_format is not None:
-        chosen = [groups[input_format]]
-    else:
-        chosen = [group for name, group in groups.items() if name is not None] or [groups[None]]
-    return [list(ordered_map(make, group, reading_threads(remote=path is None))) for group in chosen]
+    return [list(ordered_map(make, group, reading_threads(remote=path is None))) for group in groups]
+
+
+def _is_partitioned(name: str, root: str) -> bool:
+    return all(map(PARTITION.fullmatch, name.removeprefix(root).strip("/").split("/")[:-1]))
+
+
+def _local_partitions(path: str) -> list[str]:
+    """The files in subfolders named key=value, at any depth."""
+    with reading(path):
+        folders = [os.path.join(path, name) for name in os.listdir(path) if "=" in name] if os.path.isdir(path) else []
+    return [
+        name
+        for folder in filter(os.path.isdir, folders)
+        for name in [*(_local_listing(folder) or []), *_local_partitions(folder)]
+    ]
 
 
 def _standard_input() -> ByteSource:

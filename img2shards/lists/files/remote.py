@@ -16,6 +16,7 @@ from img2shards.lists.files.source import (
     temporary_file,
 )
 from img2shards.storage import remote
+from img2shards.storage.retry import retrying
 
 T = TypeVar("T")
 
@@ -56,14 +57,16 @@ class _WebFile(RemoteFile):
     """A file on a plain web server, which may know neither its size nor ranges."""
 
     _copy: IO[bytes] | None = None
+    _probed = False
 
     def identify(self) -> ListFile:
-        if self._copy is None and not (self.size and _ask(self._serves_ranges, self.label)):
-            self._copy = _ask(self._download, self.label)
-            self.size = self._copy.tell()
+        self.open().close()  # That settles the size.
         return super().identify()
 
     def open(self) -> IO[bytes]:
+        if not self._probed and not (self.size and _ask(self._serves_ranges, self.label)):
+            self._copy = _ask(self._download, self.label)
+        self._probed = True
         return super().open() if self._copy is None else open_descriptor(self, os.dup(self._copy.fileno()))
 
     def _serves_ranges(self) -> bool:
@@ -75,11 +78,12 @@ class _WebFile(RemoteFile):
         copy = temporary_file(self)
         self._filesystem.get_file(self._path, copy, chunk_size=1 << 20)
         copy.flush()
+        self.size = copy.tell()
         return copy
 
 
 def _ask(call: Callable[[], T], label: str) -> T:
-    return remote.retrying(lambda: _with_true_errors(call, label), f"read {label}")
+    return retrying(lambda: _with_true_errors(call, label), f"read {label}")
 
 
 def _with_true_errors(call: Callable[[], T], label: str) -> T:
@@ -129,6 +133,12 @@ class RemoteLocation:
                     return None
             entries = _ask(lambda: filesystem.ls(path, detail=True), self._label)
         self._details = {self._url_of(entry["name"]): entry for entry in entries if entry["type"] == "file"}
+        return list(self._details)
+
+    def listing_below(self) -> list[str]:
+        """The URLs of the files in the folder and all its subfolders."""
+        entries = {} if self._web else _ask(lambda: self._filesystem.find(self._path, detail=True), self._label)
+        self._details = {self._url_of(name): entry for name, entry in entries.items()}
         return list(self._details)
 
     def file(self, url: str) -> ByteSource:

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any
 
 from img2shards.errors import Img2ShardsError, ListError, StorageError
@@ -49,6 +50,10 @@ class ByteSource:
     rereadable = True
     read_size = 1 << 20
     """How much is worth asking for at once."""
+
+    @cached_property
+    def identity(self) -> ListFile:
+        return self.identify()
 
     def identify(self) -> ListFile:
         raise NotImplementedError
@@ -101,7 +106,7 @@ def temporary_file(owner: object) -> IO[bytes]:
     return file
 
 
-class _SharedCursor(Cursor):
+class SharedCursor(Cursor):
     """A position of its own in bytes that several readers may share."""
 
     def __init__(self, read_at: Callable[[int, int], bytes], source: ByteSource, close: Callable[[], None]) -> None:
@@ -124,7 +129,7 @@ class _SharedCursor(Cursor):
 def open_descriptor(source: ByteSource, descriptor: int) -> IO[bytes]:
     """A reader that owns the descriptor."""
     return io.BufferedReader(
-        _SharedCursor(lambda count, at: os.pread(descriptor, count, at), source, lambda: os.close(descriptor))
+        SharedCursor(lambda count, at: os.pread(descriptor, count, at), source, lambda: os.close(descriptor))
     )
 
 
@@ -163,7 +168,7 @@ class PipeSource(ByteSource):
     def open(self) -> IO[bytes]:
         if self._copy is not None:
             return open_descriptor(self, os.dup(self._copy.fileno()))
-        return io.BufferedReader(_SharedCursor(self._read_at, self, lambda: None))
+        return io.BufferedReader(SharedCursor(self._read_at, self, lambda: None))
 
     def make_seekable(self) -> None:
         if self._copy is None:

@@ -84,7 +84,7 @@ class TextFile:
             rows = rows * max(lines, 1) / max(len(self.sample), 1)
         else:
             rows = rows * len(self.head) / max(characters, 1)
-        return round(rows * self._unpacked_size / max(self._head_size, 1))
+        return max(round(rows * self._unpacked_size / max(self._head_size, 1)), 1)
 
     def blocks(self) -> Generator[str, None, None]:
         with self.source.open() as stream, closing(blocks(self.source, self._compression, stream)) as pieces:

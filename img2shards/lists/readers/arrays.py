@@ -55,6 +55,15 @@ def holds_text(kind: pa.DataType) -> bool:
     return is_string(kind) or is_binary(kind)
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def holds_urls(kind: pa.DataType) -> bool:
+    """Whether a column of this type can: it is text, or lists of text."""
+    return holds_urls(kind.value_type) if is_list(kind) else holds_text(kind)
+
+
 def texts_of(column: Any, errors: str = "strict") -> Sequence[str | None]:
     """The cells of a batch's column, of any type, as text. `errors` is for bytes that are not UTF-8."""
     if isinstance(column, JsonColumn):

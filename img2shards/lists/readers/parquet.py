@@ -1,37 +1,27 @@
 """Read a parquet file, a few pages at a time."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from img2shards.errors import Img2ShardsError, ListError
 from img2shards.lists.files.source import ByteSource
-from img2shards.lists.readers.arrays import first_texts, holds_text
-from img2shards.lists.readers.reader import ListReader, RowBatch, rows_per_batch
+from img2shards.lists.readers.columnar import columnar_reader, damage_reported
+from img2shards.lists.readers.reader import ListReader, rows_per_batch
 
 _PROBE_ROWS = 100
 
 
 @contextmanager
 def _opened(source: ByteSource) -> Iterator[pq.ParquetFile]:
-    try:
-        # Without these settings a whole row group, which may be the whole file, is held in memory.
-        with (
-            source.open() as stream,
-            pq.ParquetFile(
-                stream, pre_buffer=False, buffer_size=source.read_size, page_checksum_verification=True
-            ) as file,
-        ):
-            yield file
-    except (Img2ShardsError, MemoryError):
-        raise
-    except (OSError, pa.ArrowException) as error:
-        raise ListError(
-            f"{source.label} is cut short or damaged, or is not parquet: {str(error).strip().rstrip('.')}. "
-            "Copy or download it again, or check --input_format."
-        ) from error
+    # Without these settings a whole row group, which may be the whole file, is held in memory.
+    with (
+        damage_reported(source, "parquet"),
+        source.open() as stream,
+        pq.ParquetFile(stream, pre_buffer=False, buffer_size=source.read_size, page_checksum_verification=True) as file,
+    ):
+        yield file
 
 
 def _row_bytes(file: pq.ParquetFile, names: Sequence[str]) -> float:
@@ -46,21 +36,16 @@ def read_parquet(source: ByteSource) -> ListReader:
     with _opened(source) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
 
-    def batches(names: Sequence[str]) -> Generator[RowBatch, None, None]:
+    def record_batches(names: Sequence[str]) -> Generator[pa.RecordBatch, None, None]:
         count = 0
         with _opened(source) as file:
             size = rows_per_batch(_row_bytes(file, names))
             # One group at a time: pyarrow cannot join the dictionaries of two in a nested column.
             for group in range(file.num_row_groups):
                 for batch in file.iter_batches(size, [group], columns=list(names), use_threads=False):
-                    yield RowBatch([batch.column(name) for name in names], range(count + 1, count + len(batch) + 1))
+                    yield batch
                     count += len(batch)
             if count != rows:
                 raise OSError(f"it holds {count} of its {rows} rows")
 
-    def sample() -> Mapping[str, Sequence[object]]:
-        names = [field.name for field in schema if holds_text(field.type) and schema.names.count(field.name) == 1]
-        with closing(batches(names)) as stream:
-            return dict(zip(names, map(first_texts, next(stream).columns), strict=True)) if names else {}
-
-    return ListReader(source.label, ["parquet"], "row", schema.names, rows, sample, batches, schema)
+    return columnar_reader(source.label, "parquet", schema, rows, record_batches)

@@ -14,9 +14,6 @@ BATCH_ROWS = 4096
 BATCH_BYTES = 4 << 20
 """A batch ends at whichever comes first, so that wide rows cost no more memory than narrow ones."""
 
-_URL = re.compile(r"\s*(?:[a-z][a-z0-9+.-]*://|//\w|www\.|data:image/)[^\t\r\n]*\s*", re.IGNORECASE)
-_IMAGE_PATH = re.compile(r"[^\t\r\n]*\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif|hei[cf])\s*", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
 class ReadRequest:
@@ -64,6 +61,18 @@ class ListReader:
     """The file itself names its columns."""
     check: Callable[[Sequence[str]], None] = lambda names: None
     """Raises ListError if these columns cannot be read side by side."""
+    bare: bool = False
+    """The file is a txt list, with nothing but URLs."""
+    nested: Sequence[str] = ()
+    """Dotted names for the fields within columns, which `batches` takes too."""
+    partitions: Sequence[str] = ()
+    """Names for the columns that the file's folders give, which `batches` takes too."""
+    deep_sample: Callable[[], Mapping[str, Sequence[object]]] = dict
+    """The first cells of the nested fields, and of the columns of lists that `sample` leaves out."""
+
+    @property
+    def all_names(self) -> list[str]:
+        return [*self.names, *self.nested, *self.partitions]
 
     @property
     def is_json(self) -> bool:
@@ -72,24 +81,6 @@ class ListReader:
 
 def rows_per_batch(row_bytes: float) -> int:
     return max(1, min(BATCH_ROWS, int(BATCH_BYTES / max(row_bytes, 1))))
-
-
-def is_url(cell: object) -> bool:
-    return isinstance(cell, str) and _URL.fullmatch(cell) is not None
-
-
-def is_address(cell: object) -> bool:
-    """Whether a cell could say where an image is: a URL, or the path of an image file."""
-    return is_url(cell) or (isinstance(cell, str) and _IMAGE_PATH.fullmatch(cell) is not None)
-
-
-def url_columns(sample: Mapping[Any, Sequence[object]]) -> list[Any]:
-    """The columns that mostly hold URLs. Failing that, those with some, and then those with paths of images."""
-    filled = {name: [cell for cell in cells if cell][:200] for name, cells in sample.items()}
-    for test, share in ((is_url, 0.5), (is_address, 0.5), (is_url, 0)):
-        if found := [name for name, cells in filled.items() if sum(map(test, cells)) > share * len(cells)]:
-            return found
-    return []
 
 
 def fold(name: str) -> str:

@@ -1,64 +1,103 @@
-"""Read a list that is already in memory: an Arrow table or a data frame."""
+"""Read a list that is already in memory: a Python list, a data frame, a Hugging Face dataset or an Arrow table."""
 
 import hashlib
 import json
-from collections.abc import Generator, Mapping, Sequence
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from img2shards.errors import ListError
 from img2shards.lists.files.source import ListFile
-from img2shards.lists.readers.arrays import first_texts, holds_text, texts_of
-from img2shards.lists.readers.json.values import as_text
-from img2shards.lists.readers.reader import ListReader, RowBatch, rows_per_batch
+from img2shards.lists.readers.arrays import texts_of
+from img2shards.lists.readers.columnar import columnar_reader, slices
+from img2shards.lists.readers.json.values import JsonColumn
+from img2shards.lists.readers.reader import ListReader
+from img2shards.options.lists import ListOptions
+from img2shards.records import URL
 
 _LOCATION = "<table>"
 
 
-def read_table(given: Any) -> ListReader:
-    table = _to_arrow(given)
+def read_table(table: pa.Table, label: str = "The table", format: str = "table") -> ListReader:
+    def record_batches(names: Sequence[str]) -> Generator[pa.RecordBatch, None, None]:
+        for batch in table.select(list(names)).to_batches():
+            yield from slices(batch)
 
-    def batches(names: Sequence[str]) -> Generator[RowBatch, None, None]:
-        count, wanted = 0, table.select(list(names))
-        for batch in wanted.to_batches(rows_per_batch(wanted.nbytes / max(len(wanted), 1))):
-            yield RowBatch(batch.columns, range(count + 1, count + len(batch) + 1))
-            count += len(batch)
-
-    def sample() -> Mapping[str, Sequence[object]]:
-        columns = zip(table.column_names, table.columns, strict=True)
-        return {name: first_texts(column) for name, column in columns if holds_text(column.type)}
-
-    return ListReader("The table", ["table"], "row", table.column_names, len(table), sample, batches, table.schema)
+    return columnar_reader(label, format, table.schema, len(table), record_batches)
 
 
 def identify_table(reader: ListReader, url_column: str) -> ListFile:
     digest = hashlib.sha256()
     for batch in reader.batches([url_column]):
-        if len(batch.numbers):
-            # Without its brackets, so that where the batches end makes no difference.
-            digest.update(json.dumps(texts_of(batch.columns[0]))[1:-1].encode() + b", ")
+        # Without its brackets, so that where the batches end makes no difference.
+        digest.update(json.dumps(texts_of(batch.columns[0], "replace"))[1:-1].encode() + b", ")
     return ListFile(_LOCATION, reader.rows, digest.hexdigest(), None)
 
 
-def _to_arrow(given: Any) -> pa.Table:
-    if hasattr(given, "iloc") and hasattr(given, "columns"):
-        return pa.table([_from_pandas(column) for _, column in given.items()], [str(name) for name in given.columns])
-    if isinstance(given, Mapping | pa.RecordBatch) or hasattr(given, "__arrow_c_stream__"):
-        try:
-            return given if isinstance(given, pa.Table) else pa.table(given)
-        except (pa.ArrowException, TypeError, ValueError) as error:
-            raise ListError(f"url_list cannot be read as a table: {error}.") from error
+def as_table(options: ListOptions) -> pa.Table:
+    try:
+        return _convert(options.url_list, options.url_col or URL, options.columns)
+    except ListError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise ListError(f"url_list cannot be read as a table: {error}.") from error
+
+
+def _convert(given: Any, url_name: str, names: Sequence[str]) -> pa.Table:
+    """The libraries are known by their methods, so that none has to be imported."""
+    if isinstance(given, pa.Table):
+        return given
+    if hasattr(given, "with_format") and isinstance(given, Mapping):
+        raise ListError(f"url_list has splits: {', '.join(given)}. Pass one, as in dataset[{next(iter(given), '')!r}].")
+    if hasattr(given, "with_format") and hasattr(given, "__len__"):
+        # Its `data` would ignore a select, a filter or a shuffle.
+        return given.with_format("arrow", columns=given.column_names)[:]
+    if hasattr(given, "iloc"):
+        columns = list(given.items()) if hasattr(given, "columns") else [(url_name, given)]
+        return pa.table([_from_pandas(column) for _, column in columns], [str(name) for name, _ in columns])
+    if isinstance(given, Mapping | pa.RecordBatch):
+        return pa.table(given)
+    if hasattr(given, "__arrow_c_stream__") or isinstance(given, pa.Array):
+        cells = pa.chunked_array([given] if isinstance(given, pa.Array) else given)
+        return pa.Table.from_struct_array(cells) if pa.types.is_struct(cells.type) else pa.table({url_name: cells})
+    if isinstance(given, set | frozenset):
+        return _from_rows(sorted(given), url_name, names)  # A set has another order in the next run.
+    if isinstance(given, Iterable) and not isinstance(given, bytes) and not hasattr(given, "read"):
+        return _from_rows(list(given), url_name, names)
     raise ListError(
-        f"url_list must be a path, a URL, an Arrow table or a data frame, not {type(given).__name__}. "
-        'For a list of URLs, pass pyarrow.table({"url": urls}).'
+        "url_list must be a path, a list of URLs or of records, a data frame, a Hugging Face dataset, or anything "
+        f"with an Arrow stream, not {type(given).__name__}."
     )
+
+
+def _from_rows(rows: Sequence[Any], url_name: str, names: Sequence[str]) -> pa.Table:
+    def record(row: Any) -> Mapping[Any, Any]:
+        if isinstance(row, tuple | list):
+            own = names or getattr(row, "_fields", None) or [f"column_{index + 1}" for index in range(len(row))]
+            return dict(zip(own, row, strict=True))
+        return row if isinstance(row, Mapping) else {url_name: os.fspath(row) if isinstance(row, os.PathLike) else row}
+
+    records = list(map(record, rows))
+    keys = dict.fromkeys(key for each in records for key in each)
+    return pa.table([_from_python([each.get(key) for each in records]) for key in keys], list(map(str, keys)))
 
 
 def _from_pandas(column: Any) -> Any:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):
-        # A column of mixed objects has no Arrow type, and must not stop a job that may not even use it.
-        cells = zip(column, column.isna(), strict=True)
-        return pa.array([None if missing else as_text(cell) for cell, missing in cells], pa.string())
+        return _as_text([None if missing else cell for cell, missing in zip(column, column.isna(), strict=True)])
+
+
+def _from_python(cells: Sequence[Any]) -> pa.Array:
+    try:
+        return pa.array(cells, from_pandas=True)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return _as_text([None if isinstance(cell, float) and cell != cell else cell for cell in cells])
+
+
+def _as_text(cells: Sequence[Any]) -> pa.Array:
+    """A column of mixed objects has no Arrow type, and must not stop a job that may not even use it."""
+    return pa.array(texts_of(JsonColumn(cells)), pa.string())

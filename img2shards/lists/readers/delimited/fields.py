@@ -13,17 +13,24 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from img2shards.lists.files.text import LINE_LIMIT
-from img2shards.lists.readers.reader import is_address
+from img2shards.lists.files.text import LINE_LIMIT, TOO_LONG
+from img2shards.lists.first_release import CURRENT_RULES, FIRST_RULES
+from img2shards.lists.urls import is_address
 
 _MOST_LINES = 2000
 """In one record."""
+
+_DATA_URL_START = re.compile(r"(?<![^,; ])data:(?:image/[\w.+-]+|[\w/.+-]*(?=;base64))(?:;[\w=.+-]+)*,")
+_MASK = "\ufdd0"
+"""Stands in for a separator within an unquoted data: URL. Unicode keeps it for a program's own use."""
 
 Quoting = Literal["on", "off", "where needed"]
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a file writes its fields."""
+
     separator: str
     quoting: Quoting = "on"
     """With "where needed", quotes that a CSV writer would have left out are part of the text."""
@@ -35,11 +42,13 @@ class Dialect:
     """With `width`, how to know a line that is a row on its own. Both are None until detected."""
     trusted: bool = False
     """The user vouches for the quotes, so a field may hold lines that look like rows."""
+    rules: int = CURRENT_RULES
 
 
 class Splitter:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect, self._separator = dialect, dialect.separator
+        self._masked = False
         end = rf" *(?={re.escape(dialect.separator)}|\Z)"
         self._doubled = re.compile(r' *"([^"]*(?:""[^"]*)*)"' + end)
         self._escaped = re.compile(r' *"([^"\\]*(?:\\.[^"\\]*)*)"' + end, re.DOTALL)
@@ -48,7 +57,7 @@ class Splitter:
 
     def records(self, lines: Iterable[str], first_number: int = 1) -> Iterator[tuple[int, list[str]]]:
         """Each record's first line number and its fields. A blank line gives one empty field."""
-        lines = iter(lines)
+        lines = self._prepared(iter(lines))
         ahead: deque[str] = deque()
         separator, quoting, padded = self._separator, self._dialect.quoting != "off", self._dialect.padded
         number = first_number
@@ -62,8 +71,20 @@ class Splitter:
                 fields = line.rstrip("\r").split(separator)
                 if padded:
                     fields = [field.lstrip(" ") for field in fields]
-            yield number, fields
+            yield number, [field.replace(_MASK, separator) for field in fields] if self._masked else fields
             number += spanned
+
+    def _prepared(self, lines: Iterator[str]) -> Iterator[str]:
+        """A run of spaces is one separator, and the comma and semicolons that start a data: URL are none."""
+        if self._dialect.rules == FIRST_RULES or self._separator not in " ,;":
+            return lines
+        if self._separator == " ":
+            return (" ".join(line.split()) if line != TOO_LONG else line for line in lines)
+        return (_DATA_URL_START.sub(self._mask, line) if "data:" in line else line for line in lines)
+
+    def _mask(self, match: re.Match[str]) -> str:
+        self._masked = True
+        return match[0].replace(self._separator, _MASK)
 
     def _split(self, line: str) -> tuple[list[str], bool]:
         """A line's fields if it stands alone, and whether one of them opens a quote that a later line may close."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from img2shards.lists.files.text import TextFile
 from img2shards.lists.readers.delimited.fields import Dialect, Quoting, Splitter
-from img2shards.lists.readers.reader import fold, is_address, url_columns
+from img2shards.lists.readers.reader import fold
+from img2shards.lists.urls import holds_address, url_columns
 from img2shards.options.lists import ListOptions
 
 Record = tuple[int, list[str]]
@@ -21,6 +22,8 @@ _NO_VALUE = {"null", "nan", "none", "na", "nil", "undefined", "\\n"}
 
 @dataclass(frozen=True)
 class TableLayout:
+    """One reading of a text file's first lines as a table."""
+
     dialect: Dialect
     header: list[str] | None
     skipped: int
@@ -51,7 +54,7 @@ class TableLayout:
     def fit(self) -> float:
         """The share of the rows that have the right width and a URL."""
         sound = sum(
-            len(row) == self.width and any(is_address(row[i]) for i in self.url_indexes) for _, row in self.rows
+            len(row) == self.width and any(holds_address(row[i]) for i in self.url_indexes) for _, row in self.rows
         )
         return sound / max(len(self.rows), 1)
 
@@ -72,7 +75,13 @@ def sniff(text: TextFile, options: ListOptions, likely: str) -> TableLayout:
     separator = options.separator
     if lines and (hint := re.fullmatch(r'"?sep=([^"\r])"?[,;\t]*\r?', lines[0])):  # Excel's hint.
         start, separator = 1, separator or hint[1]
-    base = Dialect(likely, "off" if options.quoting is False else "on", text.newline, trusted=bool(options.quoting))
+    base = Dialect(
+        likely,
+        "off" if options.quoting is False else "on",
+        text.newline,
+        trusted=bool(options.quoting),
+        rules=text.rules,
+    )
     first_lines = lines[: start + _TRIAL_LINES]
     candidates = separator or [each for each in _SEPARATORS if any(each in line for line in first_lines)] or likely
     trials = [_read(first_lines, start, replace(base, separator=each), options) for each in candidates]
@@ -109,7 +118,7 @@ def _records(lines: Sequence[str], start: int, dialect: Dialect) -> list[Record]
 
 def _read(lines: Sequence[str], start: int, dialect: Dialect, options: ListOptions) -> TableLayout:
     records = _records(lines, start, dialect)
-    with_url = [index for index, (_, row) in enumerate(records) if any(map(is_address, row))]
+    with_url = [index for index, (_, row) in enumerate(records) if any(map(holds_address, row))]
     widths = Counter(len(records[index][1]) for index in with_url or range(len(records)))
     width = min(widths, key=lambda each: (-widths[each], each), default=1)
     if len(options.columns) in widths:

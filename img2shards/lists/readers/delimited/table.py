@@ -3,16 +3,20 @@
 import shlex
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 
 from img2shards.errors import ListError
 from img2shards.lists.files.text import TOO_LONG, TOO_LONG_PROBLEM, TextFile
+from img2shards.lists.first_release import FIRST_RULES
 from img2shards.lists.readers.delimited.fields import Splitter
+from img2shards.lists.readers.delimited.ragged import as_ragged, cuts_urls, fit_row, is_spaced
 from img2shards.lists.readers.delimited.sniff import TableLayout, sniff
 from img2shards.lists.readers.reader import BATCH_BYTES, BATCH_ROWS, ListReader, RowBatch, fold
 from img2shards.options.lists import ListOptions
 
-_SEPARATOR_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+_SEPARATOR_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar", " ": "space"}
 
 
 def read_delimited(text: TextFile, options: ListOptions, format: str | None) -> ListReader:
@@ -21,11 +25,29 @@ def read_delimited(text: TextFile, options: ListOptions, format: str | None) -> 
         return _read_urls(text, options, None)
     layout = sniff(text, options, "\t" if format == "tsv" else ",")
     declared = format in ("csv", "tsv")
-    # No URL holds a tab, so a lone name above such rows is a header that does not fit.
-    tabbed = layout.dialect.separator == "\t" and not layout.fit and any(len(row) > 1 for _, row in layout.rows)
-    if (layout.width > 1 or tabbed) and (declared or _is_clearly_a_table(layout, options)):
-        return _read_table(text, options, layout)
+    if reader := _read_if_table(text, options, layout, declared=declared):
+        return reader
+    if text.rules != FIRST_RULES and not options.separator and is_spaced(text.sample):
+        spaced = sniff(text, replace(options, separator=" "), " ")
+        if spaced.width > 1 and (reader := _read_if_table(text, options, spaced, declared=True)):
+            return reader
     return _read_urls(text, options, layout if declared and layout.width == 1 else None)
+
+
+def _read_if_table(text: TextFile, options: ListOptions, layout: TableLayout, *, declared: bool) -> ListReader | None:
+    tabs = layout.dialect.separator == "\t"
+    if text.rules != FIRST_RULES:
+        if not options.separator and len(options.columns) < 2 and cuts_urls(layout):
+            return None
+        if (ragged := as_ragged(layout, options)) and (
+            declared or tabs or options.separator or 0 not in ragged.url_indexes
+        ):
+            return _read_table(text, options, ragged, ragged=True)
+    # No URL holds a tab, so a lone name above such rows is a header that does not fit.
+    tabbed = tabs and not layout.fit and any(len(row) > 1 for _, row in layout.rows)
+    if (layout.width > 1 or tabbed) and (declared or _is_clearly_a_table(layout, options)):
+        return _read_table(text, options, layout, ragged=False)
+    return None
 
 
 def _is_clearly_a_table(layout: TableLayout, options: ListOptions) -> bool:
@@ -81,10 +103,11 @@ def _read_urls(text: TextFile, options: ListOptions, layout: TableLayout | None)
         lambda: {name: first},
         batches,
         named=named,
+        bare=layout is None,
     )
 
 
-def _read_table(text: TextFile, options: ListOptions, layout: TableLayout) -> ListReader:
+def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ragged: bool) -> ListReader:
     if layout.header is not None and layout.url_indexes and not layout.is_surely_headed(options):
         over_urls = layout.header[layout.url_indexes[0]].strip()
         raise ListError(
@@ -92,11 +115,17 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout) -> Li
             f"header, pass --url_col {shlex.quote(over_urls)}. For a row, name the columns with --columns."
         )
     names, width = _names(text, options, layout), layout.width
-    fitting = [row for _, row in layout.rows if len(row) == width]
+    url_index = next(iter(layout.url_indexes), 0)
+    refit = partial(fit_row, width=width, url_index=url_index, separator=layout.dialect.separator)
+    fitting = [each for _, row in layout.rows if (each := refit(row) if ragged else row) and len(each) == width]
     # Spreadsheets add nameless empty columns on the right, which a row is free to leave out.
     least = max((i + 1 for i, cell in enumerate(layout.header or ()) if cell.strip()), default=width)
     least = width if options.columns else least
-    if len(layout.rows) > 2 and not any(len(row) >= least and not any(row[width:]) for _, row in layout.rows):
+    if (
+        not ragged
+        and len(layout.rows) > 2
+        and not any(len(row) >= least and not any(row[width:]) for _, row in layout.rows)
+    ):
         number, row = layout.rows[0]
         raise ListError(
             f"The header of {text.label} has {_fields(width)}, but no row has: line {number} has {len(row)}. "
@@ -106,6 +135,8 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout) -> Li
     def batches(wanted: Sequence[str]) -> Generator[RowBatch, None, None]:
         indexes = [names.index(name) for name in wanted]
         blank: list[str | None] = [None] * width
+        # Without a header, the other fields of a row need not add up if only its URL is wanted.
+        lenient = ragged or (layout.header is None and indexes == layout.url_indexes and text.rules != FIRST_RULES)
         with closing(text.lines()) as blocks:
             lines = islice(chain.from_iterable(blocks), layout.skipped, None)
             records = Splitter(layout.dialect).records(lines, layout.skipped + 1)
@@ -117,7 +148,9 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout) -> Li
                 for number, row in islice(records, BATCH_ROWS // 4):
                     if not row[0].strip() and not "".join(row).strip():
                         continue
-                    if len(row) == width:
+                    if (ragged or (lenient and len(row) != width)) and (fitted := refit(row)):
+                        rows.append(fitted)
+                    elif len(row) == width:
                         rows.append(row)
                     elif len(row) >= least and not "".join(row[width:]).strip() and row != [TOO_LONG]:
                         rows.append(row + [""] * width)

@@ -63,7 +63,8 @@ def read_records(
             first += values[: _SAMPLE_RECORDS - len(first)]
             keys.update((key, None) for value in values if isinstance(value, dict) for key in value)
             if count >= _SAMPLE_RECORDS or characters > _SEARCH_CHARACTERS // 16:
-                found = not keys or set(map(fold, asked)) <= set(map(fold, keys))
+                known = set(map(fold, keys))
+                found = not keys or all({fold(name), fold(name.partition(".")[0])} & known for name in asked)
                 if count and (found or characters > _SEARCH_CHARACTERS):
                     rows = text.extrapolate(count, characters)
                     break

@@ -15,6 +15,8 @@ from img2shards.lists.files.text import LINE_LIMIT, TOO_LONG_PROBLEM, TextFile
 from img2shards.lists.readers.json.values import DECODER
 
 _SPACE = re.compile(r"\s*")
+_KEY = re.compile(r'\s*,?\s*"((?:[^"\\]|\\.)*+)"\s*:\s*')
+_LOOK_AHEAD = 1_000_000
 _CLOSERS = {'"': '"', "{": "}", "[": "]"}
 
 
@@ -82,6 +84,20 @@ class JsonScanner:
             yield key
             if self.peek() != "}":
                 self._expect(",")
+
+    def first_members(self, count: int) -> dict[str, Any]:
+        """Look ahead into the object that starts here, without moving. A value that is too long to see ends them."""
+        while len(self._buffer) - self._position < _LOOK_AHEAD and self._fill():
+            pass
+        members: dict[str, Any] = {}
+        position = self._position + 1
+        while len(members) < count and (key := _KEY.match(self._buffer, position)):
+            try:
+                members[key[1]], position = DECODER.raw_decode(self._buffer, key.end())
+            except (RecursionError, ValueError):
+                members[key[1]] = {"{": {}, "[": [{}]}.get(self._buffer[key.end() : key.end() + 1])
+                break
+        return members
 
     def items(self) -> Iterator[list[Any]]:
         """The items of the array that starts here, in batches."""

@@ -1,0 +1,50 @@
+import pytest
+
+from tests.lists.reading import A, B, C, opened, read, urls, write
+
+
+@pytest.mark.parametrize(
+    ("name", "gap"), [("a.tsv", "\t"), ("a.txt", "\t"), ("a.csv", ","), ("a.txt", " "), ("a", "  ")]
+)
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[A, "12:1", "40:0.9"], [B, "7:1"], [C, "3:1", "9:1", "88:0.8", "90:1"]],
+        [["1", A], ["2", B, "x"], ["3", C, "x", "y"]],
+        [["red", "cat", A], ["dog", B], ["a", "big", "old", "barn", C]],
+        [["shore\\1.jpg", "101", A, "null"], ["shore\\2.jpg", "102", B, "null"], ["shore\\3.jpg", "103", C, "null"]],
+    ],
+    ids=["labels after", "id before", "words before", "a path before"],
+)
+def test_a_headerless_list_gives_its_urls_however_many_fields_its_rows_have(tmp_path, name, gap, rows):
+    path = write(tmp_path / name, "".join(gap.join(row) + "\r\n" for row in rows))
+    assert read(path) == [A, B, C]
+    assert "--columns" in opened(path).notices[0]
+
+
+def test_the_other_fields_of_ragged_rows_can_be_kept_and_none_is_lost(tmp_path):
+    path = write(tmp_path / "list.tsv", f"{A}\ta\tb\n{B}\n{C}\tc\td\te\n")
+    assert read(path, save_additional_columns="all") == [("a", "b", "", A), ("", "", "", B), ("c", "d", "e", C)]
+    assert read(path, columns="url,caption") == [("a\tb", A), ("", B), ("c\td\te", C)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [f"{A} a red cat\n{B}   dog\n", f"a red cat {A}\ndog {B}\n", f'url caption\n{A} "a red cat"\n{B} dog\n'],
+)
+def test_the_words_beside_a_url_are_its_caption_if_one_is_asked_for(tmp_path, content):
+    assert read(write(tmp_path / "list.txt", content), caption_col="caption") == [("a red cat", A), ("dog", B)]
+
+
+@pytest.mark.parametrize("name", ["list.txt", "list.csv"])
+@pytest.mark.parametrize("inside", [" ", ","])
+def test_a_separator_within_the_urls_makes_no_table(tmp_path, name, inside):
+    lines = [f"https://example.test/my{inside}photo{f'{inside}x' * count}.jpg" for count in (0, 0, 1, 2)]
+    assert read(write(tmp_path / name, "\n".join(lines))) == lines
+
+
+def test_a_late_row_of_another_width_keeps_its_url_but_never_gives_a_cut_one_or_a_cut_caption(tmp_path):
+    even = "".join(f"{url},1,2\n" for url in urls(3000))
+    path = write(tmp_path / "list.csv", f"{even}{A},1\nhttps://example.test/w_1,h_2/b.jpg,1,2\n{C},1,2,3\n")
+    assert read(path)[3000:] == [A, "line 3002 has 4 fields, expected 3", C]
+    assert read(path, caption_col="column_3")[-1] == "line 3003 has 4 fields, expected 3"
