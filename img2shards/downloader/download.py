@@ -1,11 +1,10 @@
 """A download from start to summary."""
 
-import itertools
 import math
 import shutil
 from contextlib import closing
 
-from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards
+from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, unless_empty
 from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.plan import DownloadPlan
 from img2shards.downloader.summary import Summary
@@ -50,13 +49,12 @@ def _fetch(engine: Engine, admission: Admission, settings: Settings, url_list: U
     job, segment = admission.job, admission.segment
     plan = DownloadPlan(engine, job, segment, url_list, tally)
     tally.total_rows = url_list.estimated_rows and math.ceil(url_list.estimated_rows / settings.run.world_size)
-    tasks = plan.tasks()
-    if (first := next(tasks, None)) is None:
+    if (tasks := unless_empty(plan.tasks())) is None:
         return
     if tally.shards:
         engine.notice(f"Resuming, with {tally.rows:,} rows committed already.")
     _warn_of_limits(engine, job, segment, settings, url_list.estimated_rows or 0)
-    fetch_shards(engine, job, settings, itertools.chain([first], tasks), tally, plan.shard_with_samples, plan.interrupt)
+    fetch_shards(engine, job, settings, tasks, tally, plan.shard_with_samples, plan.interrupt)
     if tally.lost or tally.altered:
         keys = sorted([*(key for key, _ in tally.lost), *tally.altered])
         engine.log.info(f"Samples that are gone or changed: {' '.join(keys)}")

@@ -1,5 +1,6 @@
 """What download, retry and repair have in common: the checks before, the run of the workers, and the checks after."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -40,6 +41,16 @@ def _saved_urls(folder: Folder, job: Job, shard: int | None) -> tuple[str, ...]:
     return ()
 
 
+def unless_empty(tasks: Iterator[ShardTask]) -> Iterator[ShardTask] | None:
+    """The same tasks, if there is a first. It keeps no hold on that one, which may be large."""
+    first = list(itertools.islice(tasks, 1))
+    return itertools.chain(map(list.pop, [first]), tasks) if first else None
+
+
+def _for_engine(task: ShardTask) -> Task:
+    return Task(task.number, task, task.count, len(task.rows))
+
+
 def fetch_shards(
     engine: Engine,
     job: Job,
@@ -61,8 +72,7 @@ def fetch_shards(
         with_absolute_paths(settings.fetch, "blocked_domains"),
         _saved_urls(folder, job, shard_with_samples),
     )
-    wrapped = (Task(task.number, task, task.count, len(task.rows)) for task in tasks)
-    engine.run(work, TaskStream(wrapped, interrupt), tally.report)
+    engine.run(work, TaskStream(map(_for_engine, tasks), interrupt), tally.report)
 
 
 def close_folder(engine: Engine, tally: Tally) -> bool:

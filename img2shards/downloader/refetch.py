@@ -1,11 +1,11 @@
 """What retry and repair have in common: they fetch again with a folder's own settings and rows."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards
+from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, unless_empty
 from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.tally import Tally
 from img2shards.errors import DamageError, ListError, MismatchError, UsageError
@@ -51,10 +51,8 @@ class Refetch:
 
     def run(self, counts: Mapping[int, int | None], tally: Tally, shard_with_samples: int | None, **how: Any) -> bool:
         """`counts` has each shard's rows by its marker, and `how` fields of ShardTask. Says if the folder is whole."""
-        tasks = (replace(task, **how) for task in self._tasks(counts))
-        if (first := next(tasks, None)) is not None:
-            every = itertools.chain([first], tasks)
-            fetch_shards(self._engine, self._job, self._settings, every, tally, shard_with_samples, self._interrupt)
+        if tasks := unless_empty(map(partial(replace, **how), self._tasks(counts))):
+            fetch_shards(self._engine, self._job, self._settings, tasks, tally, shard_with_samples, self._interrupt)
         return close_folder(self._engine, tally)
 
     def _interrupt(self) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -10,11 +11,11 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn, Protocol
 
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.activity import Activity
+from img2shards.execution.channel import Channel
 from img2shards.execution.messages import Heartbeat
 from img2shards.machine import keep_arrow_small
 
@@ -38,16 +39,15 @@ class Work(Protocol):
 class Parent:
     """A worker's connection to its supervisor. Any thread may use it."""
 
-    def __init__(self, connection: Connection, activity: Activity, machine_workers: int) -> None:
-        self._connection, self._sending = connection, threading.Lock()
+    def __init__(self, channel: Channel, activity: Activity, machine_workers: int) -> None:
+        self._channel = channel
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self.activity = activity
         self.machine_workers = machine_workers
         """The most workers that the run has on this machine. On a cluster's node, one for each core."""
 
     def send(self, message: object) -> None:
-        with self._sending:
-            self._connection.send(message)
+        self._channel.send(message)
 
     def heartbeat(self, counts: Mapping[str, int], shards: dict[int, Any], status: Any = None) -> None:
         self.send(Heartbeat(Counter(counts), shards, {} if status is None else {self._name: status}))
@@ -57,7 +57,7 @@ class Parent:
 
         def receive() -> None:
             while True:
-                deliver(self._connection.recv())
+                deliver(self._channel.receive())
 
         self.start_thread(receive)
 
@@ -83,7 +83,17 @@ class Parent:
             os._exit(EXIT_EXCEPTION)
 
 
-def main(connection_descriptor: int, activity_descriptor: int, machine_workers: int, uses_numpy: int) -> None:
+def _load(pickled: bytes) -> Work:
+    try:
+        work: Work = pickle.loads(pickled)
+    except Img2ShardsError:
+        raise
+    except Exception as error:  # It imports the function's module, which another worker would do no better.
+        raise Img2ShardsError(f"A worker could not load its work:\n{traceback.format_exc().rstrip()}") from error
+    return work
+
+
+def main(socket_descriptor: int, activity_descriptor: int, machine_workers: int, uses_numpy: int) -> None:
     # The terminal's signals reach the whole group, and the parent alone decides what they mean.
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -93,9 +103,9 @@ def main(connection_descriptor: int, activity_descriptor: int, machine_workers: 
     faulthandler.enable()
     if not uses_numpy:
         keep_arrow_small()
-    connection = Connection(connection_descriptor)
-    parent = Parent(connection, Activity(activity_descriptor), machine_workers)
+    channel = Channel(socket.socket(fileno=socket_descriptor))
+    parent = Parent(channel, Activity(activity_descriptor), machine_workers)
     try:
-        connection.recv().serve(parent)
+        _load(channel.receive()).serve(parent)
     except BaseException as error:
         parent.exit(error)

@@ -1,6 +1,8 @@
 """The supervisor's handle on one worker process. Nothing here blocks on the worker, which may be frozen."""
 
+import io
 import os
+import pickle
 import queue
 import socket
 import subprocess
@@ -9,12 +11,12 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from img2shards.execution import activity
 from img2shards.execution.activity import Activity, BusyRow
+from img2shards.execution.channel import Channel
 from img2shards.execution.child import Work
 
 # A fresh interpreter, not multiprocessing's spawn, which would run the user's script again.
@@ -41,6 +43,7 @@ class WorkerProcess:
     def __init__(
         self, work: Work, machine_workers: int, log: Path, deliver: Callable[[tuple["WorkerProcess", object]], None]
     ) -> None:
+        pickled = pickle.dumps(work)
         ours, theirs = socket.socketpair()
         with theirs, _anonymous_file() as memory, log.open("ab") as output:
             memory.truncate(activity.SIZE)
@@ -56,15 +59,15 @@ class WorkerProcess:
                 env=_ALLOCATOR | os.environ,
                 pass_fds=descriptors,
             )
-        self._connection = Connection(ours.detach())
-        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._channel = Channel(ours)
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._write, daemon=True),
             threading.Thread(target=self._read, args=(deliver,), daemon=True),
         ]
         for thread in self._threads:
             thread.start()
-        self.send(work)
+        self.send(pickled)
 
         self.shards: set[int] = set()
         self.wants_shard = False
@@ -80,6 +83,7 @@ class WorkerProcess:
         return self._process.pid
 
     def send(self, message: object) -> None:
+        """A file stands for the message that is pickled in it."""
         self._outbox.put(message)
 
     def kill(self) -> None:
@@ -93,20 +97,22 @@ class WorkerProcess:
             self._process.wait(3)
             for thread in self._threads:
                 thread.join(1)
-            self._connection.close()
+            self._channel.close()
         self.activity.close()
         return self._process.returncode
 
     def _write(self) -> None:
         with suppress(OSError):
             while (message := self._outbox.get()) is not None:
-                self._connection.send(message)
-                del message  # It may be large, and the next one long in coming.
+                if isinstance(message, io.BufferedIOBase):
+                    self._channel.send_pickled(message)
+                else:
+                    self._channel.send(message)
 
     def _read(self, deliver: Callable[[tuple["WorkerProcess", object]], None]) -> None:
         try:
-            with suppress(EOFError, OSError):
+            with suppress(EOFError):
                 while True:
-                    deliver((self, self._connection.recv()))
+                    deliver((self, self._channel.receive()))
         finally:
             deliver((self, Disconnected()))

@@ -55,15 +55,16 @@ class _Unfinished:
         self.crashes: list[Crash] = []
         # Large ones wait on disk, or the parent would hold as much as all its workers together.
         large = task.size > _LARGE_TASK_BYTES
-        self._file = tempfile.TemporaryFile(dir=scratch) if large else io.BytesIO()  # noqa: SIM115
-        pickle.dump(task, self._file)
+        self.assignment = tempfile.TemporaryFile(dir=scratch) if large else io.BytesIO()  # noqa: SIM115
+        pickle.dump(Assignment(task), self.assignment, pickle.HIGHEST_PROTOCOL)
 
-    def assignment(self) -> Assignment:
-        self._file.seek(0)
-        return Assignment(pickle.load(self._file), tuple(self.crashes))
-
-    def close(self) -> None:
-        self._file.close()
+    def note_crash(self, crash: Crash) -> None:
+        self.crashes.append(crash)
+        self.assignment.seek(0)
+        task = pickle.load(self.assignment).task
+        self.assignment.seek(0)
+        pickle.dump(Assignment(task, tuple(self.crashes)), self.assignment, pickle.HIGHEST_PROTOCOL)
+        self.assignment.truncate()
 
 
 class Supervisor:
@@ -87,7 +88,7 @@ class Supervisor:
                 for worker in self._workers:
                     worker.reap()
                 for unfinished in self._unfinished.values():
-                    unfinished.close()
+                    unfinished.assignment.close()
         if self._abandoned:
             shard, cause = min(self._abandoned.items())
             where = f"See {self._log}; the" if self._log.is_file() else "The"
@@ -130,7 +131,7 @@ class Supervisor:
                 worker.wants_shard = True
             case Done(number):
                 worker.shards.remove(number)
-                self._unfinished.pop(number).close()
+                self._unfinished.pop(number).assignment.close()
                 self._report(message)
             case ShardError(number, text):
                 self._unfinished[number].errors += 1
@@ -147,21 +148,20 @@ class Supervisor:
 
     def _assign(self, planned: ReadAhead) -> None:
         while (planned.peek() or self._returned) and (worker := self._worker_with_room()):
-            if self._returned:
-                assignment = self._unfinished[self._returned.popleft()].assignment()
-            else:
-                assignment = Assignment(planned.pop())
-                scratch = self._log.parent if self._log.is_file() else None
-                self._unfinished[assignment.task.number] = _Unfinished(assignment.task, scratch)
-            worker.shards.add(assignment.task.number)
+            number = self._returned.popleft() if self._returned else self._keep(planned.pop())
+            worker.shards.add(number)
             worker.wants_shard = False
-            worker.send(assignment)
+            worker.send(self._unfinished[number].assignment)
         busy = [worker for worker in self._workers if worker.shards]
         cores = math.ceil(self._capacity.cores / max(1, len(busy)))
         for worker in busy:
             if worker.cores != cores:
                 worker.cores = cores
                 worker.send(CoreShare(cores))
+
+    def _keep(self, task: Task) -> int:
+        self._unfinished[task.number] = _Unfinished(task, self._log.parent if self._log.is_file() else None)
+        return task.number
 
     def _worker_with_room(self) -> WorkerProcess | None:
         """An idle worker, else a new one, else the least busy of those that want more."""
@@ -204,7 +204,7 @@ class Supervisor:
         for number in sorted(worker.shards, reverse=True):
             shard = self._unfinished[number]
             if rows := frozenset(each.row for each in busy if each.shard == number):
-                shard.crashes.append(Crash(rows, len(busy) == 1, status, stalled))
+                shard.note_crash(Crash(rows, len(busy) == 1, status, stalled))
             # Work that marks its rows gives one up when it keeps crashing. Other deaths must come to an end too.
             shard.deaths = 0 if worker.made_progress or busy else shard.deaths + 1
             hopeless = shard.deaths > _DEATHS_WITHOUT_PROGRESS + self._options.max_shard_retry

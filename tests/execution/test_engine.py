@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import tracemalloc
 from contextlib import contextmanager
@@ -119,6 +120,14 @@ def test_a_shard_that_kills_every_worker_ends_the_run_and_a_reader_writes_nothin
     assert not (tmp_path / "out").exists()
 
 
+def test_a_function_that_workers_cannot_import_stops_the_run_at_once(engine, seen, monkeypatch):
+    monkeypatch.setattr(functions.square, "__module__", "__main__")
+    monkeypatch.setattr(sys.modules["__main__"], "square", functions.square, raising=False)
+    with pytest.raises(Img2ShardsError, match=r"(?s)could not load its work.*'square'"), engine() as running:
+        running.map(functions.square, range(2), "")
+    assert not seen.notices
+
+
 def test_workers_hear_each_other_and_report_counts_and_a_status(engine):
     total, results = Heartbeat(), {}
 
@@ -148,7 +157,7 @@ def test_large_tasks_that_workers_hold_wait_on_disk_and_survive_a_death(engine, 
     finally:
         tracemalloc.stop()
     assert [event for event in events if isinstance(event, Done)] == [Done(number, size) for number in range(16)]
-    assert max(held) < 8 * size
+    assert max(held) < 6 * size
 
 
 @pytest.mark.parametrize(("size", "waiting"), [(0, 2), (100 << 20, 1)])
