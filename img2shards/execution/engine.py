@@ -1,9 +1,10 @@
 """The engine that every command runs on: it holds the folder's lock and log, and places the work on its shards."""
 
+import inspect
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -96,11 +97,18 @@ class Engine:
             self._observer.count(stage, len(finished), len(shards))
 
         tasks = map(Task, shards, shards if inputs is None else inputs)
-        if shards and not (self.options.is_local and (light or min(self._processes, len(shards)) == 1)):
-            self.run(work, TaskStream(tasks), report)
-        else:
-            for done in ordered_map(work.call, tasks, threads):
-                report(done)
+        stays_here = self.options.is_local and (light or min(self._processes, len(shards)) == 1)
+        try:
+            if stays_here or not shards:
+                with closing(ordered_map(work.call, tasks, threads)) as calls:
+                    for done in calls:
+                        report(done)
+            else:
+                self.run(work, TaskStream(tasks), report)
+        finally:
+            # It may have threads of its own, which a traceback would keep alive.
+            if inspect.isgenerator(inputs) and not inputs.gi_running:
+                inputs.close()
         return {shard: results[shard] for shard in shards}
 
     def run(self, work: Work, stream: TaskStream, report: Report) -> None:

@@ -17,6 +17,7 @@ from img2shards.execution.messages import Done, Heartbeat, Task
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
 from img2shards.options.job import RunOptions
 from img2shards.store.folder import Folder
+from img2shards.threads import ordered_map
 from tests.execution import functions
 from tests.running import wait_until
 
@@ -100,8 +101,9 @@ def test_workers_load_numpy_only_for_work_that_uses_it(engine, uses_numpy):
 def test_an_exception_stops_the_run_alike_in_a_worker_and_in_this_process(
     engine, tmp_path, light, error, kind, message
 ):
+    inputs = ordered_map(int, range(99), threads=2)
     with pytest.raises(kind, match=message), engine() as running:
-        running.map(partial(functions.raising, error), range(6), "", light=light)
+        running.map(partial(functions.raising, error), range(99), "", inputs=inputs, threads=2, light=light)
     assert "Stopped: " in (tmp_path / "out/_img2shards/run.log").read_text()
 
 
