@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
 
 def _quota(folder: Path) -> float:
     with suppress(OSError, ValueError):
@@ -18,22 +20,35 @@ def _quota(folder: Path) -> float:
     return math.inf
 
 
-def _cpu_quota(cgroups: Path, membership: Path) -> float:
-    """The tightest quota, in cores, of our control group and those above it."""
-    folders = {cgroups, cgroups / "cpu"}
+def _memory_limit(folder: Path) -> float:
+    for name in ("memory.max", "memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            return int((folder / name).read_text())
+    return math.inf
+
+
+def _groups(controller: str, cgroups: Path, membership: Path) -> set[Path]:
+    """The folders of our control group and those above it, in either version of cgroups."""
+    folders = {cgroups, cgroups / controller}
     with suppress(OSError, ValueError):
         for line in membership.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if controllers == "" or "cpu" in controllers.split(","):
+            if controllers == "" or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
-                folders |= {cgroups / ("cpu" if controllers else "") / part for part in (group, *group.parents)}
-    return min(map(_quota, folders))
+                folders |= {cgroups / (controller if controllers else "") / part for part in (group, *group.parents)}
+    return folders
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     """The cores that we may run on, within a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, _cpu_quota(cgroups, membership))))
+    return max(1, math.ceil(min(cores, *map(_quota, _groups("cpu", cgroups, membership)))))
+
+
+def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The bytes that the machine has, within a container's limit."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(min(installed, *map(_memory_limit, _groups("memory", cgroups, membership))))
 
 
 class _WithoutDataFrames:

@@ -41,6 +41,9 @@ REASONS: dict[str, Reason] = {
         "Set SSL_CERT_FILE for a private authority, or pass --ignore_ssl_certificate.",
     ),
     "rate_limited": _transient("The host answered 429.", "Lower --max_per_host or --max_requests_per_second."),
+    "blocked_by_host": _transient(
+        "The host began to refuse even URLs that it had served.", "Wait, then retry with a lower --max_per_host."
+    ),
     "http_401": Reason("The host wants credentials.", "Send them with --header."),
     "http_403": Reason("The host refuses the request."),
     "http_404": Reason("The image is not there."),

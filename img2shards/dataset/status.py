@@ -7,6 +7,7 @@ from img2shards.dataset import next_command
 from img2shards.reasons import TRANSIENT
 from img2shards.store.inventory import Inventory, ShardState
 from img2shards.store.locks import live_runs
+from img2shards.store.progress import LiveProgress, read_progress
 from img2shards.store.shard.marker import Marker
 
 _MOST_SAMPLES_TO_MEASURE = 100_000
@@ -36,6 +37,8 @@ class Status:
     runs: list[str]
     advice: str
     next_command: str | None
+    progress: LiveProgress | None = None
+    """Of the download, retry or repair that is running."""
 
 
 def _stored_bytes(inventory: Inventory, stem: str, marker: Marker) -> int:
@@ -60,7 +63,7 @@ def _advise(
         command = next_command.download(inventory)
         return "Resume the download." if command else "Run the same download again: it resumes.", command
     if damaged:
-        return "Mend the damaged shards.", next_command.on_folder(inventory, "verify", "--repair")
+        return "Repair the damaged shards.", next_command.on_folder(inventory, "verify", "--repair")
     if transient and inventory.has_job and job.format.suffix is not None:
         rows = f"{transient:,} row" + "s" * (transient != 1)
         return f"Ask again for the {rows} that may work later.", next_command.on_folder(inventory, "retry")
@@ -118,4 +121,5 @@ def read_status(inventory: Inventory) -> Status:
         runs=runs,
         advice=advice,
         next_command=command,
+        progress=read_progress(folder) if runs else None,
     )

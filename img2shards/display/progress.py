@@ -4,9 +4,7 @@ import dataclasses
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from img2shards.display.terminal import duration_text, err, printable
@@ -14,7 +12,6 @@ from img2shards.downloader.summary import Progress
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.2
-_RATE_WINDOW = 30.0
 
 
 def _bar(**settings: Any) -> Any:
@@ -37,28 +34,25 @@ class _BarStream:
         return getattr(sys.stderr, name)
 
 
-@dataclasses.dataclass(frozen=True)
-class Rates:
-    images_per_second: float
-    megabytes_per_second: float
-    success_rate: float
-    seconds_left: float | None
-
-    def text(self) -> str:
-        left = "" if self.seconds_left is None else f", {duration_text(self.seconds_left)} left"
-        speed = f"{self.images_per_second:,.0f} images/s"
-        return f"{speed}, {self.success_rate:.1%} saved, {self.megabytes_per_second:.1f} MB/s{left}"
+def _line(progress: Progress) -> str:
+    total = "" if progress.total_rows is None else f"/{progress.total_rows:,}"
+    left = "" if progress.seconds_left is None else f", {duration_text(progress.seconds_left)} left"
+    limit = f", limited by {progress.limited_by}" if progress.limited_by else ""
+    return (
+        f"{progress.rows:,}{total} rows, {progress.images_per_second:,.0f} images/s, "
+        f"{progress.success_rate:.1%} saved, {progress.megabytes_per_second:.1f} MB/s{left}{limit}"
+    )
 
 
 class Display:
     """The run's observer. `on_line` also gets the figures, as often as a line would be printed."""
 
-    def __init__(self, log_format: str, on_line: Callable[[Progress, Rates], None] | None = None) -> None:
+    def __init__(self, log_format: str, on_line: Callable[[Progress], None] | None = None) -> None:
         self._format = "bar" if log_format == "text" and err.isatty() else log_format
         self._on_line = on_line
         self._bar: Any = None
         self._stage_bar: Any = None
-        self._history: deque[Progress] = deque()
+        self._advised: set[str] = set()
         self._sampled = self._printed = time.monotonic()
         self._latest: Progress | None = None
 
@@ -68,7 +62,6 @@ class Display:
     def __exit__(self, *_: object) -> None:
         self._close_stage()
         if self._latest is not None:
-            self._history.clear()
             self._show(self._latest, with_line=True)
         if self._bar is not None:
             self._bar.close()
@@ -110,26 +103,12 @@ class Display:
         if with_line:
             self._printed = now
         self._show(progress, with_line=with_line)
-
-    def _rates(self, now: Progress) -> Rates:
-        """Over the last half minute, so that they tell of the present."""
-        while len(self._history) > 1 and now.seconds - self._history[0].seconds > _RATE_WINDOW:
-            self._history.popleft()
-        then = self._history[0] if self._history else Progress(0, None, 0, 0, 0, 0, 0, 0, {})
-        self._history.append(now)
-        seconds, rows = max(now.seconds - then.seconds, 1e-6), now.fetched_rows - then.fetched_rows
-        rows_left = (now.total_rows or 0) - now.rows
-        return Rates(
-            (now.fetched_images - then.fetched_images) / seconds,
-            (now.fetched_bytes - then.fetched_bytes) / seconds / 1e6,
-            now.saved / now.rows if now.rows else 0,
-            rows_left * seconds / rows if rows_left > 0 and rows else None,
-        )
+        if with_line and progress.remedy and progress.remedy not in self._advised and self._format != "json":
+            self._advised.add(progress.remedy)
+            self.notice(f"The speed is limited by {progress.limited_by}. {progress.remedy}")
 
     def _show(self, progress: Progress, *, with_line: bool) -> None:
-        rates = self._rates(progress)
-        total = "" if progress.total_rows is None else f"/{progress.total_rows:,}"
-        text = f"{progress.rows:,}{total} rows, {rates.text()}"
+        text = _line(progress)
         if self._format == "bar":
             self._bar = self._bar if self._bar is not None else _bar(bar_format="{desc}")
             self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if progress.total_rows else "{desc}"
@@ -138,30 +117,6 @@ class Display:
         elif with_line and self._format == "text":
             err.line(text)
         elif with_line and self._format == "json":
-            err.record("progress", **dataclasses.asdict(progress), **dataclasses.asdict(rates))
+            err.record("progress", **dataclasses.asdict(progress))
         if with_line and self._on_line:
-            self._on_line(progress, rates)
-
-
-@contextmanager
-def counting(verb: str, unit: str = "shards") -> Iterator[Callable[[int, int], None]]:
-    """Progress for work that is only a count: yields a function of (done, total)."""
-    bar: Any = None
-    printed = time.monotonic()
-
-    def show(done: int, total: int) -> None:
-        nonlocal bar, printed
-        if err.isatty():
-            bar = bar if bar is not None else _bar(desc=verb, total=total, unit=f" {unit}", leave=False)
-            bar.update(done - bar.n)
-            if done == total:
-                bar.close()
-        elif time.monotonic() - printed >= _LINE_SECONDS:
-            printed = time.monotonic()
-            err.line(f"{verb}: {done:,}/{total:,} {unit}")
-
-    try:
-        yield show
-    finally:
-        if bar is not None:
-            bar.close()
+            self._on_line(progress)

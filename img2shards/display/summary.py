@@ -50,6 +50,8 @@ def tell_summary(summary: Summary, log_format: str, opening: str = "") -> None:
             f"This run fetched {counted(summary.fetched_rows, 'row')} in {duration_text(summary.seconds)}, "
             f"{summary.fetched_images / summary.seconds:,.0f} images/s."
         )
+        if summary.limited_by:
+            out.line(f"It was limited by {summary.limited_by}. {summary.remedy}")
     elif not summary.shards_written:
         out.line("There was nothing to fetch.")
     if summary.reasons:

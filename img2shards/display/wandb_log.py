@@ -1,17 +1,17 @@
 """Log a download to Weights & Biases."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from img2shards.display.progress import Rates
 from img2shards.downloader.summary import Progress
 from img2shards.errors import UsageError, import_extra
 from img2shards.options.settings import Settings
 
+_LOGGED = ("saved", "shards", "images_per_second", "megabytes_per_second", "success_rate", "seconds_left")
+
 
 @contextmanager
-def wandb_log(settings: Settings) -> Iterator[Callable[[Progress, Rates], None] | None]:
+def wandb_log(settings: Settings) -> Iterator[Callable[[Progress], None] | None]:
     """Yields the function that logs a point, or None when logging is off."""
     if not settings.download.enable_wandb:
         yield None
@@ -28,9 +28,8 @@ def wandb_log(settings: Settings) -> Iterator[Callable[[Progress, Rates], None] 
             f"Weights & Biases did not start: {error} Run wandb login, or set WANDB_MODE=offline."
         ) from error
 
-    def log(progress: Progress, rates: Rates) -> None:
-        totals = {"count": progress.rows, "saved": progress.saved, "shards": progress.shards}
-        totals |= dataclasses.asdict(rates)
+    def log(progress: Progress) -> None:
+        totals = {"count": progress.rows} | {name: getattr(progress, name) for name in _LOGGED}
         run.log(
             {f"total/{name}": value for name, value in totals.items() if value is not None}
             | {f"failures/{reason}": count for reason, count in progress.reasons.items()}

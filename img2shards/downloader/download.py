@@ -3,8 +3,10 @@
 import math
 import shutil
 from contextlib import closing
+from functools import partial
 
-from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, unless_empty
+from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, run_options, unless_empty
+from img2shards.downloader.host_sample import HostSampler
 from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.plan import DownloadPlan
 from img2shards.downloader.summary import Summary
@@ -54,7 +56,10 @@ def _fetch(engine: Engine, admission: Admission, settings: Settings, url_list: U
     if tally.shards:
         engine.notice(f"Resuming, with {tally.rows:,} rows committed already.")
     _warn_of_limits(engine, job, segment, settings, url_list.estimated_rows or 0)
-    fetch_shards(engine, job, settings, tasks, tally, plan.shard_with_samples, plan.interrupt)
+    sampler = (
+        HostSampler(engine.folder, partial(open_url_list, settings, engine.folder)) if url_list.rereadable else None
+    )
+    fetch_shards(engine, job, settings, tasks, tally, plan.shard_with_samples, plan.interrupt, sampler)
     if tally.lost or tally.altered:
         keys = sorted([*(key for key, _ in tally.lost), *tally.altered])
         engine.log.info(f"Samples that are gone or changed: {' '.join(keys)}")
@@ -81,8 +86,8 @@ def run_download(settings: Settings, observer: DownloadObserver) -> Summary:
     check_files_named_by(settings)
     url_list = open_url_list(settings, folder, notify=observer.notice)
 
-    with closing(url_list), open_engine(folder, "download", settings.run, observer) as engine:
-        tally = Tally(observer, engine.log)
+    with closing(url_list), open_engine(folder, "download", run_options(settings), observer) as engine:
+        tally = Tally(observer, engine)
         admission = admit(folder, settings, url_list)
         if admission.job.overwriting:
             _remove_what_shows_old_shards(folder)

@@ -6,21 +6,27 @@ from contextlib import suppress
 from dataclasses import replace
 
 from img2shards.dataset.sizes import write_sizes
+from img2shards.downloader.host_sample import HostSampler
 from img2shards.downloader.tally import Tally
 from img2shards.downloader.worker.hashes import Hasher
 from img2shards.downloader.worker.work import DownloadWork
 from img2shards.errors import DamageError, StorageError
 from img2shards.execution.engine import Engine
-from img2shards.execution.messages import Task
+from img2shards.execution.messages import Event, Task
 from img2shards.execution.read_ahead import TaskStream
 from img2shards.fetch import preflight
+from img2shards.fetch.budget import affordable_workers
+from img2shards.fetch.shared_state import remove_if_unused
 from img2shards.formats.parquet import read_metadata
+from img2shards.machine import usable_cores
+from img2shards.options.job import RunOptions
 from img2shards.options.settings import Settings, with_absolute_paths
 from img2shards.records import URL
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
 from img2shards.store.job.record import Job, read_job, update_job
 from img2shards.store.names import SIZES
+from img2shards.store.progress import remove_progress
 from img2shards.store.shard.open_shard import ShardTask
 
 _SAVED_URLS = 6
@@ -30,6 +36,14 @@ def check_files_named_by(settings: Settings) -> None:
     """Meet a bad side file now, not in every worker."""
     preflight.check(settings.fetch)
     Hasher(settings.hashes)
+
+
+def run_options(settings: Settings) -> RunOptions:
+    """By default a process for each core, as far as the memory goes."""
+    affordable = affordable_workers(settings.fetch.max_memory)
+    if settings.run.processes_count or affordable >= usable_cores():
+        return settings.run
+    return replace(settings.run, processes_count=affordable)
 
 
 def _saved_urls(folder: Folder, job: Job, shard: int | None) -> tuple[str, ...]:
@@ -59,6 +73,7 @@ def fetch_shards(
     tally: Tally,
     shard_with_samples: int | None,
     interrupt: Callable[[], None],
+    host_sampler: HostSampler | None = None,
 ) -> None:
     """Commit every task's shard, or raise. `interrupt` ends `tasks` from another thread."""
     folder = engine.folder
@@ -71,8 +86,22 @@ def fetch_shards(
         with_absolute_paths(settings.hashes, "placeholder_hashes"),
         with_absolute_paths(settings.fetch, "blocked_domains"),
         _saved_urls(folder, job, shard_with_samples),
+        host_sampler.name if host_sampler else None,
     )
-    engine.run(work, TaskStream(map(_for_engine, tasks), interrupt), tally.report)
+
+    def report(event: Event) -> None:
+        tally.report(event)
+        if host_sampler and tally.workers.wants_host_sample:
+            host_sampler.start()
+
+    try:
+        engine.run(work, TaskStream(map(_for_engine, tasks), interrupt), report)
+    finally:
+        remove_progress(folder, engine.options.rank)
+        if host_sampler:
+            host_sampler.close()
+    # After a stop, the next run can use what the workers have learnt of hosts.
+    remove_if_unused(folder.shared_by_workers)
 
 
 def close_folder(engine: Engine, tally: Tally) -> bool:
@@ -97,4 +126,6 @@ def close_folder(engine: Engine, tally: Tally) -> bool:
         f"Finished: {tally.saved:,} of {tally.rows:,} rows saved, in {tally.shards:,} shards. "
         f"Failures: {dict(tally.reasons.most_common()) or 'none'}"
     )
+    if bottleneck := tally.workers.overall:
+        engine.log.info(f"Limited by {bottleneck.name}. {bottleneck.remedy}")
     return complete

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from img2shards.dataset.verify import RESHARD_ADVICE, VerifyResult, check_shards
+from img2shards.downloader.fetching import run_options
 from img2shards.downloader.refetch import Refetch, stored_settings
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.execution.engine import open_engine
@@ -51,8 +52,8 @@ def run_repair(
     folder: Folder, options: VerifyOptions, values: Mapping[str, Any], observer: DownloadObserver
 ) -> RepairResult:
     settings = stored_settings(folder, values, "repair", RESHARD_ADVICE)
-    with open_engine(folder, "repair", settings.run, observer) as engine:
-        inventory, tally = Inventory.open(folder), Tally(observer, engine.log)
+    with open_engine(folder, "repair", run_options(settings), observer) as engine:
+        inventory, tally = Inventory.open(folder), Tally(observer, engine)
         own = engine.own(inventory.expected)
         found = check_shards(engine, inventory, own, Depth.SIZES if options.quick else Depth.BYTES)
         broken = list(inventory.shards(sorted(map(int, (*found.damaged, *found.missing)))))

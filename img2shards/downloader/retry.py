@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from img2shards.downloader.fetching import run_options
 from img2shards.downloader.refetch import Refetch, stored_settings
 from img2shards.downloader.summary import Summary
 from img2shards.downloader.tally import DownloadObserver, Tally
@@ -18,8 +19,8 @@ def run_retry(
     settings = stored_settings(folder, values, "retry", "retry its source, and reshard that into a new folder.")
     if settings.output.output_format == "dummy":
         raise UsageError(f"{folder.name} has the dummy format, which keeps no rows to retry.")
-    with open_engine(folder, "retry", settings.run, observer) as engine:
-        inventory, tally = Inventory.open(folder), Tally(observer, engine.log)
+    with open_engine(folder, "retry", run_options(settings), observer) as engine:
+        inventory, tally = Inventory.open(folder), Tally(observer, engine)
         wanted: dict[int, int | None] = {}
         damaged, shard_with_samples = [], None
         for shard in inventory.shards(engine.own(inventory.expected)):

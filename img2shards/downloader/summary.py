@@ -16,6 +16,13 @@ class Progress:
     seconds: float
     reasons: dict[str, int]
     """Failures in the committed shards."""
+    images_per_second: float
+    """This and the next are over the last half minute."""
+    megabytes_per_second: float
+    success_rate: float
+    seconds_left: float | None
+    limited_by: str | None
+    remedy: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +46,9 @@ class Summary:
     seconds: float = 0.0
     complete: bool = False
     """Every shard of the folder is committed, those of other ranks too."""
+    limited_by: str | None = None
+    """What held the speed back for most of the run, such as "the CPU" or "the host example.com"."""
+    remedy: str | None = None
     exit_code: int = 0
     """The command's: 3 if no image, or fewer than `min_success_rate`, was saved."""
 

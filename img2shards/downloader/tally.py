@@ -1,18 +1,21 @@
 """Count what a run has done, for its progress and its summary."""
 
-import logging
 import time
-from collections import Counter
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from collections import Counter, deque
+from dataclasses import dataclass, field, fields, replace
+from typing import Protocol
 
 from img2shards.downloader.summary import Progress, Summary
-from img2shards.execution.engine import Observer
+from img2shards.downloader.worker.status import WorkerStatuses
+from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
+from img2shards.store.progress import LiveProgress, write_progress
 from img2shards.store.shard.marker import Marker
 from img2shards.store.shard.open_shard import ShardResult
 
 _LOG_SECONDS = 60.0
+_PUBLISH_SECONDS = 1.0
+_RATE_WINDOW = 30
 
 
 class DownloadObserver(Observer, Protocol):
@@ -22,7 +25,7 @@ class DownloadObserver(Observer, Protocol):
 @dataclass
 class Tally:
     observer: DownloadObserver
-    log: logging.Logger
+    engine: Engine
     total_rows: int | None = None
     """An estimate, until the list has been read to its end."""
     shards: int = 0
@@ -35,13 +38,15 @@ class Tally:
     recovered: int = 0
     lost: list[tuple[str, str]] = field(default_factory=list)
     altered: list[str] = field(default_factory=list)
-    statuses: dict[str, Any] = field(default_factory=dict)
-    """The last status of each worker that has given one."""
+    workers: WorkerStatuses = field(default_factory=WorkerStatuses)
     _fetched: Counter[str] = field(default_factory=Counter)
     _open: dict[int, tuple[int, int]] = field(default_factory=dict)
     """For each open shard, its rows with an outcome and the samples among them."""
     _start: float = field(default_factory=time.monotonic)
     _logged: float = field(default_factory=time.monotonic)
+    _published: float = 0.0
+    _history: deque[tuple[float, Counter[str]]] = field(default_factory=lambda: deque(maxlen=_RATE_WINDOW))
+    """What had been fetched at each of the last seconds, so that rates tell of the present."""
 
     def count(self, marker: Marker) -> None:
         """Add a committed shard."""
@@ -56,32 +61,50 @@ class Tally:
             case Heartbeat(counts, shards, statuses):
                 self._fetched.update(counts)
                 self._open |= shards
-                self.statuses |= statuses
+                self.workers.update(statuses)
             case Done(_, result, resumed):
                 # What a lost attempt committed is this run's work too, and belongs in its closing check.
                 self._commit(replace(result, written=True) if resumed else result)
-        progress = self.progress()
+        progress, now = self.progress(), time.monotonic()
         self.observer.progress(progress)
-        if time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged = time.monotonic()
-            self.log.info(f"{progress.rows:,} rows, {progress.saved:,} saved, {progress.shards:,} shards")
+        if now - self._published > _PUBLISH_SECONDS:
+            self._published = now
+            self._history.append((now, self._fetched.copy()))
+            live = LiveProgress(**{each.name: getattr(progress, each.name) for each in fields(LiveProgress)})
+            write_progress(self.engine.folder, self.engine.options.rank, live)
+        if now - self._logged > _LOG_SECONDS:
+            self._logged = now
+            limit = f", limited by {progress.limited_by}. {progress.remedy}" if progress.limited_by else ""
+            self.engine.log.info(f"{progress.rows:,} rows, {progress.saved:,} saved, {progress.shards:,} shards{limit}")
 
     def progress(self) -> Progress:
+        now, fetched, bottleneck = time.monotonic(), self._fetched, self.workers.now
         rows = self.rows + sum(done for done, _ in self._open.values())
+        saved = self.saved + sum(saved for _, saved in self._open.values())
+        then, before = self._history[0] if len(self._history) > 1 else (self._start, Counter[str]())
+        rates = {name: (fetched[name] - before[name]) / max(now - then, 1e-6) for name in ("rows", "saved", "bytes")}
+        rows_left = (self.total_rows or 0) - rows
         return Progress(
             rows=rows,
             total_rows=self.total_rows and max(self.total_rows, rows),
-            saved=self.saved + sum(saved for _, saved in self._open.values()),
+            saved=saved,
             shards=self.shards,
-            fetched_rows=self._fetched["rows"],
-            fetched_images=self._fetched["saved"],
-            fetched_bytes=self._fetched["bytes"],
-            seconds=time.monotonic() - self._start,
+            fetched_rows=fetched["rows"],
+            fetched_images=fetched["saved"],
+            fetched_bytes=fetched["bytes"],
+            seconds=now - self._start,
             reasons=dict(self.reasons),
+            images_per_second=rates["saved"],
+            megabytes_per_second=rates["bytes"] / 1e6,
+            success_rate=saved / rows if rows else 0,
+            seconds_left=rows_left / rates["rows"] if rows_left > 0 and rates["rows"] else None,
+            limited_by=bottleneck.name if bottleneck else None,
+            remedy=bottleneck.remedy if bottleneck else None,
         )
 
     def summary(self, output_folder: str, *, complete: bool, min_success_rate: float = 0) -> Summary:
         too_few = self.rows > 0 and (self.saved == 0 or self.saved < min_success_rate * self.rows - 1e-9)
+        bottleneck = self.workers.overall
         return Summary(
             output_folder=output_folder,
             shards=self.shards,
@@ -95,6 +118,8 @@ class Tally:
             recovered=self.recovered,
             seconds=time.monotonic() - self._start,
             complete=complete,
+            limited_by=bottleneck.name if bottleneck else None,
+            remedy=bottleneck.remedy if bottleneck else None,
             exit_code=3 if too_few else 0,
         )
 
@@ -108,4 +133,6 @@ class Tally:
         self.altered += result.altered
         if result.written:
             self.written[result.number] = marker
-            self.log.info(f"Committed shard {result.number}: {marker.successes:,} of {marker.count:,} rows saved.")
+            self.engine.log.info(
+                f"Committed shard {result.number}: {marker.successes:,} of {marker.count:,} rows saved."
+            )

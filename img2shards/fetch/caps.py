@@ -5,24 +5,25 @@ import fcntl
 import hashlib
 import os
 import struct
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from img2shards.errors import StorageError
+from img2shards.fetch.scheduling.driver import Wait
+from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 
-SLOT_POLL = 0.02
+_SLOT_POLL = 0.02
 _STATE = struct.Struct("dd")
 
 
 class Rate:
     """A token bucket, stored as the time at which all that was taken is paid for."""
 
-    def __init__(self, file: BinaryIO, per_second: float, burst_seconds: float) -> None:
-        self._descriptor, self._per_second, self._burst = file.fileno(), per_second, burst_seconds
+    def __init__(self, descriptor: int, per_second: float, burst_seconds: float) -> None:
+        self._descriptor, self._per_second, self._burst = descriptor, per_second, burst_seconds
 
     def take(self, amount: float, *, on_credit: bool) -> float:
         """The seconds to wait. Without credit, nothing is taken unless that is 0."""
@@ -46,8 +47,8 @@ class Rate:
 class HostSlots:
     """A host's slots are the bytes of a range in an empty file, and taking one is locking it."""
 
-    def __init__(self, file: BinaryIO, per_host: int) -> None:
-        self._descriptor, self._per_host = file.fileno(), min(per_host, 1 << 16)
+    def __init__(self, descriptor: int, per_host: int) -> None:
+        self._descriptor, self._per_host = descriptor, min(per_host, 1 << 16)
         # A process can lock a byte twice, so it must remember its own.
         self._held: set[int] = set()
         self._awaited: Counter[str] = Counter()
@@ -60,7 +61,7 @@ class HostSlots:
         self._awaited[host] += 1
         try:
             while (slot := self._lock(host)) is None:
-                await asyncio.sleep(SLOT_POLL)
+                await asyncio.sleep(_SLOT_POLL)
             return slot
         finally:
             self._awaited -= Counter([host])
@@ -83,40 +84,41 @@ class HostSlots:
 
 
 class Caps:
-    def __init__(self, options: FetchOptions, folder: Path | None) -> None:
-        self._folder = folder
-        self._files: list[BinaryIO] = []
+    def __init__(self, options: FetchOptions, shared: SharedState) -> None:
         per_host, requests, bandwidth = options.max_per_host, options.max_requests_per_second, options.max_bandwidth
-        self.slots = HostSlots(self._open("hosts"), per_host) if per_host else None
-        self.requests = Rate(self._open("requests"), requests, 0.02) if requests else None
-        self.bandwidth = Rate(self._open("bandwidth"), bandwidth, 0.1) if bandwidth else None
+        self._slots = HostSlots(shared.open("hosts"), per_host) if per_host else None
+        self._requests = Rate(shared.open("requests"), requests, 0.02) if requests else None
+        self.bandwidth = Rate(shared.open("bandwidth"), bandwidth, 0.1) if bandwidth else None
 
-    def take_turn(self) -> float:
-        """0 if a request may start now, which is then counted. Otherwise the seconds until it is worth asking again."""
-        wait = self.bandwidth.take(0, on_credit=False) if self.bandwidth else 0.0
-        return wait or (self.requests.take(1, on_credit=False) if self.requests else 0.0)
+    def admit(self, host: str) -> Wait | int | None:
+        """Unless it gives a wait, a request is counted, and what it gives must go to `give_back` at its end."""
+        slot = None
+        if self._slots and (slot := self._slots.take(host)) is None:
+            return Wait(_SLOT_POLL, "max_per_host", host_only=True)
+        for rate, amount, flag in (
+            (self.bandwidth, 0, "max_bandwidth"),
+            (self._requests, 1, "max_requests_per_second"),
+        ):
+            if rate and (seconds := rate.take(amount, on_credit=False)):
+                self.give_back(slot)
+                return Wait(seconds, flag)
+        return slot
+
+    def give_back(self, slot: int | None) -> None:
+        if self._slots and slot is not None:
+            self._slots.give_back(slot)
 
     async def wait_turn(self) -> None:
         """Count a request that is not a row's, ahead of the rows."""
-        if self.requests:
-            await asyncio.sleep(self.requests.take(1, on_credit=True))
+        if self._requests:
+            await asyncio.sleep(self._requests.take(1, on_credit=True))
 
-    def close(self) -> None:
-        for file in self._files:
-            file.close()
-
-    def _open(self, name: str) -> BinaryIO:
+    @asynccontextmanager
+    async def turn(self, host: str) -> AsyncIterator[None]:
+        """The same, with one of its host's slots."""
+        slot = await self._slots.wait(host) if self._slots else None
         try:
-            if self._folder is None:
-                self._files.append(tempfile.TemporaryFile())  # noqa: SIM115
-            else:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._files.append(
-                    os.fdopen(os.open(self._folder / f"{name}.cap", os.O_RDWR | os.O_CREAT, 0o666), "rb")
-                )
-        except OSError as error:
-            self.close()
-            raise StorageError(
-                f"Cannot open the file of a shared limit, {error.filename}: {error.strerror}."
-            ) from error
-        return self._files[-1]
+            await self.wait_turn()
+            yield
+        finally:
+            self.give_back(slot)

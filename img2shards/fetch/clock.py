@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from time import monotonic
 
-TICK = 0.05
-_LONGEST_STEP = 4 * TICK
+TICK = 0.1
+_LONGEST_STEP = 3 * TICK
 
 
 class Clock:

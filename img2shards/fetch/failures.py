@@ -1,15 +1,9 @@
-"""From exceptions and statuses to failures. No text of a server or a library gets into a message."""
+"""The failures that a request can end in."""
 
 import errno
 import functools
 import http.client
-import os
-import ssl
 
-import aiohttp
-from aiohttp.http_exceptions import HttpProcessingError
-
-from img2shards.fetch.attempt import Attempt
 from img2shards.reasons import reason_for_status
 from img2shards.records import Failure
 
@@ -29,27 +23,6 @@ NO_PROXY = Failure("proxy", "Cannot connect to the proxy")
 SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 """This machine has run out of something."""
 
-_CERTIFICATE_FAULTS = {
-    9: "is not valid yet",
-    10: "has expired",
-    18: "is self-signed",
-    19: "is from an unknown authority",
-    20: "is from an unknown authority, or its chain is incomplete",
-    21: "is from an unknown authority, or its chain is incomplete",
-    62: "is for another host name",
-    64: "is for another host name",
-}
-_HANDSHAKE_FAULTS = {
-    "WRONG_VERSION_NUMBER": "the server does not speak TLS",
-    "RECORD_LAYER_FAILURE": "the server does not speak TLS",
-    "UNSUPPORTED_PROTOCOL": "the server's TLS version is too old",
-    "TLSV1_ALERT_PROTOCOL_VERSION": "the server's TLS version is too old",
-    "TLSV1_UNRECOGNIZED_NAME": "the server does not know the host name",
-}
-
-ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
-"""What aiohttp raises for a bad URL, network or server."""
-
 
 class RowError(Exception):
     """Carries a failure up through aiohttp."""
@@ -62,44 +35,3 @@ class RowError(Exception):
 def for_status(status: int) -> Failure:
     reason = "bad_redirect" if 300 <= status < 400 else reason_for_status(status)
     return Failure(reason, f"HTTP Error {status}: {http.client.responses.get(status, 'Unknown')}")
-
-
-def for_timeout(attempt: Attempt) -> Failure:
-    if not attempt.connected:
-        return CONNECT_TIMEOUT
-    return TOO_SLOW if attempt.received and attempt.clock.now() > attempt.deadline else SILENT
-
-
-def _for_handshake(error: Exception) -> Failure:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return Failure("tls", f"The TLS certificate {_CERTIFICATE_FAULTS.get(error.verify_code, 'is not valid')}")
-    if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):
-        return HANDSHAKE_CUT
-    why = _HANDSHAKE_FAULTS.get(getattr(error, "reason", ""))
-    return Failure("tls", "The TLS handshake failed" + (f": {why}" if why else ""))
-
-
-def for_error(error: Exception, attempt: Attempt) -> Failure:
-    if isinstance(error, OSError):
-        attempt.errno = attempt.errno or error.errno
-    match error:
-        case aiohttp.ClientConnectorCertificateError():
-            return _for_handshake(error.certificate_error)
-        case aiohttp.ClientConnectorError(os_error=ssl.SSLError()):
-            return _for_handshake(error.os_error)
-        case aiohttp.ClientHttpProxyError():
-            return Failure("proxy", f"The proxy answered {error.status}")
-        case aiohttp.ClientProxyConnectionError():
-            return NO_PROXY
-        case aiohttp.ClientConnectorError(os_error=ConnectionResetError() | ConnectionAbortedError()):
-            return HANDSHAKE_CUT
-        case aiohttp.ClientConnectorError():
-            why = f": {os.strerror(error.errno)}" if error.errno else ""
-            return attempt.objection or Failure("connect", f"Cannot connect{why}")
-        case aiohttp.ClientResponseError() | HttpProcessingError():
-            return NOT_HTTP
-        case ValueError():
-            return NOT_HTTP if attempt.received else INVALID_URL
-        case TimeoutError():
-            return for_timeout(attempt)
-    return CUT_SHORT if attempt.status else NO_REPLY

@@ -1,180 +1,174 @@
-"""Turn URLs into bytes or failures: start waiting rows whenever every bound allows it."""
+"""Turn URLs into bodies or failures, by running the scheduler on an event loop."""
 
 import asyncio
 import contextlib
+import math
+import random
+import time
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from img2shards.fetch import failures, local, urls, witnesses
-from img2shards.fetch.attempt import Attempt
-from img2shards.fetch.board import Board
-from img2shards.fetch.caps import SLOT_POLL, Caps
+from img2shards.bottlenecks import Bottleneck
+from img2shards.fetch import urls
+from img2shards.fetch.body import Body, BodyStore
+from img2shards.fetch.budget import MemoryBudget
+from img2shards.fetch.caps import Caps
 from img2shards.fetch.clock import TICK, Clock
 from img2shards.fetch.descriptors import Descriptors
-from img2shards.fetch.dns import Resolver
-from img2shards.fetch.host import Host
-from img2shards.fetch.memory import Memory
-from img2shards.fetch.outage import Hooks, Watch
-from img2shards.fetch.outcomes import Outcomes
-from img2shards.fetch.proxies import Proxies
-from img2shards.fetch.requests import Requests
-from img2shards.fetch.retries import Retries
-from img2shards.fetch.row import Row
-from img2shards.fetch.screen import read_domains, screen
-from img2shards.fetch.waiting import Waiting
+from img2shards.fetch.requester import Callbacks, Requester
+from img2shards.fetch.scheduling.driver import Rules
+from img2shards.fetch.scheduling.scheduler import Scheduler
+from img2shards.fetch.scheduling.work import KnownUrl, QueuedRow
+from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
 T = TypeVar("T")
 
-_LOCAL = ""
-"""The host of local files."""
-_BATCH = 500
-"""Rows dealt with before the loop gets a turn."""
-_LINGERING = 0.5
+_BUSY_LOOP = 0.7
 
 
 class Fetcher(Generic[T]):
-    """Everything is called on one event loop, and so are the callbacks."""
+    """Make it on an event loop and `run` it. Everything is called on that loop, and so are the callbacks."""
 
     def __init__(
         self,
         options: FetchOptions,
         *,
-        deliver: Callable[[T, bytes | Failure], None],
+        deliver: Callable[[T, Body | Failure], None],
         notify: Callable[[str], None],
         wants_more: Callable[[], None],
         shared_dir: Path | None = None,
+        spill_dir: Path | None = None,
+        workers: int = 1,
         reserved_files: int = 48,
     ) -> None:
-        self._options, self._on_outcome, self._wants_more, self._shared_dir = options, deliver, wants_more, shared_dir
-        self._clock = clock = Clock()
-        self._blocked = read_domains(options.blocked_domains)
-        self._proxies = Proxies()
-        self._memory = Memory(options.thread_count)
-        self._descriptors = Descriptors(options.thread_count, reserved_files, options.outage_patience)
-        self._resolver = Resolver(options.dns_servers, min(options.timeout, options.attempt_seconds), clock)
-        self._waiting = Waiting(options.thread_count, clock, self._host_of, self._wake)
-        self._retries = Retries(options.retries, clock, self._again, self._deliver)
-        hooks = Hooks(self._probe, self._retries.failed, self._again, self._reset, self._wake, notify)
-        self._watch = Watch(options, clock, self._resolver, self._proxies, hooks)
-        self._outcomes = Outcomes(
-            waiting=self._waiting,
-            retries=self._retries,
-            watch=self._watch,
-            memory=self._memory,
-            resolver=self._resolver,
-            board=Board(shared_dir),
-            deliver=self._deliver,
+        """`workers` run on this machine, and meet in `shared_dir`."""
+        self._options, self._on_outcome, self._wants_more = options, deliver, wants_more
+        self._loop, self._clock = asyncio.get_running_loop(), Clock()
+        budget = MemoryBudget.of(options.max_memory, workers)
+        self.bodies = BodyStore(budget.bodies, spill_dir, workers)
+        self._shared = SharedState(shared_dir)
+        self._requester = requester = Requester(
+            options,
+            self._clock,
+            self.bodies,
+            Caps(options, self._shared),
+            Descriptors(reserved_files, options.outage_patience),
+            budget.connections,
+            Callbacks(self._deliver, notify, self._spawn, self._wake),
         )
+        rules = Rules(
+            options.timeout, options.attempt_seconds, options.retries, options.outage_patience, options.thread_count
+        )
+        self.scheduler = requester.scheduler = Scheduler(rules, requester, self._shared, random.Random())
+        self.outage = self.scheduler.verdicts.outage
         self._tasks: set[asyncio.Task[None]] = set()
-        self._young: dict[Attempt, Host] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._turn_timer: asyncio.TimerHandle | None = None
-        self._woken = False
-        self._was_hungry = True
+        self._fault: asyncio.Future[BaseException] = self._loop.create_future()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+        self._woken, self._was_hungry = False, True
+        self._loop_busy = 0.0
 
     def submit(self, url: str, ticket: T) -> None:
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
-        self._waiting.add(url, ticket)
+        self.scheduler.add(url, ticket, self._clock.now())
         self._was_hungry = False
         self._wake()
 
-    def release(self, size: int) -> None:
-        """A delivered body of this size is no longer in memory."""
-        self._memory.remove_body(size)
+    def release(self, body: Body) -> None:
+        """A delivered body has been dealt with."""
+        self.scheduler.cpu.remove(body.size)
+        body.close()
         self._wake()
 
     @property
     def hungry(self) -> bool:
         """More rows would be used."""
-        watch = self._watch
-        if watch.paused or not watch.admits_rows or self._memory.pressure >= 0.5:
-            return False
-        return self._waiting.fewer_than(self._room())
+        return self.scheduler.wants_rows(self._clock.now())
 
     @property
-    def has_reply(self) -> bool:
-        return self._watch.has_reply
+    def bottleneck(self) -> Bottleneck | None:
+        scheduler = self.scheduler
+        kind = "cpu" if self._loop_busy > _BUSY_LOOP or scheduler.cpu.pressure >= 0.5 else scheduler.limited_by
+        if kind in ("link", "host", None) and scheduler.link.full:
+            kind = "max_bandwidth" if self._options.max_bandwidth else "link"
+        elif kind == "host" and (host := scheduler.slowest_host()) and host.key:
+            capped = self._options.max_per_host and host.can_start(self._clock.now())
+            return Bottleneck("max_per_host") if capped else Bottleneck("host", host.key)
+        elif kind in ("link", "host", "ramp_up"):
+            return None
+        kind = kind or ("slow_replies" if scheduler.in_flight else None)
+        return Bottleneck(kind) if kind else None
 
     @property
-    def witnesses(self) -> tuple[str, ...]:
-        return tuple(target.url for target in self._watch.witnesses.own.values())
+    def long_wait(self) -> tuple[str, float] | None:
+        """A host and its seconds, if all that is left is to wait for longer than the patience, as it has asked."""
+        now = self._clock.now()
+        host = self.scheduler.waits_in_vain(now)
+        return (host.key, host.not_before - now) if host else None
 
-    def add_witnesses(self, urls: Iterable[str], *, live: bool) -> None:
-        """Live ones answered another worker in this run. The others were saved by an earlier run."""
-        kind = self._watch.witnesses.live if live else self._watch.witnesses.hints
-        for target in map(self._allowed_target, urls):
-            if target:
-                witnesses.keep(kind, target)
-        self._wake()
+    def add_saved_urls(self, saved: Iterable[str]) -> None:
+        """URLs that gave a sample in an earlier run. They can show an outage, or that a host has blocked us."""
+        by_host = {target.site.host: KnownUrl(url) for url in saved if (target := urls.parse(url))}
+        self.scheduler.verdicts.add_served_earlier(by_host)
 
     async def run(self) -> None:
         """Serve until cancelled. Raises NetworkError if our own network stays down, and whatever a callback raises."""
-        loop = asyncio.get_running_loop()
-        self._fault: asyncio.Future[BaseException] = loop.create_future()
-        async with contextlib.AsyncExitStack() as stack:
-            self._caps = stack.enter_context(contextlib.closing(Caps(self._options, self._shared_dir)))
-            stack.push_async_callback(self._resolver.close)
-            self._requests = Requests(
-                self._options,
-                clock=self._clock,
-                resolver=self._resolver,
-                proxies=self._proxies,
-                memory=self._memory,
-                caps=self._caps,
-                descriptors=self._descriptors,
-                blocked=self._blocked,
-                on_reply=self._watch.note_reply,
-            )
-            stack.push_async_callback(self._requests.close)
-            self._clock.tick()
-            self._loop = loop
-            services = [loop.create_task(self._guard(service)) for service in (self._tick, self._watch.run)]
-            self._wake()
-            try:
-                raise await self._fault
-            finally:
-                self._loop = None
-                self._waiting.close()
-                if self._turn_timer:
-                    self._turn_timer.cancel()
-                tasks = [*services, *self._tasks]
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _guard(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: object) -> None:
+        self._spawn(self._keep_ticking())
         try:
-            await work(*arguments)
-        except (Exception, asyncio.CancelledError) as error:
+            raise await asyncio.shield(self._fault)
+        finally:
+            self._fail(asyncio.CancelledError())
+            if self._timer:
+                self._timer.cancel()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            with contextlib.closing(self._shared):
+                await self._requester.requests.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if error := RuntimeError("A request was cancelled from outside.") if task.cancelled() else task.exception():
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
         if not self._fault.done():
-            stray = isinstance(error, asyncio.CancelledError)
-            self._fault.set_result(RuntimeError("A request was cancelled from outside.") if stray else error)
+            self._fault.set_result(error)
 
-    async def _tick(self) -> None:
+    def _deliver(self, row: QueuedRow, outcome: Body | Failure) -> None:
+        if isinstance(outcome, Body):
+            self.scheduler.cpu.add(outcome.size)
+        if not self._fault.done():
+            self._on_outcome(row.ticket, outcome)
+
+    async def _keep_ticking(self) -> None:
+        requests = self._requester.requests
         while True:
+            began, worked = time.monotonic(), time.thread_time()
             await asyncio.sleep(TICK)
+            # Time on the CPU, and time spent waiting for one.
+            took = time.monotonic() - began
+            self._loop_busy += 0.2 * (max(time.thread_time() - worked, took - TICK) / took - self._loop_busy)
             if self._clock.tick() > max(1.0, self._options.timeout / 4):
                 # The clock stood still meanwhile, but the servers' clocks did not.
-                self._watch.doubt()
-            silence = self._requests.sweep()
-            before = self._clock.now() - _LINGERING
-            for attempt in [attempt for attempt in self._young if attempt.started < before and not attempt.holding]:
-                host = self._young.pop(attempt)
-                host.lingering += 1
-                self._waiting.review(host)
-            self._retries.tick()
-            await self._resolver.tick()
-            self._watch.review(in_flight=len(self._tasks), more_to_try=self._waiting.any_ready, silence=silence)
+                self.scheduler.verdicts.stalled_at = self._clock.now()
+            requests.sweep()
+            await requests.resolver.tick()
+            if self.outage.holds_any:
+                self.outage.resolver_worked_at = requests.resolver_worked_at(self.outage.answered.values())
+            self.scheduler.tick(self._clock.now())
             self._wake()
 
     def _wake(self) -> None:
-        if self._loop and not self._woken:
+        if not self._woken:
             self._woken = True
             self._loop.call_soon(self._step)
 
@@ -183,122 +177,22 @@ class Fetcher(Generic[T]):
         if self._fault.done():
             return
         try:
-            if self._waiting.sort(_BATCH) | self._start_rows():
+            now = self._clock.now()
+            if self.scheduler.start_rows(now):
                 self._wake()
-            self._watch.review(in_flight=len(self._tasks), more_to_try=self._waiting.any_ready)
-            was_hungry, self._was_hungry = self._was_hungry, self.hungry
-            if self._was_hungry and not was_hungry:
+            self._set_timer(self.scheduler.next_wakeup(now), now)
+            if not self._was_hungry and not self.scheduler.queue.any_ready and self.hungry:
+                self._was_hungry = True
                 self._wants_more()
-        except Exception as error:
+        except Exception as error:  # It would otherwise only be logged, and the run would stand still.
             self._fail(error)
 
-    def _room(self) -> int:
-        allowed = min(self._memory.requests_allowed(), self._descriptors.requests_allowed(self._clock.now()))
-        return allowed - len(self._tasks)
+    def _set_timer(self, due: float, now: float) -> None:
+        if due < now + TICK and (due < self._timer_due or self._timer_due <= now):
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_due = self._loop.call_later(max(due - now, 0.001), self._end_timer), due
 
-    def _start_rows(self) -> bool:
-        """True if it stopped only to give the loop a turn."""
-        waiting, watch = self._waiting, self._watch
-        room = self._room()
-        for _ in range(_BATCH):
-            if room <= 0 or self._turn_timer or not watch.admits_rows:
-                return False
-            if (host := waiting.next_host(at_random=watch.paused)) is None:
-                return waiting.any_ready
-            now = self._clock.now()
-            if verdict := host.verdict(host.rows[0], now):
-                self._outcomes.fail_fast(host.rows.popleft(), host, verdict, now)
-                waiting.review(host)
-            else:
-                room -= self._start(host, now)
-        return True
-
-    def _start(self, host: Host, now: float) -> bool:
-        loop, slots, slot = asyncio.get_running_loop(), self._caps.slots, None
-        if host.key != _LOCAL:
-            if slots and (slot := slots.take(host.key)) is None:
-                self._waiting.rest(host, SLOT_POLL)
-                return False
-            if wait := self._caps.take_turn():
-                if slots and slot is not None:
-                    slots.give_back(slot)
-                self._turn_timer = loop.call_later(max(wait, 0.001), self._end_turn_wait)
-                self._waiting.review(host)
-                return False
-        row = self._waiting.take_row(host)
-        host.start(now)
-        self._waiting.review(host)
-        self._watch.scouts -= self._watch.paused
-        self._tasks.add(loop.create_task(self._guard(self._serve, row, host, slot)))
-        return True
-
-    def _end_turn_wait(self) -> None:
-        self._turn_timer = None
+    def _end_timer(self) -> None:
+        self._timer_due = math.inf
         self._wake()
-
-    async def _serve(self, row: Row, host: Host, slot: int | None) -> None:
-        attempt = None
-        result: bytes | Failure | urls.Target | None = None
-        if row.target:
-            attempt = self._requests.new_attempt(row.target, row.first, row.public_only, row.seconds)
-            attempt.fresh, attempt.more_to_come = row.fresh or self._watch.paused, bool(host.rows or host.active > 1)
-            self._young[attempt] = host
-            result = await self._requests.get(attempt)
-            host.lingering -= self._young.pop(attempt, None) is None
-        else:
-            with contextlib.suppress(OSError):
-                result = await self._requests.read_file(local.local_path(row.url) or "")
-        if self._fault.done():
-            return
-        self._tasks.discard(asyncio.current_task())
-        host.active -= 1
-        if self._caps.slots and slot is not None:
-            self._caps.slots.give_back(slot)
-        if result is None or (attempt and not attempt.status and attempt.errno in failures.SHORTAGES):
-            self._descriptors.ran_short(len(self._tasks), self._clock.now())
-            self._requests.connector.close_idle()
-            self._waiting.put_first(row)
-        else:
-            self._descriptors.sufficed()
-            if attempt:
-                self._outcomes.settle(row, host, attempt, result)
-            elif not isinstance(result, urls.Target):
-                self._deliver(row, result)
-        self._waiting.review(host)
-        self._wake()
-
-    def _host_of(self, row: Row) -> str | None:
-        if row.target is None:
-            if self._options.allow_local_files and local.local_path(row.url):
-                return _LOCAL
-            if (target := urls.parse(row.url)) is None:
-                self._deliver(row, failures.INVALID_URL)
-                return None
-            row.target, row.first = target, target.site
-        public_only = row.public_only or self._options.public_only
-        if objection := screen(row.target, self._blocked, public_only=public_only, redirected=row.redirects > 0):
-            self._deliver(row, objection)
-            return None
-        return row.target.site.host
-
-    def _allowed_target(self, url: str) -> urls.Target | None:
-        target, public_only = urls.parse(url), self._options.public_only
-        return (
-            None if not target or screen(target, self._blocked, public_only=public_only, redirected=False) else target
-        )
-
-    def _deliver(self, row: Row, outcome: bytes | Failure) -> None:
-        if isinstance(outcome, bytes):
-            self._memory.add_body(len(outcome))
-        self._on_outcome(row.ticket, outcome)
-
-    def _again(self, row: Row) -> None:
-        row.rewind()
-        self._waiting.put_first(row)
-
-    async def _probe(self, target: urls.Target) -> None:
-        await self._requests.head(target)
-
-    def _reset(self) -> None:
-        self._waiting.pardon_hosts()
-        self._requests.connector.close_idle()

@@ -56,22 +56,38 @@ def _dns_servers(value: object) -> tuple[str, ...]:
     return servers
 
 
+def _count_or_auto(value: object) -> int | None:
+    try:
+        return None if str(value).lower() == "auto" else int(integer(1).parse(value))
+    except ValueError as error:
+        raise ValueError(f"auto, or {error}") from None
+
+
 @dataclass(frozen=True)
 class FetchOptions(Group):
     title = "The network"
 
-    thread_count: int = option(256, integer(1), "Requests in flight per process.")
+    thread_count: int | None = option(
+        None,
+        Kind("N|auto", _count_or_auto),
+        "The most requests in flight per process. By default auto: as many as help.",
+    )
     timeout: float = option(10.0, SECONDS, "Give up an attempt after this much silence.")
     total_timeout: float | None = option(None, SECONDS, "Give up an attempt after this long. 6 x timeout by default.")
     retries: int = option(2, integer(0), "Further attempts after a transient failure.")
     max_download_size: int = option(100_000_000, SIZE, "Cut off a body at this size, counted after decompression.")
-    outage_patience: float = option(600.0, SECONDS, "Wait this long for our own network to return, then exit 75.")
+    outage_patience: float = option(
+        600.0, SECONDS, "Wait this long for our own network, or for a host's Retry-After, then exit 75."
+    )
     dns_servers: tuple[str, ...] = option(
         (), Kind("LIST", _dns_servers), "Resolvers to ask, as IP or IP:PORT. The system's by default."
     )
     max_per_host: int | None = option(None, integer(1), "Requests in flight to one host, over the whole machine.")
     max_requests_per_second: float | None = option(None, number(0.001), "A cap for the whole machine.")
     max_bandwidth: int | None = option(None, SIZE, "Bytes a second, for the whole machine.")
+    max_memory: int | None = option(
+        None, SIZE, "What the workers of one machine may hold. By default 3/4 of its memory, or of its container's."
+    )
     blocked_domains: str | None = option(
         None, PATH, "A file of domains, one a line, never to ask, subdomains too.", once=True
     )

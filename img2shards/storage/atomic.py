@@ -63,10 +63,11 @@ class StagedFile(io.RawIOBase):
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[StagedFile]:
+def atomic_write(path: Path, *, sync: bool = True) -> Iterator[StagedFile]:
     """Create or replace a local file. A killed process leaves a `.*.tmp` file beside it."""
     with StagedFile(path.with_name(f".{uuid.uuid4().hex}.tmp")) as file:
         yield file
-        file.finish()
+        file.finish(sync=sync)
         disk.rename(file.path, path)
-        disk.sync(path.parent)
+        if sync:
+            disk.sync(path.parent)

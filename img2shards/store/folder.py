@@ -51,6 +51,8 @@ class Folder:
         """Locks, temporary files and the log."""
         self.spools = (base / self.identity if options.work_dir else self.work) / "spools"
         self.locks = self.work / "locks"
+        self.shared_by_workers = machine_folder() / f"{self.identity}.limits"
+        """On this machine's own disk, wherever the folder is."""
         self._temporaries = self.work / "tmp"
 
     def __reduce__(self) -> tuple[Any, ...]:

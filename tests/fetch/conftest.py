@@ -1,6 +1,6 @@
 import pytest
 
-from img2shards.fetch import retries
+from img2shards.fetch.scheduling import retries
 from tests.servers.dns import DnsServer
 from tests.servers.web import WebServer
 

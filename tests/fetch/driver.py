@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 from collections.abc import Callable, Iterable
 
+from img2shards.fetch.body import Body
 from img2shards.fetch.fetcher import Fetcher
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
@@ -17,20 +18,19 @@ class Driver:
     def __init__(self, *, release=True, shared_dir=None, reserved_files=48, **options):
         self.outcomes: dict[int, bytes | Failure] = {}
         self.notices: list[str] = []
+        self.unreleased: list[Body] = []
         self.appetites = 0
         self.submitted = 0
         self.releasing = release
-        self.fetcher = Fetcher(
-            FetchOptions(**options),
-            deliver=self._deliver,
-            notify=self.notices.append,
-            wants_more=self._wants_more,
-            shared_dir=shared_dir,
-            reserved_files=reserved_files,
-        )
+        self._settings = FetchOptions(**options), {"shared_dir": shared_dir, "reserved_files": reserved_files}
 
     async def __aenter__(self):
+        options, named = self._settings
+        self.fetcher = Fetcher(
+            options, deliver=self._deliver, notify=self.notices.append, wants_more=self._wants_more, **named
+        )
         self.task = asyncio.create_task(self.fetcher.run())
+        await asyncio.sleep(0)
         return self
 
     async def __aexit__(self, *error):
@@ -62,9 +62,15 @@ class Driver:
 
     def _deliver(self, ticket, outcome):
         assert ticket not in self.outcomes
-        self.outcomes[ticket] = outcome
-        if self.releasing and isinstance(outcome, bytes):
-            self.fetcher.release(len(outcome))
+        self.outcomes[ticket] = outcome.read() if isinstance(outcome, Body) else outcome
+        if isinstance(outcome, Body):
+            self.unreleased.append(outcome)
+        if self.releasing:
+            self.release()
+
+    def release(self):
+        while self.unreleased:
+            self.fetcher.release(self.unreleased.pop())
 
     def _wants_more(self):
         self.appetites += 1

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from img2shards.fetch import connector, memory, waiting
-from tests.fetch.driver import BODY, Driver, fetch, run
-from tests.servers.web import Crowded, stall
+from img2shards.fetch.http import connector
+from img2shards.fetch.scheduling import host_queue
+from img2shards.fetch.shared_state import remove_if_unused
+from tests.fetch.driver import BODY, Driver, fetch, reasons, run
+from tests.servers.web import Crowded, endless, raw, reply_head, stall
 
 
 async def settle(driver, web):
@@ -31,40 +33,63 @@ def test_unreleased_bodies_stop_at_twice_the_thread_count_with_no_clock_running(
             assert sorted(driver.outcomes) == list(range(10))
             assert not driver.fetcher.hungry
             driver.releasing = True
-            for _ in range(10):
-                driver.fetcher.release(len(BODY))
+            driver.release()
             return await driver.collect(tickets)
 
     assert run(main()) == [BODY] * 50
 
 
-def test_unreleased_bytes_stay_near_their_budget(web):
+def test_requests_stop_while_bodies_wait_for_the_cpu(web):
     async def main():
         async with Driver(release=False) as driver:
             driver.submit([web.add("/a", bytes(200_000))] * 1000)
-            await driver.until(lambda: len(driver.outcomes) * 200_000 >= memory.BACKLOG_BYTES)
             await settle(driver, web)
-            return len(driver.outcomes) * 200_000
+            assert driver.fetcher.bottleneck.name == "the CPU"
+            return driver.fetcher.bodies.in_memory
 
-    assert run(main()) < 2 * memory.BACKLOG_BYTES
+    assert 8_000_000 <= run(main()) <= 24_000_000 + 200_000
 
 
-def test_bodies_larger_than_the_whole_budget_take_turns(web, monkeypatch):
-    monkeypatch.setattr(memory, "TOTAL_BYTES", 1_000_000)
-    monkeypatch.setattr(memory, "BACKLOG_BYTES", 500_000)
-    large = bytes(3_000_000)
+def test_bodies_beyond_the_memory_budget_go_to_disk(web):
+    large = bytes(range(256)) * 12_000
 
     async def main():
-        async with Driver(release=False, retries=0) as driver:
-            driver.submit([web.add("/a", large)] * 12)
-            for count in range(1, 13):
-                await driver.until(lambda count=count: len(driver.outcomes) >= count)
-                await asyncio.sleep(0.02)
-                assert len(driver.outcomes) == count
-                driver.fetcher.release(len(large))
-            return set(driver.outcomes.values())
+        async with Driver(release=False, retries=0, max_memory="120MB") as driver:
+            assert await driver.fetch([web.add("/a", large)] * 4) == [large] * 4
+            store = driver.fetcher.bodies
+            assert (store.in_memory, store.on_disk, store.files) == (0, 4 * len(large), 4)
+            driver.release()
+            assert (store.in_memory, store.on_disk, store.files) == (0, 0, 0)
 
-    assert run(main()) == {large}
+    run(main())
+
+
+def test_large_slow_bodies_go_to_disk_and_hold_nothing_up(web, other):
+    def slow(request):
+        request.send(reply_head(length=50_000_000) + bytes(300_000))
+        while True:
+            request.sleep(0.2)
+            request.send(b"x")
+
+    async def main():
+        async with Driver(total_timeout=600) as driver:
+            driver.submit([web.route("/slow", slow)] * 20)
+            await driver.until(lambda: driver.fetcher.bodies.files == 20)
+            assert driver.fetcher.bodies.in_memory == 0
+            return await driver.fetch([other.add("/a", BODY)] * 200)
+
+    assert run(main()) == [BODY] * 200
+
+
+def test_a_failed_body_gives_its_memory_back(web):
+    async def main():
+        async with Driver(retries=0, max_download_size=100_000) as driver:
+            cut = web.route("/cut", raw(reply_head(length=90_000) + bytes(50_000)))
+            outcomes = await driver.fetch([web.add("/a", BODY), cut, web.route("/endless", endless())])
+            assert reasons(outcomes) == ["ok", "disconnected", "too_large"]
+            return driver.fetcher.bodies.in_memory
+
+    assert run(main()) == 0
 
 
 def test_it_is_hungry_only_when_its_waiting_rows_cannot_use_the_free_slots(web, other):
@@ -85,16 +110,16 @@ def test_it_is_hungry_only_when_its_waiting_rows_cannot_use_the_free_slots(web, 
 
 
 def test_idle_connections_and_host_states_are_bounded(web, dns, monkeypatch):
-    monkeypatch.setattr(waiting, "IDLE_HOSTS", 20)
+    monkeypatch.setattr(host_queue, "IDLE_HOSTS", 20)
     web.add("/a", BODY)
 
     async def main():
         async with Driver(dns_servers=dns.address, thread_count=16) as driver:
             assert await driver.fetch(web.url("/a", f"h{n}.test") for n in range(200)) == [BODY] * 200
             await driver.until(lambda: len(web._open) <= 32)
-            rows = driver.fetcher._waiting
+            rows = driver.fetcher.scheduler.queue
             assert len(rows._hosts) + len(rows._idle) == 20
-            assert len(driver.fetcher._requests.connector._conns) <= 32
+            assert len(driver.fetcher._requester.requests.connector._conns) <= 32
 
     run(main())
 
@@ -160,8 +185,15 @@ def test_a_rate_cap_is_shared_and_its_waits_time_nothing_out(web, tmp_path, cap)
     assert time.monotonic() - began >= 1.1
 
 
-def test_no_shared_file_is_made_without_a_cap(web, tmp_path):
-    assert fetch([web.add("/a", BODY)], shared_dir=tmp_path) == [BODY]
+def test_the_shared_files_are_private_and_go_once_no_worker_uses_them(web, tmp_path):
+    async def main():
+        async with Driver(shared_dir=tmp_path / "shared") as driver:
+            await driver.fetch([web.add("/a", BODY)])
+            remove_if_unused(tmp_path / "shared")
+            assert (tmp_path / "shared").stat().st_mode & 0o777 == 0o700
+
+    run(main())
+    remove_if_unused(tmp_path / "shared")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -179,13 +211,13 @@ def test_an_error_in_a_callback_ends_the_run(web, path):
         run(main())
 
 
-def test_rows_may_be_submitted_before_the_run_and_cancelling_closes_everything(web):
+def test_no_outcome_comes_from_inside_submit_and_cancelling_closes_everything(web):
     driver = Driver()
-    driver.submit(["nonsense"] + [web.route("/a", stall())] * 20)
-    assert driver.outcomes == {}
 
     async def main():
         async with driver:
+            driver.submit(["nonsense"] + [web.route("/a", stall())] * 20)
+            assert driver.outcomes == {}
             await driver.until(lambda: len(web.requests) >= 6)
         assert asyncio.all_tasks() == {asyncio.current_task()}
         while web._open:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from img2shards.fetch.screen import read_domains
+from img2shards.fetch.policy.url_rules import read_domains
 from img2shards.options.side_files import read_values
 from tests.running import run
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from img2shards import api
 from img2shards.cli.flags import command
 from img2shards.display.summary import failure_lines
-from img2shards.display.terminal import counted, out, size_text
+from img2shards.display.terminal import counted, duration_text, out, size_text
 from img2shards.options.dataset import StatusOptions
 
 if TYPE_CHECKING:
@@ -24,9 +24,18 @@ def _tell(status: "Status", *, remote: bool, has_storage_options: bool) -> None:
     nobody = "none on this machine" if remote else "none"
     out.line(f"{status.folder}: {status.format}, {state}")
     out.line(f"Shards:   {status.shards_done:,} done of {total}, {status.shards_open:,} open{damaged}")
-    out.line(f"Samples:  {status.samples:,} of {counted(status.rows, 'row')}{share}, {size}")
+    committed = " in committed shards" if status.progress else ""
+    out.line(f"Samples:  {status.samples:,} of {counted(status.rows, 'row')}{share}{committed}, {size}")
     for run in status.runs or [nobody]:
         out.line(f"Running:  {run}")
+    if live := status.progress:
+        of = f" of {live.total_rows:,} ({live.rows / live.total_rows:.0%})" if live.total_rows else ""
+        left = "" if live.seconds_left is None else f", {duration_text(live.seconds_left)} left"
+        out.line(
+            f"Progress: {live.rows:,}{of} rows, {live.saved:,} saved, {live.images_per_second:,.0f} images/s{left}"
+        )
+        if live.limited_by:
+            out.line(f"Limit:    {live.limited_by}. {live.remedy}")
     out.line(f"Failures: {status.rows - status.samples:,}")
     for line in failure_lines(status.reasons):
         out.line(line)
@@ -43,7 +52,7 @@ def _tell(status: "Status", *, remote: bool, has_storage_options: bool) -> None:
 def status(folder: str, **options: Any) -> int:
     """Show how far a folder has got, and what to type next.
 
-    It reads only the markers and changes nothing, so it is safe during a run.
+    It reads no samples and changes nothing, so it is safe during a run.
     """
     as_json = StatusOptions(options.pop("json", False)).json
     found = api.status(folder, **options)

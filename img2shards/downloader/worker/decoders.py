@@ -11,26 +11,26 @@ from typing import NamedTuple
 from img2shards.downloader.worker.hashes import Hasher
 from img2shards.execution.activity import MAX_THREADS
 from img2shards.execution.child import Parent
+from img2shards.fetch.body import Body
+from img2shards.fetch.budget import MOST_PIXELS
 from img2shards.images.pipeline import Pipeline
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions
 from img2shards.records import Failure, Outcome, Row, Sample
 
-PIXEL_BUDGET = 100_000_000
 
-
-class Body(NamedTuple):
+class FetchedRow(NamedTuple):
     shard: int
     row: Row
-    data: bytes
+    body: Body
 
 
 class Processor:
     """Turns a row's downloaded bytes into its sample or failure."""
 
-    def __init__(self, images: ImageOptions, hashes: HashOptions) -> None:
+    def __init__(self, images: ImageOptions, hashes: HashOptions, pixel_budget: int = MOST_PIXELS) -> None:
         self._hasher = Hasher(hashes)
-        self._pipeline = Pipeline(images, PIXEL_BUDGET)
+        self._pipeline = Pipeline(images, pixel_budget)
 
     def __call__(self, row: Row, data: bytes) -> Outcome:
         hashed = self._hasher.check(data, row.expected_hash)
@@ -44,11 +44,11 @@ class Decoders:
     """`finished` gets each outcome, on the decoder's thread. An exception in its place is a fault of the run."""
 
     def __init__(
-        self, process: Processor, parent: Parent, finished: Callable[[Body, Outcome | Exception], None]
+        self, process: Processor, parent: Parent, finished: Callable[[FetchedRow, Outcome | Exception], None]
     ) -> None:
         self._process, self._parent, self._finished = process, parent, finished
-        self._queue: queue.SimpleQueue[Body] = queue.SimpleQueue()
-        self._wanted = 0
+        self._queue: queue.SimpleQueue[FetchedRow] = queue.SimpleQueue()
+        self.threads = 0
         self._running: set[int] = set()
         self._resizing = threading.Lock()
         self._alone = threading.Lock()
@@ -60,36 +60,36 @@ class Decoders:
     def queued(self) -> int:
         return self._queue.qsize()
 
-    def submit(self, body: Body) -> None:
-        self._queue.put(body)
+    def submit(self, fetched: FetchedRow) -> None:
+        self._queue.put(fetched)
 
     def use_threads(self, count: int) -> None:
         with self._resizing:
             # Part of each image needs the GIL, so more threads in one process would only queue for it.
-            self._wanted = min(count, MAX_THREADS)
-            for thread in set(range(self._wanted)) - self._running:
+            self.threads = min(count, MAX_THREADS)
+            for thread in set(range(self.threads)) - self._running:
                 self._running.add(thread)
                 self._parent.start_thread(partial(self._serve, thread))
 
     def _serve(self, thread: int) -> None:
         for turn in itertools.count(1):
-            if thread >= self._wanted and self._retire(thread):
+            if thread >= self.threads and self._retire(thread):
                 return
             self._decode(thread, turn, self._queue.get())
 
     def _retire(self, thread: int) -> bool:
         with self._resizing:
-            if thread >= self._wanted:
+            if thread >= self.threads:
                 self._running.discard(thread)
             return thread not in self._running
 
-    def _decode(self, thread: int, turn: int, body: Body) -> None:
+    def _decode(self, thread: int, turn: int, fetched: FetchedRow) -> None:
         with self._alone if self.crashed_rows else nullcontext():
-            self._parent.activity.enter(thread, turn, body.shard, body.row.index)
+            self._parent.activity.enter(thread, turn, fetched.shard, fetched.row.index)
             outcome: Outcome | Exception
             try:
-                outcome = self._process(body.row, body.data)
+                outcome = self._process(fetched.row, fetched.body.read())
             except Exception as error:  # What is wrong with an image comes as a Failure, so this is our own fault.
                 outcome = error
             self._parent.activity.leave(thread)
-        self._finished(body, outcome)
+        self._finished(fetched, outcome)

@@ -2,35 +2,45 @@
 
 import asyncio
 import os
-import resource
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
+from img2shards.bottlenecks import Bottleneck
+from img2shards.downloader.host_sample import read_sample
 from img2shards.downloader.worker.crashes import crash_failures
-from img2shards.downloader.worker.decoders import Body, Decoders, Processor
+from img2shards.downloader.worker.decoders import Decoders, FetchedRow, Processor
+from img2shards.downloader.worker.status import WorkerStatus
 from img2shards.downloader.worker.work import DownloadWork
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
 from img2shards.execution.function import run_fault
-from img2shards.execution.messages import Assignment, Broadcast, CoreShare, Done, Notice, ShardError, WantsShard
+from img2shards.execution.messages import Assignment, CoreShare, Done, Notice, ShardError, WantsShard
+from img2shards.fetch.body import Body
+from img2shards.fetch.budget import MemoryBudget
+from img2shards.fetch.descriptors import raise_file_limit
 from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.local import local_path
 from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder, machine_folder
+from img2shards.store.folder import Folder
 from img2shards.store.shard.open_shard import OpenShard, ShardResult, ShardTask
 
 T = TypeVar("T")
 
-_ANSWERED_URLS = "answered URLs"
 _BATCH = 12
-_OPEN_ROWS = 100_000
+_BYTES_PER_ROW = 700
+"""What a waiting row takes besides its columns."""
 _FILES_PER_SHARD = 2
 _OTHER_FILES = 40
+_MOST_SHARDS = 512
+_SEALS_BEHIND = 2
+_SAMPLE_POLL_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -39,6 +49,7 @@ class _ShardProgress:
 
     number: int
     count: int
+    size: int
     shard: OpenShard
     pending: int = 0
     saved: int = 0
@@ -47,37 +58,33 @@ class _ShardProgress:
     drained: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-def _most_open_shards(rows_per_shard: int) -> int:
-    """Enough to keep the network busy past stragglers; few enough for memory and the open-file limit."""
-    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    by_files = 64 if files == resource.RLIM_INFINITY else files // 32
-    return max(2, min(max(4, _OPEN_ROWS // rows_per_shard), 64, by_files))
-
-
 class DownloadWorker:
     def __init__(self, work: DownloadWork, parent: Parent) -> None:
         self._work, self._parent = work, parent
         self._loop = asyncio.get_running_loop()
         self._folder = Folder(work.url, work.storage)
-        self._most_open = _most_open_shards(work.job.setting("number_sample_per_shard"))
+        self._budget = MemoryBudget.of(work.fetch.max_memory, parent.machine_workers)
+        self._most_open = max(2, min(_MOST_SHARDS, raise_file_limit() // 32))
         self._fetcher: Fetcher[tuple[_ShardProgress, Row]] = Fetcher(
             work.fetch,
             deliver=self._fetched,
             notify=lambda text: parent.send(Notice(text)),
             wants_more=self._ask_for_shard,
-            shared_dir=machine_folder() / f"{self._folder.identity}.limits",
+            shared_dir=self._folder.shared_by_workers,
+            spill_dir=self._folder.spools,
+            workers=parent.machine_workers,
             reserved_files=_OTHER_FILES + _FILES_PER_SHARD * self._most_open,
         )
-        self._fetcher.add_witnesses(work.saved_urls, live=False)
-        self._decoders = Decoders(Processor(work.images, work.hashes), parent, self._decoded)
+        self._fetcher.add_saved_urls(work.saved_urls)
+        self._decoders = Decoders(Processor(work.images, work.hashes, self._budget.pixels), parent, self._decoded)
         # Apart, so that a slow upload never delays the next shard's first request.
         self._opening = ThreadPoolExecutor(1, "open")
         self._sealing = ThreadPoolExecutor(1 if self._folder.root else 3, "seal")
         self._owned: dict[int, _ShardProgress] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spooled: deque[tuple[_ShardProgress, int, int, bool]] = deque()
+        self._spooled: deque[tuple[_ShardProgress, int, Body, bool]] = deque()
         self._asked = True
-        self._answered_urls: tuple[str, ...] = ()
+        self._writing_seconds, self._beaten_at = 0.0, time.monotonic()
         self._rows = self._saved = self._bytes = 0
         self._fault: asyncio.Future[None] = self._loop.create_future()
 
@@ -85,6 +92,8 @@ class DownloadWorker:
         """Serves until the process is ended. Raises a fault of the run."""
         self._spawn(self._fetcher.run())
         self._spawn(self._keep_beating())
+        if self._work.host_sample:
+            self._spawn(self._supply_host_sample(self._work.host_sample))
         await self._fault
 
     def receive(self, message: object) -> None:
@@ -93,8 +102,6 @@ class DownloadWorker:
                 self._spawn(self._own(message))
             case CoreShare(cores):
                 self._decoders.use_threads(cores)
-            case Broadcast(topic, urls) if topic == _ANSWERED_URLS:
-                self._fetcher.add_witnesses(urls, live=True)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         def ended(task: asyncio.Task[None]) -> None:
@@ -121,16 +128,46 @@ class DownloadWorker:
         progress = {
             each.number: (each.count - each.pending, each.saved) for each in self._owned.values() if each.counted
         }
-        self._parent.heartbeat({"rows": self._rows, "saved": self._saved, "bytes": self._bytes}, progress)
+        counts = {"rows": self._rows, "saved": self._saved, "bytes": self._bytes}
+        self._parent.heartbeat(counts, progress, self._status())
         self._rows = self._saved = self._bytes = 0
-        if len(urls := self._fetcher.witnesses) > len(self._answered_urls):
-            self._answered_urls = urls
-            self._parent.send(Broadcast(_ANSWERED_URLS, urls))
+
+    def _status(self) -> WorkerStatus:
+        fetcher, now = self._fetcher, time.monotonic()
+        writing, self._writing_seconds, self._beaten_at = self._writing_seconds / (now - self._beaten_at), 0.0, now
+        if not self._sealing_count() and (long_wait := fetcher.long_wait):
+            return WorkerStatus(True, "host", *long_wait)
+        bottleneck = fetcher.bottleneck
+        if (bottleneck == Bottleneck("cpu") and writing > 0.5) or (fetcher.hungry and self._seals_behind()):
+            bottleneck = Bottleneck("disk")
+        kind, host = (bottleneck.kind, bottleneck.host) if bottleneck else (None, "")
+        return WorkerStatus(bool(self._owned), kind, host, wants_host_sample=fetcher.outage.wants_sample)
+
+    def _sealing_count(self) -> int:
+        return sum(each.counted and not each.pending for each in self._owned.values())
+
+    def _seals_behind(self) -> bool:
+        return self._sealing_count() > _SEALS_BEHIND + len(self._owned) // 2
 
     def _ask_for_shard(self) -> None:
-        if not self._asked and len(self._owned) < self._most_open and (self._fetcher.hungry or not self._owned):
+        if not self._asked and (not self._owned or (self._fetcher.hungry and self._has_room_for_shard())):
             self._asked = True
             self._parent.send(WantsShard())
+
+    def _has_room_for_shard(self) -> bool:
+        """Rows that wait for a host hold nothing up until they fill their share of the memory."""
+        sizes = [each.size for each in self._owned.values()]
+        fits = len(sizes) < 2 or sum(sizes) + sizes[-1] <= self._budget.rows
+        return fits and len(sizes) < self._most_open and not self._seals_behind()
+
+    async def _supply_host_sample(self, name: str) -> None:
+        outage = self._fetcher.outage
+        outage.sample_complete = False
+        while not outage.sample_complete:
+            await asyncio.sleep(_SAMPLE_POLL_SECONDS)
+            if outage.wants_sample:
+                urls, complete = await asyncio.to_thread(read_sample, self._folder, name)
+                outage.add_sample(urls, complete=complete)
 
     async def _in_thread(self, pool: ThreadPoolExecutor, call: Callable[[], T]) -> T:
         with storage_errors(self._folder.name):
@@ -139,7 +176,10 @@ class DownloadWorker:
     async def _own(self, assignment: Assignment) -> None:
         task: ShardTask = assignment.task.payload
         owned = self._owned[task.number] = _ShardProgress(
-            task.number, task.count, OpenShard(self._folder, self._work.job, task)
+            task.number,
+            task.count,
+            assignment.task.size + task.count * _BYTES_PER_ROW,
+            OpenShard(self._folder, self._work.job, task),
         )
         message: Done | ShardError
         try:
@@ -157,14 +197,17 @@ class DownloadWorker:
         self._ask_for_shard()
 
     async def _complete(self, owned: _ShardProgress, assignment: Assignment) -> ShardResult:
-        shard, given_up = owned.shard, crash_failures(assignment.crashes)
+        shard, given_up = (
+            owned.shard,
+            crash_failures(assignment.crashes, partial(self._work.job.naming.key, owned.number)),
+        )
         crashed = {row for crash in assignment.crashes for row in crash.rows}
         try:
             step = await self._in_thread(self._opening, shard.advance)
         finally:
             self._asked = False
         while not isinstance(step, ShardResult):
-            self._fetcher.add_witnesses(shard.saved_urls(3), live=False)
+            self._fetcher.add_saved_urls(shard.saved_urls(8))
             owned.pending, owned.saved, owned.counted = len(step), shard.saved_count(), True
             owned.drained.clear()
             for row in step:
@@ -177,7 +220,7 @@ class DownloadWorker:
             step = []
             self._ask_for_shard()
             await owned.drained.wait()
-            if owned.unconfirmed and self._fetcher.has_reply:
+            if owned.unconfirmed and self._fetcher.outage.has_reply:
                 owned.unconfirmed = False
                 shard.forget_unconfirmed()
             step = await self._in_thread(self._sealing, shard.advance)
@@ -188,7 +231,7 @@ class DownloadWorker:
         base = self._work.job.base_directory
         return os.path.join(base, url) if base and local_path(url) == url else url
 
-    def _fetched(self, ticket: tuple[_ShardProgress, Row], result: bytes | Failure) -> None:
+    def _fetched(self, ticket: tuple[_ShardProgress, Row], result: Body | Failure) -> None:
         owned, row = ticket
         if isinstance(result, Failure):
             owned.unconfirmed |= result.unconfirmed
@@ -196,32 +239,34 @@ class DownloadWorker:
                 owned.shard.record(row.index, result)
             self._settled(owned, row.index, saved=False)
         else:
-            self._decoders.submit(Body(owned.number, row, result))
+            self._decoders.submit(FetchedRow(owned.number, row, result))
 
-    def _decoded(self, body: Body, outcome: Outcome | Exception) -> None:
+    def _decoded(self, fetched: FetchedRow, outcome: Outcome | Exception) -> None:
         """Runs on a decoder's thread."""
+        index, began = fetched.row.index, time.monotonic()
         if isinstance(outcome, Exception):
-            subject = f"the image of row {self._work.job.naming.key(body.shard, body.row.index)}"
+            subject = f"the image of row {self._work.job.naming.key(fetched.shard, index)}"
             self._loop.call_soon_threadsafe(
                 self._fail, run_fault(outcome, subject, "--processes_count or --max_pixels")
             )
             return
-        owned = self._owned[body.shard]
+        owned = self._owned[fetched.shard]
         try:
-            owned.shard.record(body.row.index, outcome)
+            owned.shard.record(index, outcome)
         except OSError as error:
             self._loop.call_soon_threadsafe(self._fail, error)
             return
-        self._spooled.append((owned, body.row.index, len(body.data), isinstance(outcome, Sample)))
+        self._writing_seconds += (time.monotonic() - began) / self._decoders.threads
+        self._spooled.append((owned, index, fetched.body, isinstance(outcome, Sample)))
         # With work queued, the loop is woken once for several images: each wake-up costs hand-offs of the GIL.
         if len(self._spooled) >= _BATCH or self._decoders.queued < 2 * _BATCH:
             self._loop.call_soon_threadsafe(self._collect)
 
     def _collect(self) -> None:
         while self._spooled:
-            owned, index, size, saved = self._spooled.popleft()
-            self._bytes += size
-            self._fetcher.release(size)
+            owned, index, body, saved = self._spooled.popleft()
+            self._bytes += body.size
+            self._fetcher.release(body)
             self._settled(owned, index, saved=saved)
 
     def _settled(self, owned: _ShardProgress, index: int, *, saved: bool) -> None:

@@ -25,6 +25,8 @@ class DownloadWork:
     fetch: FetchOptions
     saved_urls: tuple[str, ...] = ()
     """URLs that gave a sample in an earlier run, by which to tell whether the network is up."""
+    host_sample: str | None = None
+    """The file in which the parent puts hosts from all over the list, once a worker wants them."""
     uses_numpy: ClassVar[bool] = False
 
     def serve(self, parent: Parent) -> None:

@@ -1,0 +1,1 @@
+"""One HTTP request, from the name lookup to the last byte of the body."""

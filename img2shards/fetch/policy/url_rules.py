@@ -1,0 +1,53 @@
+"""Turn a URL down for its text alone, before any request."""
+
+import re
+
+from img2shards.errors import OptionError
+from img2shards.fetch.policy import addresses
+from img2shards.fetch.urls import Target, canonical_name
+from img2shards.options.fetch import FetchOptions
+from img2shards.options.side_files import read_values
+from img2shards.records import Failure
+
+BLOCKED = Failure("blocked_domain", "The host is in the list of blocked domains")
+PLACEHOLDER = Failure("placeholder", "Redirected to a stand-in for a removed image")
+
+_STAND_INS = re.compile(
+    r"(?:[^/]+\.)?(?:imgur\.com/removed\.(?:png|jpg|gif)"
+    r"|(?:yimg|flickr|staticflickr)\.com/(?:[^?]*/)?photo_unavailable\w*\.(?:png|jpg|gif))(?:\?|$)"
+)
+
+
+def _read_domains(path: str | None) -> frozenset[str]:
+    if path is None:
+        return frozenset()
+    domains = set()
+    for number, value in read_values("blocked_domains", path, ("domain", "domains", "host", "hosts")):
+        text = value.lstrip("*.")
+        try:
+            domains.add(canonical_name(f"[{text.strip('[]')}]" if ":" in text else text)[0].rstrip("."))
+        except (ValueError, OSError):
+            raise OptionError(
+                f"Line {number} of --blocked_domains {path} is not a domain. Write one a line, as in example.com."
+            ) from None
+    return frozenset(domains)
+
+
+class UrlRules:
+    def __init__(self, options: FetchOptions) -> None:
+        self._blocked = _read_domains(options.blocked_domains)
+
+    def objection(self, target: Target, *, public_only: bool, redirected: bool = False) -> Failure | None:
+        site, blocked = target.site, self._blocked
+        name = site.name.rstrip(".")
+        if redirected and _STAND_INS.match(name + target.path):
+            return PLACEHOLDER
+        if site.is_address:
+            return BLOCKED if name in blocked else addresses.objection(name, public_only)
+        if public_only and name.rpartition(".")[2] == "localhost":
+            return addresses.NOT_PUBLIC
+        while blocked and name:
+            if name in blocked:
+                return BLOCKED
+            name = name.partition(".")[2]
+        return None

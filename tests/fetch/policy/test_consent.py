@@ -1,0 +1,85 @@
+import pytest
+
+from img2shards.fetch.policy import robots
+from img2shards.fetch.policy.optout import OptOut
+from img2shards.options.fetch import FetchOptions
+from img2shards.records import Failure
+from tests.fetch.driver import BODY, fetch, reasons
+from tests.servers.web import endless
+
+
+@pytest.mark.parametrize(
+    ("header", "forbids"),
+    [
+        ("noai", True),
+        ("NoFollow,NOIMAGEAI", True),
+        ("none", True),
+        ("max-snippet: 20, noai", True),
+        ("unavailable_after: Fri, 25 Jun 2030 15:00:00 GMT, noai", True),
+        ("Lab: noindex", True),
+        ("img2shards: max-snippet: 1, noai", True),
+        ("otherbot: nofollow, lab: noai", True),
+        ("otherbot: nofollow, noai", False),
+        ("max-image-preview: none", False),
+        ("all, noaix", False),
+        ("", False),
+    ],
+)
+def test_x_robots_tag_is_read_in_all_its_forms(header, forbids):
+    assert OptOut(FetchOptions(user_agent_token="lab")).forbids([header]) == forbids
+
+
+def test_any_of_several_headers_opts_out_unless_the_check_is_off(web):
+    url = web.add("/a", BODY, headers=[("X-Robots-Tag", "otherbot: noindex"), ("x-robots-tag", "noai")])
+    assert fetch([url]) == [Failure("opted_out", "Use of image disallowed by X-Robots-Tag directive")]
+    assert fetch([url], disallowed_header_directives="[]") == [BODY]
+
+
+def test_robots_txt_is_fetched_once_and_obeyed_also_after_a_redirect(web, other):
+    rules = b"\xef\xbb\xbfUser-agent: *\nDisallow: /\n\nUser-agent: img2shards\nDisallow: /no\nAllow: /no/*.png$\n"
+    web.add("/robots.txt", b"", 301, {"Location": "/rules"})
+    web.add("/rules", rules, headers={"X-Robots-Tag": "noindex"})
+    urls = [web.add(path, BODY) for path in ("/yes", "/no/a.jpg", "/no/a.png")]
+    urls.append(other.add("/hop", b"", 302, {"Location": urls[1]}))
+    assert reasons(fetch(urls * 10, respect_robots_txt=True)) == ["ok", "robots_txt", "ok", "robots_txt"] * 10
+    assert (web.count("/robots.txt"), other.count("/robots.txt"), web.count("/no/a.jpg")) == (1, 1, 0)
+    assert fetch(urls) == [BODY] * 4
+    assert web.count("/robots.txt") == 1
+
+
+@pytest.mark.parametrize("agent", [b"Lab", b"img2shards", b"IMG2SHARDS/1.0 # us"])
+def test_robots_txt_may_address_the_token_or_this_tool(web, agent):
+    web.add("/robots.txt", b"User-agent: %b\nDisallow: /\n" % agent)
+    assert reasons(fetch([web.add("/a", BODY)], respect_robots_txt=True, user_agent_token="lab")) == ["robots_txt"]
+
+
+@pytest.mark.parametrize("agent", [b"img", b"la", b"labrador", b"img2shards-beta"])
+def test_the_group_of_a_crawler_with_a_similar_name_is_not_ours(web, agent):
+    web.add("/robots.txt", b"User-agent: %b\nAllow: /a\nDisallow: /b\n\nUser-agent: *\nDisallow: /a\n" % agent)
+    urls = [web.add(path, BODY) for path in ("/a", "/b")]
+    assert reasons(fetch(urls, respect_robots_txt=True, user_agent_token="lab")) == ["robots_txt", "ok"]
+
+
+def test_nothing_is_asked_of_a_host_whose_robots_txt_is_unreachable(web, quick_backoff):
+    web.add("/robots.txt", b"", 503)
+    outcomes = fetch([web.add("/a", BODY)] * 10, respect_robots_txt=True)
+    assert set(outcomes) == {Failure("http_503", "HTTP Error 503: Service Unavailable (for robots.txt)")}
+    assert web.count("/a") == 0
+    assert web.count("/robots.txt") <= 3
+
+
+def test_a_retry_gets_past_one_error_of_robots_txt(web):
+    web.route("/robots.txt", lambda request: request.reply(b"", 500 if web.count() == 1 else 200))
+    assert fetch([web.add("/a", BODY)] * 10, respect_robots_txt=True) == [BODY] * 10
+
+
+def test_an_endless_robots_txt_is_cut(web):
+    web.route("/robots.txt", endless())
+    assert fetch([web.add("/a", BODY)], respect_robots_txt=True) == [BODY]
+
+
+def test_the_cache_of_robots_txt_is_bounded(web, other, monkeypatch):
+    monkeypatch.setattr(robots, "MAX_ORIGINS", 1)
+    urls = [web.add("/a", BODY), other.add("/a", BODY), web.url("/a")]
+    assert fetch(urls, respect_robots_txt=True, thread_count=1) == [BODY] * 3
+    assert web.count("/robots.txt") == 2

@@ -1,0 +1,131 @@
+import ipaddress
+import os
+
+import pytest
+
+from img2shards.fetch.http import connector
+from img2shards.fetch.policy import addresses
+from img2shards.version import __version__
+from tests.fetch.driver import BODY, Driver, fetch, reasons, run
+
+LINK_LOCAL = ["169.254.0.7", "2851995655", "0xa9.0xfe.0.7", "0251.0376.0.07", "169.254.7", "169.254.0.7.", "[fe80::7]"]
+LINK_LOCAL += [
+    "[::ffff:169.254.0.7]",
+    "[64:ff9b::a9fe:7]",
+    "[2002:a9fe:7::]",
+    "１６９.２５４.０.７",
+    "%31%36%39.254.0.7",
+]
+
+
+@pytest.fixture(autouse=True)
+def escapes(monkeypatch):
+    """Should a guard fail, the socket is closed here, before it is connected."""
+    escaped, guarded = [], connector.guarded_socket
+
+    def stub(info):
+        made = guarded(info)
+        if info[4][0] != "127.0.0.1":
+            made.close()
+            escaped.append(info[4][0])
+            raise ConnectionRefusedError
+        return made
+
+    monkeypatch.setattr(connector, "guarded_socket", stub)
+    yield
+    assert escaped == []
+
+
+def test_a_link_local_address_is_refused_however_it_is_spelled_resolved_or_redirected_to(web, dns):
+    dns.records |= {"four.test": "169.254.0.7", "six.test": "fe80::7", "mapped.test": "::ffff:a9fe:7"}
+    urls = [f"http://{host}/" for host in [*LINK_LOCAL, *dns.records]]
+    urls += [web.add(f"/{n}", b"", 302, {"Location": url}) for n, url in enumerate(urls)]
+    assert set(fetch(urls, dns_servers=dns.address)) == {addresses.LINK_LOCAL}
+
+
+def test_addresses_are_told_apart_by_their_text():
+    private = ["10.0.0.1", "127.0.0.1", "0.0.0.0", "100.64.0.1", "224.0.0.1", "::1", "::", "fc00::1", "::ffff:10.0.0.1"]
+    assert {addresses.objection(address, public_only=False) for address in private} == {None}
+    assert {addresses.objection(address, public_only=True) for address in private} == {addresses.NOT_PUBLIC}
+    assert {addresses.objection(str(a), public_only=False) for a in addresses._METADATA} == {addresses.LINK_LOCAL}
+    assert addresses.is_public(str(ipaddress.ip_address(0x01020304)))
+
+
+def test_public_only_refuses_this_machine(web, dns):
+    urls = [web.url("/a", host) for host in ("127.0.0.1", "localhost", "inside.test")]
+    assert fetch(urls, public_only=True, dns_servers=dns.address) == [addresses.NOT_PUBLIC] * 3
+    assert web.connections == 0
+
+
+def test_a_public_host_may_not_redirect_to_a_private_one_even_over_a_kept_connection(web, other, dns, monkeypatch):
+    is_public = addresses.is_public
+    monkeypatch.setattr(
+        addresses, "is_public", lambda a: connector.CURRENT.get().target.site.name == "public.test" or is_public(a)
+    )
+    other.add("/a", BODY)
+    private = [other.url("/a", host) for host in ("127.0.0.1", "kept.test", "new.test")]
+    for n, url in enumerate(private):
+        web.add(f"/{n}", b"", 302, {"Location": url})
+
+    async def main():
+        async with Driver(dns_servers=dns.address) as driver:
+            assert await driver.fetch([web.url("/0"), web.url("/1")]) == [BODY] * 2
+            return await driver.fetch(web.url(f"/{n}", "public.test") for n in range(3))
+
+    assert run(main()) == [addresses.NOT_PUBLIC] * 3
+    assert len(other.requests) == other.connections == 2
+
+
+def test_blocked_domains_cover_subdomains_and_redirects(web, dns, tmp_path):
+    (path := tmp_path / "blocked.txt").write_text("# never\n\nBad.test\n*.bücher.test  # books\n")
+    web.add("/a", BODY)
+    urls = [web.url("/a", host) for host in ("bad.test", "a.b.BAD.test.", "xn--bcher-kva.test", "notbad.test")]
+    urls.append(web.add("/hop", b"", 302, {"Location": urls[0]}))
+    outcomes = fetch(urls, blocked_domains=path, dns_servers=dns.address)
+    assert reasons(outcomes) == ["blocked_domain"] * 3 + ["ok", "blocked_domain"]
+    assert dns.queries == ["notbad.test"]
+
+
+def test_a_redirect_to_a_known_stand_in_is_not_followed(web, dns):
+    stand_ins = ["https://i.imgur.com/removed.png", "https://s.yimg.com/pw/images/en-us/photo_unavailable_l.png"]
+    urls = [web.add(f"/{n}", b"", 302, {"Location": url}) for n, url in enumerate(stand_ins)]
+    assert reasons(fetch(urls, dns_servers=dns.address)) == ["placeholder"] * 2
+    assert dns.queries == []
+
+
+def test_added_headers_stay_with_their_origin_and_cookies_are_not_kept(web, other):
+    other.add("/away", BODY)
+    web.add("/near", b"", 302, {"Location": other.url("/away"), "Set-Cookie": "a=b"})
+    url = web.add("/a", b"", 302, {"Location": "/near", "Set-Cookie": "a=b"}).replace("//", "//me:p%40ss@")
+    header = ["X-All: a, b", "127.0.0.1=X-Here: c=d", "elsewhere.test=X-There: e", "accept: image/png"]
+    assert fetch([url], header=header) == [BODY]
+    names = ("X-All", "X-Here", "X-There", "Authorization", "Cookie")
+    for request in web.requests:
+        assert [request.headers[name] for name in names] == ["a, b", "c=d", None, "Basic bWU6cEBzcw==", None]
+        assert request.headers.get_all("Accept") == ["image/png"]
+    assert [other.requests[0].headers[name] for name in names] == [None] * 5
+
+
+@pytest.mark.parametrize(
+    ("options", "agent"),
+    [
+        ({}, f"Mozilla/5.0 (compatible; img2shards/{__version__})"),
+        ({"user_agent_token": "lab"}, f"Mozilla/5.0 (compatible; img2shards/{__version__}) lab"),
+        ({"user_agent": "mine/1"}, "mine/1"),
+    ],
+)
+def test_the_user_agent_names_this_tool_unless_replaced(web, options, agent):
+    fetch([web.url("/a")], **options)
+    assert web.requests[0].headers["User-Agent"] == agent
+    assert web.requests[0].headers["Accept"].startswith("image/jpeg")
+
+
+def test_local_files_are_read_only_when_allowed_and_only_if_regular(tmp_path):
+    (image := tmp_path / "a b.jpg").write_bytes(BODY)
+    (large := tmp_path / "large").write_bytes(BODY * 2)
+    os.mkfifo(tmp_path / "pipe")
+    urls = [str(image), image.as_uri(), str(large), str(tmp_path / "pipe"), str(tmp_path), str(tmp_path / "none")]
+    assert reasons(fetch(urls)) == ["invalid_url"] * 6
+    outcomes = fetch([*urls, "file://elsewhere/a", "ftp://a.test/a"], allow_local_files=True, max_download_size=6000)
+    assert outcomes[:2] == [BODY, BODY]
+    assert reasons(outcomes[2:]) == ["too_large"] + ["file_unreadable"] * 3 + ["invalid_url"] * 2

@@ -1,0 +1,111 @@
+import asyncio
+import functools
+import random
+import time
+from email.utils import formatdate
+from unittest.mock import Mock
+
+import aiohttp
+import aioresponses.core
+import pytest
+from aioresponses import aioresponses as mocked_responses
+
+from img2shards.fetch.http.client import retry_after
+from img2shards.fetch.scheduling import retries
+from img2shards.fetch.scheduling.work import FailedAttempt, QueuedRow
+from img2shards.records import Failure
+from tests.fetch.driver import fetch, reasons
+
+URL = "http://images.test/a.jpg"
+
+
+@pytest.fixture
+def mocked(monkeypatch, quick_backoff):
+    # aioresponses 0.7.9 predates this argument of aiohttp 3.14.
+    response = functools.partial(aiohttp.ClientResponse, stream_writer=Mock(output_size=0))
+    monkeypatch.setattr(aioresponses.core, "ClientResponse", response)
+    with mocked_responses() as responses:
+        yield responses
+
+
+def asked(mocked) -> int:
+    return sum(len(calls) for (method, _), calls in mocked.requests.items() if method == "GET")
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "requests"),
+    [
+        (400, "http_4xx", 1),
+        (401, "http_401", 1),
+        (403, "http_403", 1),
+        (404, "http_404", 1),
+        (410, "http_410", 1),
+        (408, "http_408", 3),
+        (429, "rate_limited", 3),
+        (500, "http_500", 3),
+        (502, "http_502", 3),
+        (503, "http_503", 3),
+        (504, "http_504", 3),
+        (522, "http_5xx", 3),
+    ],
+)
+def test_only_a_transient_status_is_asked_for_again(mocked, status, reason, requests):
+    mocked.get(URL, status=status, repeat=True)
+    assert reasons(fetch([URL])) == [reason]
+    assert asked(mocked) == requests
+
+
+@pytest.mark.parametrize(
+    "first", [{"status": 503}, {"exception": aiohttp.ServerDisconnectedError()}, {"timeout": True}]
+)
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_transient_failure_is_mended_by_a_retry_if_one_is_allowed(mocked, first, allowed):
+    mocked.get(URL, **first)
+    mocked.get(URL, body=b"image")
+    assert (fetch([URL], retries=allowed) == [b"image"]) == bool(allowed)
+    assert asked(mocked) == 1 + allowed
+
+
+def test_a_retry_starts_again_from_the_lists_url(mocked):
+    for signature, status in (("old", 500), ("new", 200)):
+        mocked.get(URL, status=302, headers={"Location": f"/b?{signature}=1"})
+        mocked.get(f"http://images.test/b?{signature}=1", status=status, body=b"image")
+    assert fetch([URL]) == [b"image"]
+
+
+@pytest.mark.parametrize(
+    ("spent", "wait", "least", "most"), [(0, 0, 0.25, 0.5), (1, 0, 0.5, 1), (1, 7, 7, 7), (8, 0, 4, 8)]
+)
+def test_backoff_doubles_with_jitter_up_to_a_cap_unless_the_wait_is_longer(spent, wait, least, most):
+    queue = retries.RetryQueue(10, random.Random(0))
+    for number in range(50):
+        queue.add(FailedAttempt(QueuedRow(URL, None, number, failures=spent), None, Failure("http_500", ""), 0), wait)
+    assert list(queue.due(least - 0.001)) == []
+    assert len(list(queue.due(most))) == 50
+
+
+def test_a_row_that_alone_is_told_to_wait_a_day_is_given_up(mocked):
+    mocked.get(URL, status=500, headers={"Retry-After": "86400"}, repeat=True)
+    assert reasons(fetch([URL], retries=10)) == ["http_500"]
+    assert asked(mocked) == 1
+
+
+def test_retry_after_is_read_in_both_forms():
+    assert retry_after({"Retry-After": "12"}) == 12
+    assert retry_after({"Retry-After": formatdate(1060, usegmt=True), "Date": formatdate(1000, usegmt=True)}) == 60
+    assert 900 < retry_after({"Retry-After": formatdate(time.time() + 1000, usegmt=True)}) <= 1000
+    assert retry_after({"Retry-After": formatdate(0, usegmt=True)}) == 0
+    assert [retry_after({"Retry-After": text}) for text in ("", "soon", "-1", "nan", "²")] == [None] * 5
+
+
+def test_a_row_in_backoff_holds_no_slot(mocked):
+    order = []
+
+    async def note(url, **_):
+        order.append(url.path)
+        await asyncio.sleep(0)
+
+    mocked.get(URL, status=500, headers={"Retry-After": "0.5"}, repeat=True, callback=note)
+    mocked.get("http://images.test/b.jpg", body=b"image", callback=note)
+    fetch([URL, "http://images.test/b.jpg"], thread_count=1, retries=1)
+    assert order == ["/a.jpg", "/b.jpg", "/a.jpg"]
