@@ -92,7 +92,8 @@ def fingerprints(folder, pattern="*.tar"):
 
 def snapshot(folder):
     """Bytes and time of every visible file, to show that none was touched."""
-    paths = [path for path in Path(folder).rglob("*") if path.is_file() and "_img2shards" not in path.parts]
+    ours = {"_img2shards", "_img2shards.state"}
+    paths = [path for path in Path(folder).rglob("*") if path.is_file() and ours.isdisjoint(path.parts)]
     return {str(path.relative_to(folder)): (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 

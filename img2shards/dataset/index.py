@@ -62,7 +62,9 @@ def _dali_index(folder: Folder, name: str, count: int) -> bytes:
     ]
     if len(lines) != count:
         raise DamageError(f"it has {len(lines):,} samples, not {count:,}")
-    return "".join(f"{line}\n" for line in (f"v1.2 {count}", *lines)).encode()
+    # DALI refuses an index of no samples. It skips one that has no wanted member, if it is told to.
+    lines = lines or ["none 0 0 none.none"]
+    return "".join(f"{line}\n" for line in (f"v1.2 {len(lines)}", *lines)).encode()
 
 
 def _write_dali_index(manifest: Manifest, shard: int) -> None:

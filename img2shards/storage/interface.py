@@ -1,6 +1,7 @@
 """The calls that a place for shards must offer."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -13,6 +14,8 @@ class Storage(Protocol):
 
     location: str
     """Its path or URL, with no secret in it."""
+    most_entries: int | None = None
+    """How many files a folder may hold, where there is a limit."""
 
     def list(self, folder: str = "") -> Listing:
         """List one level. A missing folder is empty."""
@@ -33,3 +36,11 @@ class Storage(Protocol):
 
     def recover(self, name: str) -> None:
         """Finish or undo a `publish` of this name that was killed. Nothing that a person added is lost."""
+
+    def flush(self) -> None:
+        """Send the changes that a store holds back to batch them, unless a run on this machine will send them."""
+        return
+
+    def batch(self, writers: int) -> AbstractContextManager[bool]:
+        """Surround one of so many runs that write here at once. It gives whether we are known to be allowed to."""
+        return nullcontext(False)

@@ -1,6 +1,7 @@
 """Reach an fsspec URL, and read its objects by range. Lists and output folders share this."""
 
 import io
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +14,9 @@ from img2shards.storage.retry import retrying
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
 _S3_REQUEST_ATTEMPTS = 4
 _S3_ENDPOINT_VARIABLES = {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL"}
+
+# gcsfs logs a traceback for each error that it raises too, which Python prints where logging is not set up.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def local_path(location: str) -> str | None:
@@ -36,6 +40,9 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
     settings = dict(storage_options or {})
     if protocol in _EXTRAS:
         settings = {"skip_instance_cache": True, "use_listings_cache": False} | settings
+    if protocol == "hf":
+        # Its files read 5 MB ahead by default, and our readers do their own buffering.
+        settings.setdefault("block_size", 1)
     is_s3 = _EXTRAS.get(protocol) == "s3"
     try:
         if is_s3:
@@ -51,7 +58,18 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
         ) from error
     if is_s3:
         filesystem.retries = 1
+    elif protocol == "hf":
+        _require_working_hub_client()
     return filesystem, path
+
+
+def _require_working_hub_client() -> None:
+    from huggingface_hub import __version__
+
+    if tuple(map(int, re.findall(r"\d+", __version__)[:2])) < (1, 8):
+        raise UsageError(
+            f"hf:// needs huggingface_hub 1.8 or later, not {__version__}. Run: pip install -U huggingface_hub"
+        )
 
 
 def _for_s3(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from img2shards.options.job import StorageOptions
 from img2shards.options.settings import with_absolute_paths
 from img2shards.storage import disk, remote
 from img2shards.storage.atomic import StagedFile
+from img2shards.storage.hub import HubStorage
 from img2shards.storage.interface import Storage
 from img2shards.storage.local import LocalStorage
 from img2shards.storage.objects import ObjectStorage
@@ -20,7 +21,6 @@ from img2shards.storage.s3 import S3Storage
 from img2shards.store.names import PRIVATE
 
 _SPOOL_SUFFIX = ".spool"
-_STORAGE_BY_PROTOCOL: dict[str, type[ObjectStorage]] = {"s3": S3Storage, "s3a": S3Storage}
 
 
 class Folder:
@@ -34,19 +34,8 @@ class Folder:
         self.url = location.rstrip("/") if self.root is None else str(self.root)
         self.name = remote.redact(location)
         """As the user wrote it, for messages."""
-        self.storage: Storage
-        if self.root is not None:
-            self.storage = LocalStorage(self.root, PRIVATE, member_names)
-        elif location.startswith("memory://"):
-            raise OptionError("memory:// is private to one process, and the workers are several. Use a real folder.")
-        else:
-            kind = _STORAGE_BY_PROTOCOL.get(location.partition("://")[0], ObjectStorage)
-            self.storage = kind(location, options.storage_options)
-        self.known_writable = False
-        """This process has written here, so a refusal to write is no longer a mistake in the command."""
-
         base = Path(os.path.abspath(os.path.expanduser(options.work_dir))) if options.work_dir else machine_folder()
-        self.identity = hashlib.sha256(os.fsencode(self.storage.location)).hexdigest()[:16]
+        self.identity = hashlib.sha256(os.fsencode(remote.redact(self.url).rstrip("/") or "/")).hexdigest()[:16]
         self.work = base / self.identity if self.root is None else self.root / PRIVATE
         """Locks, temporary files and the log."""
         self.spools = (base / self.identity if options.work_dir else self.work) / "spools"
@@ -54,6 +43,19 @@ class Folder:
         self.shared_by_workers = machine_folder() / f"{self.identity}.limits"
         """On this machine's own disk, wherever the folder is."""
         self._temporaries = self.work / "tmp"
+        self.storage = self._connect()
+        self.known_writable = False
+        """A refusal to write is no longer a mistake in the command, since writing has been seen to be allowed."""
+
+    def _connect(self) -> Storage:
+        protocol, settings = self.url.partition(":")[0], self.options.storage_options
+        if self.root is not None:
+            return LocalStorage(self.root, PRIVATE, member_names)
+        if protocol == "memory":
+            raise OptionError("memory:// is private to one process, and the workers are several. Use a real folder.")
+        if protocol == "hf" and not self.url.startswith("hf://buckets/"):
+            return HubStorage(self.url, settings, self.work / "outbox")
+        return (S3Storage if protocol in ("s3", "s3a") else ObjectStorage)(self.url, settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Folder, (self.url, with_absolute_paths(self.options, "work_dir")), {"name": self.name}
@@ -84,6 +86,7 @@ class Folder:
             file.write(data)
             file.finish()
             self.storage.publish(file.path, name, exclusive=exclusive)
+        self.storage.flush()
         self.known_writable = True
 
     def check_writable(self) -> None:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from img2shards.errors import AccessError, BusyError, StorageError, UsageError
+from img2shards.errors import AccessError, BusyError, Img2ShardsError, StorageError, UsageError
 from img2shards.storage.disk import storage_errors
+from img2shards.store import packing
 from img2shards.store.folder import Folder
 
 # `status` holds a run's lock for an instant, to see whether it is free.
@@ -37,14 +38,14 @@ def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
 
 
 def _open_locked(path: Path, mode: int) -> int | None:
-    with ExitStack() as stack:
+    # The last holder may remove the file that we open, or its folder.
+    with ExitStack() as stack, suppress(FileNotFoundError):
+        path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         stack.callback(os.close, descriptor)
-        # The last holder may have unlinked the file that we opened.
-        with suppress(FileNotFoundError):
-            if _try_lock(descriptor, mode, path) and os.path.samestat(os.fstat(descriptor), path.stat()):
-                stack.pop_all()
-                return descriptor
+        if _try_lock(descriptor, mode, path) and os.path.samestat(os.fstat(descriptor), path.stat()):
+            stack.pop_all()
+            return descriptor
     return None
 
 
@@ -56,7 +57,7 @@ def _acquire(path: Path, mode: int, timeout: float) -> int | None:
             if descriptor is not None or time.monotonic() - start >= timeout:
                 return descriptor
         except OSError as error:
-            # On NFS, that unlinking shows as a stale handle.
+            # On NFS, that removal shows as a stale handle.
             if error.errno != errno.ESTALE or time.monotonic() - start >= _STALE_TIMEOUT:
                 raise
         time.sleep(0.02)
@@ -94,30 +95,45 @@ def live_runs(folder: Folder) -> list[str]:
 
 
 @contextmanager
-def run_lock(folder: Folder, command: str, rank: int = 0, world_size: int = 1) -> Iterator[None]:
-    """Ranks share the folder with other ranks. Any other run has it alone.
+def _writing(folder: Folder, writers: int) -> Iterator[None]:
+    """Once writing is known to be allowed, a refusal stops the run only for now: credentials lapse, disks remount."""
+    try:
+        with storage_errors(folder.name), folder.storage.batch(writers) as allowed:
+            folder.known_writable |= allowed or folder.root is not None
+            yield
+    except AccessError as error:
+        if not folder.known_writable:
+            raise
+        raise StorageError(f"Access was lost during the run. {error}") from error
 
-    A folder that turns read-only under the lock, or credentials that lapse, stop the run only for now.
-    """
-    with (
-        _holding(folder, "folder", _RUN_TIMEOUT, shared=world_size > 1),
-        _holding(folder, f"run-{rank}-of-{world_size}", _RUN_TIMEOUT) as descriptor,
-    ):
+
+def _pack_if_last(folder: Folder) -> None:
+    # Nothing is lost if it fails, and the next run tries again.
+    with suppress(OSError, Img2ShardsError):
+        if packing.should_pack(folder):
+            with _holding(folder, "folder", 0):
+                packing.pack(folder)
+
+
+@contextmanager
+def run_lock(folder: Folder, command: str, rank: int = 0, world_size: int = 1) -> Iterator[None]:
+    """Surround a run that writes. Ranks share the folder with other ranks, and any other run has it alone."""
+    with ExitStack() as stack:
+        stack.callback(_pack_if_last, folder)
+        stack.enter_context(_holding(folder, "folder", _RUN_TIMEOUT, shared=world_size > 1))
+        descriptor = stack.enter_context(_holding(folder, f"run-{rank}-of-{world_size}", _RUN_TIMEOUT))
         who = command if world_size == 1 else f"{command}, rank {rank} of {world_size}"
         since = time.strftime("%Y-%m-%d %H:%M:%S")
         with suppress(OSError):  # A full disk is reported by the first write that matters.
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"{who}, process {os.getpid()} on {socket.gethostname()}, since {since}".encode())
+        folder.prepare()
         if world_size == 1:
             folder.sweep("folder")
-        folder.known_writable |= folder.root is not None
-        try:
-            with storage_errors(folder.name):
-                yield
-        except AccessError as error:
-            if not folder.known_writable:
-                raise
-            raise StorageError(f"Access was lost during the run. {error}") from error
+        with job_lock(folder):
+            packing.unpack(folder)
+        with _writing(folder, world_size):
+            yield
 
 
 @contextmanager

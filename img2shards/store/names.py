@@ -8,6 +8,8 @@ from functools import cache
 from img2shards.formats.registry import all_formats
 
 PRIVATE = "_img2shards"
+PACKED = f"{PRIVATE}.state"
+"""That folder as a zip archive, while a finished folder in the files format is at rest."""
 JOB = f"{PRIVATE}/job.json"
 ADOPTED = f"{PRIVATE}/adopted"
 """Our markers for shards that img2dataset wrote, whose own files stay untouched."""

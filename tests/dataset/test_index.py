@@ -36,7 +36,11 @@ def test_the_indexes_describe_the_tars(tmp_path, make):
     for name, count in counts.items():
         tar, found = (tmp_path / name).read_bytes(), {}
         head, *lines = (tmp_path / name).with_suffix(".idx").read_text().splitlines()
-        assert (head, len(lines)) == (f"v1.2 {count}", count)
+        # DALI's ParseIndexFile wants a positive count, and on each line a member at a multiple of 512.
+        assert (head, len(lines)) == (f"v1.2 {max(count, 1)}", max(count, 1))
+        if not count:
+            assert lines == ["none 0 0 none.none"]
+            continue
         for words in map(str.split, lines):
             assert words[::4] == ["jpg", "json", "txt"]
             for offset, size, member in zip(words[1::4], words[2::4], words[3::4], strict=True):

@@ -1,3 +1,4 @@
+import datetime
 import hashlib
 import io
 import json
@@ -162,6 +163,38 @@ class TestUploads:
             place.folder().write("00000_stats.json", b"ours", exclusive=True)
         assert place.objects() == {"00000_stats.json": b"theirs"}
 
+    @pytest.mark.parametrize("size", [10, THREE_PARTS], ids=["whole", "in parts"])
+    def test_a_tar_that_lands_between_our_look_and_our_write_is_kept(self, place, proxy, s3, size):
+        def overtaken(exchange):
+            s3.put(f"{place.prefix}/00000.tar", b"theirs")
+            exchange.relay()
+
+        self.once(proxy, lambda exchange: exchange.method == "PUT", overtaken)
+        with pytest.raises(FileExistsError):
+            publish(place.folder(), "00000.tar", bytes(size), exclusive=True)
+        assert (place.objects(), s3.uploads(place.prefix)) == ({"00000.tar": b"theirs"}, [])
+
+    @pytest.mark.parametrize("size", [10, THREE_PARTS], ids=["whole", "in parts"])
+    @pytest.mark.parametrize("endpoint_from", ["endpoint_url", "client_kwargs", "AWS_ENDPOINT_URL"])
+    def test_a_store_that_refuses_the_newer_checksums_takes_uploads(
+        self, place, proxy, monkeypatch, endpoint_from, size
+    ):
+        def refuse_checksums(exchange):
+            headers = " ".join(f"{name}: {value}" for name, value in exchange.headers.items()).lower()
+            is_newer = any(word in headers for word in ("checksum", "aws-chunked", "x-amz-trailer"))
+            return exchange.fail(400, "InvalidArgument") if is_newer else exchange.relay()
+
+        proxy.rule, options = refuse_checksums, place.options
+        if endpoint_from == "client_kwargs":
+            options["client_kwargs"] = {"endpoint_url": options.pop("endpoint_url")}
+        elif endpoint_from == "AWS_ENDPOINT_URL":
+            monkeypatch.setenv(endpoint_from, options.pop("endpoint_url"))
+        publish(place.folder(), "00000.tar", bytes(size))
+        assert place.folder().storage.read("00000.tar") == bytes(size)
+        monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
+        with pytest.raises(StorageError):
+            publish(place.folder(), "00001.tar", b"the user's own setting counts")
+
     def test_a_store_without_conditional_writes_still_takes_markers(self, place, proxy):
         proxy.rule = lambda each: each.fail(501, "NotImplemented") if "If-None-Match" in each.headers else each.relay()
         place.folder().write("00000_stats.json", b"first", exclusive=True)
@@ -324,6 +357,37 @@ def test_keys_that_can_only_read_are_reported_before_any_download(place, proxy, 
     proxy.rule = lambda exchange: exchange.relay() if exchange.method in reads else exchange.fail(403, "AccessDenied")
     assert "Check the credentials" in run(**flags, expect=2).text
     assert (server.count(), place.objects()) == (asked, objects)
+
+
+@pytest.mark.parametrize(("status", "code"), [(401, "Unauthorized"), (403, "Forbidden"), (403, "NoSuchVendorCode")])
+def test_a_401_or_403_at_the_start_is_exit_2_whatever_its_code(place, proxy, listed, server, status, code):
+    proxy.rule = lambda exchange: exchange.fail(status, code)
+    assert "Check the credentials" in run(**listed, output_folder=place.url, **place.flags, expect=2).text
+    assert (server.requests, len(proxy.seen)) == ([], 1)
+
+
+def test_keys_that_are_revoked_in_mid_run_are_exit_75_and_nothing_is_fetched_again(place, proxy, listed, local, server):
+    proxy.rule = lambda exchange: (
+        exchange.fail(403, "InvalidAccessKeyId") if server.count() == ROWS else exchange.relay()
+    )
+    run(**listed, output_folder=place.url, **place.flags, expect=75)
+    proxy.rule = Exchange.relay
+    run(**listed, output_folder=place.url, **place.flags)
+    assert place.tars() == fingerprints(local)
+    assert server.count() < ROWS + PER_SHARD
+
+
+def test_credentials_that_cannot_be_refreshed_in_mid_run_are_exit_75(place, s3, listed, server, tmp_path):
+    # Keys that are about to expire make botocore run the program again before each request.
+    keys = {"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET, "SessionToken": ""}
+    keys["Expiration"] = (datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=5)).isoformat()
+    (source := tmp_path / "keys.json").write_text(json.dumps(keys))
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {source}\n")
+    server.route("/0.jpg", lambda request: (source.unlink(missing_ok=True), request.reply(picture(0))))
+    flags = listed | place.flags | {"storage_options": json.dumps({"endpoint_url": s3.endpoint})}
+    done = run(**flags, output_folder=place.url, env={"AWS_CONFIG_FILE": tmp_path / "config"}, expect=75)
+    assert "retrieving credentials" in done.text
+    assert server.count("/0.jpg") == 1
 
 
 def test_a_missing_bucket_is_reported_before_any_download(place, proxy, listed, server):

@@ -1,6 +1,7 @@
 """Decide which job a download belongs to, and refuse one that would mix lists or settings in a folder."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from img2shards.errors import DamageError, MismatchError, UsageError
 from img2shards.images.resizer import resizer_name
+from img2shards.images.versions import library_versions
 from img2shards.lists import UrlList
 from img2shards.lists.first_release import CURRENT_RULES
 from img2shards.options.lists import ListOptions
@@ -21,7 +23,7 @@ from img2shards.store.img2dataset.takeover import LAYOUT, take_over
 from img2shards.store.inventory import Inventory
 from img2shards.store.job.name_clashes import name_within, refuse_lists_in_the_way, refuse_unrelated_files
 from img2shards.store.job.overwrite import clear, own_names
-from img2shards.store.job.record import Job, ListEntry, Segment, encode_schema, read_job, write_job
+from img2shards.store.job.record import Job, ListEntry, Segment, encode_schema, read_job, require_room, write_job
 from img2shards.store.job.sharding import list_settings
 from img2shards.store.locks import job_lock
 from img2shards.store.names import FOLDER_INDEXES
@@ -59,8 +61,24 @@ def _new_job(settings: Settings, url_list: UrlList) -> Job:
     segment = Segment(0, files, list_settings(url_list), source, list_rules=url_list.rules)
     schema = encode_schema(url_list.schema)
     job = Job(settings.shaping(), [segment], schema, url_list.boxes_column, remembered, resizer=resizer_name())
+    job.libraries = library_versions()
     job.base_directory = os.getcwd() if settings.fetch.allow_local_files else None
     return job
+
+
+def _estimated_shards(job: Job, url_list: UrlList) -> int:
+    by_rows = math.ceil((url_list.estimated_rows or 0) / job.setting("number_sample_per_shard"))
+    return int(by_rows if url_list.options.limit else max(by_rows, len(url_list.files)))
+
+
+def _library_notices(job: Job, now: Job) -> list[str]:
+    changes = [(f"the {job.resizer} resizer", now.resizer)] * (job.resizer != now.resizer)
+    changes += [
+        (f"{name} {version}", now.libraries.get(name))
+        for name, version in job.libraries.items()
+        if version != now.libraries.get(name)
+    ]
+    return [f"This job began with {old} and now has {new}; pixels may differ slightly." for old, new in changes]
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -137,6 +155,7 @@ def _join(folder: Folder, job: Job, wanted: Job, settings: Settings, url_list: U
         )
     if segment is None:
         new.first_shard = _require_complete(folder, job, job.shard_count, folder.storage.list())
+        require_room(folder, job, new.first_shard + _estimated_shards(job, url_list))
         folder.storage.remove(FOLDER_INDEXES)
         job.segments.append(new)
         write_job(folder, job)
@@ -189,6 +208,8 @@ def admit(folder: Folder, settings: Settings, url_list: UrlList) -> Admission:
             if not overwrite:
                 raise
             job = None
+        if overwrite or job is None:
+            require_room(folder, wanted, _estimated_shards(wanted, url_list))
         if overwrite:
             for aside in folder.work.glob("*.old"):
                 folder.storage.recover(aside.stem)
@@ -206,10 +227,7 @@ def admit(folder: Folder, settings: Settings, url_list: UrlList) -> Admission:
         cleared = bool(job.clearing)
         if job.clearing is not None:
             clear(folder, job)
-    if job.resizer != wanted.resizer:
-        notices.append(
-            f"This job began with the {job.resizer} resizer and now has {wanted.resizer}; pixels may differ slightly."
-        )
+    notices += _library_notices(job, wanted)
     job.remembered, segment.source = wanted.remembered, wanted.segments[-1].source or segment.source
     job.base_directory = wanted.base_directory
     return Admission(job, segment, notices, cleared)

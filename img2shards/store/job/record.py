@@ -18,8 +18,12 @@ from img2shards.options.settings import OPTIONS, Settings, storable
 from img2shards.store.folder import Folder
 from img2shards.store.locks import job_lock
 from img2shards.store.names import JOB, Naming
+from img2shards.store.packing import read_private
 from img2shards.store.shard.marker import FORMAT_VERSION, needs_upgrade, require_known, require_known_version
 from img2shards.version import __version__
+
+_OTHER_FILES = 10
+"""Room for the indexes, the card and the report."""
 
 
 @dataclass
@@ -71,6 +75,8 @@ class Job:
     assumed: list[str] = field(default_factory=list)
     """Settings that a folder we took over could not confirm."""
     resizer: str | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+    """The versions of Pillow and libjpeg with which the job began. The first release recorded none."""
     overwriting: bool = False
     """An overwrite began this job and has not finished it."""
     clearing: list[str] | None = None
@@ -133,7 +139,7 @@ def _decode_job(document: dict[str, Any], name: str) -> Job:
 
 
 def read_job(folder: Folder) -> Job | None:
-    data = folder.storage.read(JOB)
+    data = read_private(folder, JOB)
     if data is None:
         return None
     name = f"{folder.name}/{JOB}"
@@ -148,7 +154,19 @@ def read_job(folder: Folder) -> Job | None:
         ) from error
 
 
+def require_room(folder: Folder, job: Job, shards: int) -> None:
+    """Refuse a job of more files than the store allows in a folder, before any of them is made."""
+    per_shard, most = len(job.format.file_names("0")) + 1, folder.storage.most_entries
+    if most is not None and shards > (fitting := (most - _OTHER_FILES) // per_shard):
+        raise UsageError(
+            f"A folder such as {folder.name} holds at most {most:,} files, or {fitting:,} shards, and this job has "
+            f"about {shards:,}. Use a larger --number_sample_per_shard, or split the job among several folders."
+        )
+
+
 def write_job(folder: Folder, job: Job, *, exclusive: bool = False) -> None:
+    if exclusive:
+        require_room(folder, job, job.shard_count or 0)
     folder.write(JOB, json.dumps(dataclasses.asdict(job), indent=2).encode(), exclusive=exclusive)
 
 

@@ -14,6 +14,7 @@ from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.error_messages import reason_for_message
 from img2shards.store.names import ADOPTED, MARKER_SUFFIX
+from img2shards.store.packing import read_private
 from img2shards.version import __version__
 
 FORMAT_VERSION = 1
@@ -137,6 +138,6 @@ def read_marker(folder: Folder, stem: str) -> Marker | None:
     name = stem + MARKER_SUFFIX
     data = folder.storage.read(name)
     marker = None if data is None else decode_marker(data, f"{folder.name}/{name}")
-    if marker is not None and marker.foreign and (ours := folder.storage.read(f"{ADOPTED}/{name}")) is not None:
+    if marker is not None and marker.foreign and (ours := read_private(folder, f"{ADOPTED}/{name}")) is not None:
         return decode_marker(ours, f"{folder.name}/{ADOPTED}/{name}", adopted=True) or marker
     return marker

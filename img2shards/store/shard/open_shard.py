@@ -35,7 +35,7 @@ class ShardTask:
 
     number: int
     count: int
-    rows: bytes
+    rows: bytearray
     """The input rows, packed."""
     listed: bool = True
     """The rows come from the list, and must match what is stored. Otherwise they come from the shard's own metadata."""

@@ -63,16 +63,22 @@ def has_digest(rows: pa.Table, digest: str) -> bool:
     return digest_rows(rows, as_text=not digest.startswith(_OF_BUFFERS)) == digest
 
 
-def pack_rows(rows: pa.Table) -> bytes:
+def pack_rows(rows: pa.Table) -> bytearray:
     """Pickling a slice would carry the whole table that it was cut from."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
-        writer.write_table(rows)
-    return bytes(sink.getvalue())
+
+    def write(sink: pa.NativeFile) -> None:
+        with pa.ipc.new_stream(sink, rows.schema) as writer:
+            writer.write_table(rows)
+
+    # Measuring first saves a copy of the shard.
+    write(counter := pa.MockOutputStream())
+    data = bytearray(counter.size())
+    write(pa.FixedSizeBufferWriter(pa.py_buffer(data)))
+    return data
 
 
-def unpack_rows(data: bytes) -> pa.Table:
-    return pa.ipc.open_stream(data).read_all()
+def unpack_rows(data: bytearray) -> pa.Table:
+    return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
 
 
 def rows_to_fetch(rows: pa.Table, indexes: Sequence[int], boxes_column: str | None) -> Iterator[Row]:

@@ -1,0 +1,8 @@
+"""The versions of the libraries on which the stored bytes depend."""
+
+from PIL import __version__, features
+
+
+def library_versions() -> dict[str, str]:
+    turbo = features.version("libjpeg_turbo")
+    return {"Pillow": __version__, "libjpeg": f"turbo {turbo}" if turbo else str(features.version("jpg"))}
