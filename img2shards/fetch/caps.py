@@ -8,7 +8,7 @@ import struct
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from img2shards.errors import StorageError
 from img2shards.fetch.scheduling.driver import Wait
@@ -27,8 +27,8 @@ class Rate:
 
     def take(self, amount: float, *, on_credit: bool) -> float:
         """The seconds to wait. Without credit, nothing is taken unless that is 0."""
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
         try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
             now = time.monotonic()
             written, paid = _STATE.unpack(os.pread(self._descriptor, _STATE.size, 0).ljust(_STATE.size, b"\0"))
             # A file written "later" than now is from before a reboot.
@@ -41,7 +41,8 @@ class Rate:
         except OSError as error:
             raise StorageError(f"Cannot update the file of a shared rate limit: {error.strerror}.") from error
         finally:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+            with suppress(OSError):
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
 
 class HostSlots:

@@ -45,7 +45,7 @@ async def read(path: str, cap: int, store: BodyStore) -> Body | Failure:
             return TOO_LARGE
         for offset in range(0, status.st_size, _PIECE):
             body.write(await asyncio.to_thread(_read_piece, path, offset))
-    except (OSError, ValueError) as error:
+    except (OSError, UnicodeError) as error:
         body.close()
         number, cause = getattr(error, "errno", None), getattr(error, "strerror", "not a valid path")
         if number in SHORTAGES:

@@ -48,7 +48,7 @@ def parse(url: str) -> Target | None:
     try:
         site = _site(scheme, authority)
         path = _ILLEGAL.sub(_escape, path)
-    except (ValueError, OSError):
+    except ValueError:
         return None
     return Target(site, path if path[:1] == "/" else "/" + path.removeprefix("\\"))
 
@@ -69,7 +69,7 @@ def follow(base: Target, location: bytes) -> Target | None:
 
 
 def canonical_name(name: str) -> tuple[str, bool]:
-    """The one spelling of a host, and whether it is an address. Raises ValueError or OSError."""
+    """The one spelling of a host, and whether it is an address. Raises ValueError."""
     if name.startswith("["):
         if "%" in name:
             raise ValueError("an address with a zone")
@@ -83,7 +83,10 @@ def canonical_name(name: str) -> tuple[str, bool]:
         raise ValueError("not a host name")
     if _ENDS_IN_NUMBER.search(name):
         # Browsers take 2130706433, 0x7f.1 and 0177.0.0.1 for addresses.
-        return socket.inet_ntoa(socket.inet_aton(name.rstrip("."))), True
+        try:
+            return socket.inet_ntoa(socket.inet_aton(name.rstrip("."))), True
+        except OSError:
+            raise ValueError("not an address") from None
     return name, False
 
 

@@ -52,7 +52,13 @@ def test_a_bad_file_of_domains_is_found_before_any_work(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("HTTPS_PROXY", "socks5://me:secret@a.test:1"), ("SSL_CERT_FILE", "/no/such/file"), ("SSL_CERT_FILE", __file__)],
+    [
+        ("REQUESTS_CA_BUNDLE", "/no/such/file"),
+        ("CURL_CA_BUNDLE", __file__),
+        ("HTTPS_PROXY", "socks5://me:secret@a.test:1"),
+        ("SSL_CERT_FILE", "/no/such/file"),
+        ("SSL_CERT_FILE", __file__),
+    ],
 )
 def test_a_bad_variable_is_found_before_any_work(monkeypatch, name, value):
     monkeypatch.setenv(name, value)

@@ -13,6 +13,7 @@ from yarl import URL
 from img2shards.fetch import failures
 from img2shards.fetch.body import Body
 from img2shards.fetch.http import errors
+from img2shards.fetch.http.aiohttp_internals import never_resend
 from img2shards.fetch.http.attempt import CURRENT, HttpAttempt
 from img2shards.fetch.http.connector import Connector
 from img2shards.fetch.http.dns import Resolver
@@ -59,8 +60,7 @@ class Client:
             max_field_size=MAX_HEAD,
             max_headers=1024,
         )
-        # aiohttp would repeat a dropped request in silence, outside our count of retries and our rate cap.
-        self._session._retry_connection = False
+        never_resend(self._session)
 
     async def close(self) -> None:
         await self._session.close()
@@ -85,6 +85,8 @@ class Client:
         except failures.RowError as error:
             return error.failure
         except errors.ERRORS as error:
+            if errors.is_our_fault(error):
+                raise
             return errors.for_error(error, attempt)
         except asyncio.CancelledError:
             if attempt.expired and attempt.task and attempt.task.uncancel() == 0:

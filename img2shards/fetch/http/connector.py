@@ -1,19 +1,17 @@
 """Connections: our resolver, the address guard, and a bounded pool of idle ones."""
 
-import asyncio
-import functools
 import socket
 import ssl
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.client_reqrep import ConnectionKey
 from aiohttp.connector import Connection
 
 from img2shards.fetch.failures import NO_PROXY, SHORTAGES, RowError
+from img2shards.fetch.http.aiohttp_internals import BaseConnector, BaseProtocol, Opened
 from img2shards.fetch.http.attempt import CURRENT
 from img2shards.fetch.http.dns import Resolver
 from img2shards.fetch.http.protocol import Protocol
@@ -70,28 +68,31 @@ class _Lookups(AbstractResolver):
         """The resolver's owner closes it."""
 
 
-class Connector(aiohttp.TCPConnector):
+class Connector(BaseConnector):
     def __init__(self, resolver: Resolver, *, verify: bool, max_idle: int, race_addresses: bool) -> None:
         super().__init__(
+            Protocol,
             limit=0,
             resolver=_Lookups(resolver),
             use_dns_cache=False,
             socket_factory=guarded_socket,
             happy_eyeballs_delay=0.5 if race_addresses else None,
         )
-        self._factory = functools.partial(cast(type[ResponseHandler], Protocol), loop=self._loop)
         self._names = resolver
         self._contexts = Contexts(verify=verify)
         self._max_idle = max_idle
-        self._wanted: OrderedDict[ResponseHandler, ConnectionKey] = OrderedDict()
-        self._spare: OrderedDict[ResponseHandler, ConnectionKey] = OrderedDict()
+        self._wanted: OrderedDict[BaseProtocol, None] = OrderedDict()
+        self._spare: OrderedDict[BaseProtocol, None] = OrderedDict()
 
     async def connect(self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Connection:
         attempt = CURRENT.get()
         connection = await super().connect(req, traces, timeout)
         protocol = cast(Protocol, connection.protocol)
         attempt.reused = bool(protocol.address)
-        if not attempt.reused:
+        if attempt.reused:
+            self._wanted.pop(protocol, None)
+            self._spare.pop(protocol, None)
+        else:
             peer = protocol.transport.get_extra_info("peername") if protocol.transport else None
             if not peer:
                 connection.close()
@@ -116,20 +117,27 @@ class Connector(aiohttp.TCPConnector):
     def close_idle(self) -> None:
         for idle in (self._spare, self._wanted):
             while idle:
-                self._evict(idle)
+                self.drop_idle(idle.popitem()[0])
 
-    def _get_ssl_context(self, req: aiohttp.ClientRequest) -> ssl.SSLContext | None:
-        if not req.is_ssl():
-            return None
-        return self._contexts.general if CURRENT.get().proxied else self._contexts.for_host(req.url.raw_authority)
+    def may_reuse(self) -> bool:
+        return not CURRENT.get().fresh
 
-    async def _wrap_create_connection(
-        self, *args: Any, req: aiohttp.ClientRequest, **named: Any
-    ) -> tuple[asyncio.Transport, ResponseHandler]:
-        if named["ssl"] is None or CURRENT.get().proxied:
-            return await super()._wrap_create_connection(*args, req=req, **named)
-        context, name = named.pop("ssl"), named.pop("server_hostname")
-        plain, protocol = await super()._wrap_create_connection(*args, req=req, **named)
+    def released(self, protocol: BaseProtocol) -> None:
+        ours = cast(Protocol, protocol)
+        attempt, ours.attempt = ours.attempt, None
+        if protocol.is_connected():
+            (self._wanted if attempt and attempt.more_to_come else self._spare)[protocol] = None
+            if len(self._spare) > _SPARE or len(self._spare) + len(self._wanted) > self._max_idle:
+                self.drop_idle((self._spare or self._wanted).popitem(last=False)[0])
+
+    def tls_context(self, request: aiohttp.ClientRequest) -> ssl.SSLContext:
+        return self._contexts.general if CURRENT.get().proxied else self._contexts.for_host(request.url.raw_authority)
+
+    async def open_tls(
+        self, request: aiohttp.ClientRequest, name: str, open_plain: Callable[[], Awaitable[Opened]]
+    ) -> Opened:
+        context = self.tls_context(request)
+        plain, protocol = await open_plain()
         try:
             if plain.is_closing():
                 raise ConnectionResetError
@@ -140,36 +148,8 @@ class Connector(aiohttp.TCPConnector):
             if not isinstance(error, OSError):
                 raise
             distrusted = isinstance(error, ssl.SSLCertVerificationError)
-            if not distrusted and self._contexts.fall_back(req.url.raw_authority, context):
-                named |= {"ssl": self._contexts.general, "server_hostname": name}
-                return await self._wrap_create_connection(*args, req=req, **named)
+            if not distrusted and self._contexts.fall_back(request.url.raw_authority, context):
+                return await self.open_tls(request, name, open_plain)
             # As this type, it makes aiohttp try the host's next address.
-            raise aiohttp.ClientConnectorError(req.connection_key, error) from None
+            raise aiohttp.ClientConnectorError(request.connection_key, error) from None
         return secure, protocol
-
-    async def _get(self, key: ConnectionKey, traces: Any) -> Connection | None:
-        connection = None if CURRENT.get().fresh else await super()._get(key, traces)
-        if connection and (protocol := connection.protocol) is not None:
-            self._wanted.pop(protocol, None)
-            self._spare.pop(protocol, None)
-        return connection
-
-    def _release(self, key: ConnectionKey, protocol: ResponseHandler, *, should_close: bool = False) -> None:
-        super()._release(key, protocol, should_close=should_close)
-        ours = cast(Protocol, protocol)
-        attempt, ours.attempt = ours.attempt, None
-        if protocol.is_connected():
-            (self._wanted if attempt and attempt.more_to_come else self._spare)[protocol] = key
-            if len(self._spare) > _SPARE or len(self._spare) + len(self._wanted) > self._max_idle:
-                self._evict(self._spare or self._wanted)
-
-    def _evict(self, idle: OrderedDict[ResponseHandler, ConnectionKey]) -> None:
-        protocol, key = idle.popitem(last=False)
-        protocol.close()
-        if pool := self._conns.get(key):
-            for entry in pool:
-                if entry[0] is protocol:
-                    pool.remove(entry)
-                    break
-            if not pool:
-                del self._conns[key]

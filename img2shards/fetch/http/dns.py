@@ -4,12 +4,13 @@ import asyncio
 import math
 import os
 import socket
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import aiodns
 from aiodns import error as ares
+from cachetools import TTLCache
 
 from img2shards.fetch.clock import Clock
 from img2shards.fetch.failures import SHORTAGES, RowError
@@ -44,7 +45,7 @@ class Resolver:
         self.answered_at = -1.0
         self.limit: float = _FIRST
         self._servers, self._timeout, self._clock = servers, timeout, clock
-        self._cache: OrderedDict[str, tuple[float, tuple[str, ...] | Failure]] = OrderedDict()
+        self._cache: TTLCache[str, Answer] = TTLCache(CACHE_SIZE, _CACHE_SECONDS, clock.now)
         self._lookups: dict[str, _Lookup] = {}
         self._waiting: deque[_Lookup] = deque()
         self._in_slots: set[_Lookup] = set()
@@ -63,12 +64,7 @@ class Resolver:
         return len(self._waiting) > 2 * self.limit
 
     async def addresses(self, name: str) -> tuple[str, ...]:
-        cached = self._cache.get(name)
-        answer: Answer
-        if cached and cached[0] > self._clock.now():
-            self._cache.move_to_end(name)
-            answer = cached[1]
-        else:
+        if (answer := self._cache.get(name)) is None:
             waiter: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
             if lookup := self._lookups.get(name):
                 lookup.waiters.append(waiter)
@@ -186,9 +182,7 @@ class Resolver:
         self._in_slots.discard(lookup)
         if isinstance(answer, tuple) or answer is NOT_FOUND:
             self.answered_at = now
-            self._cache[lookup.name] = (now + _CACHE_SECONDS, answer if isinstance(answer, tuple) else NOT_FOUND)
-            if len(self._cache) > CACHE_SIZE:
-                self._cache.popitem(last=False)
+            self._cache[lookup.name] = answer
             # c-ares repeats a dropped query by itself, so the delay is the only sign of one.
             took = now - lookup.started
             if took > 0.2 + 2 * self._usual:

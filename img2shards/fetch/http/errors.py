@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import traceback
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
@@ -40,6 +41,14 @@ _HANDSHAKE_FAULTS = {
 
 ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
 """What aiohttp raises for a bad URL, network or server."""
+
+
+def is_our_fault(error: Exception) -> bool:
+    """A ValueError is about the URL or the reply only if a library raised it. Ours is a bug, or a UsageError."""
+    if isinstance(error, aiohttp.ClientError | OSError) or not isinstance(error, ValueError):
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return bool(frame.f_globals["__name__"].startswith("img2shards."))
 
 
 def for_timeout(attempt: HttpAttempt) -> Failure:

@@ -1,11 +1,9 @@
-"""One connection's incoming bytes: note that they came, and mend heads that browsers accept and aiohttp does not."""
+"""One connection's incoming bytes: note that they came, and rewrite heads that browsers accept and aiohttp does not."""
 
 import asyncio
 import re
-from typing import Any, cast
 
-from aiohttp.client_proto import ResponseHandler
-
+from img2shards.fetch.http.aiohttp_internals import BaseProtocol
 from img2shards.fetch.http.attempt import HttpAttempt
 
 MAX_HEAD = 256 * 1024
@@ -21,7 +19,7 @@ _FIELD = re.compile(
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes([*range(32), 127]), b" " * 33)
 
 
-def mend_head(head: bytes) -> bytes:
+def clean_head(head: bytes) -> bytes:
     """The head for the parser: nothing for an interim reply, and unchanged if it is not HTTP at all."""
     status = _STATUS.match(head)
     if not status:
@@ -46,16 +44,12 @@ def mend_head(head: bytes) -> bytes:
     return b"\r\n".join(lines) + b"\r\n\r\n"
 
 
-class Protocol(ResponseHandler):
+class Protocol(BaseProtocol):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop)
         self.attempt: HttpAttempt | None = None
         self.address = ""
         self._head: bytes | None = b""
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        # aiohttp would also set TCP_NODELAY, which both event loops have done already.
-        self.transport = cast(asyncio.Transport, transport)
 
     def serve(self, attempt: HttpAttempt) -> None:
         self.attempt = attempt
@@ -70,7 +64,7 @@ class Protocol(ResponseHandler):
             data = self._head + data
             end = _HEAD_END.search(data, searched, MAX_HEAD)
             if end:
-                head, data = mend_head(data[: end.end()]), data[end.end() :]
+                head, data = clean_head(data[: end.end()]), data[end.end() :]
                 self._head = None if head else b""
                 super().data_received(head)
                 if not data:
@@ -81,13 +75,3 @@ class Protocol(ResponseHandler):
             else:
                 self._head, data = None, b"not a reply\r\n\r\n"
         super().data_received(data)
-
-    def set_exception(self, exc: BaseException, *cause: Any, **named: Any) -> None:
-        # aiohttp does not tell the body's reader of a bad chunk, and it would wait until it timed out.
-        if self._payload is not None and not self._payload.is_eof() and self._payload.exception() is None:
-            self._payload.set_exception(exc)
-        super().set_exception(exc, *cause, **named)
-
-    def close(self) -> None:
-        # A polite TLS goodbye costs CPU, and can keep the descriptor for 30 s.
-        self.abort()

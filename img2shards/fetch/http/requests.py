@@ -9,6 +9,7 @@ from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.clock import Clock
 from img2shards.fetch.descriptors import Descriptors
+from img2shards.fetch.http.aiohttp_internals import check_aiohttp
 from img2shards.fetch.http.attempt import HttpAttempt
 from img2shards.fetch.http.client import Client, Result
 from img2shards.fetch.http.connector import Connector
@@ -32,6 +33,7 @@ class Requests:
         rules: UrlRules,
         on_reply: Callable[[HttpAttempt], None],
     ) -> None:
+        check_aiohttp()
         self._options, self._clock, self._caps, self._rules = options, clock, caps, rules
         self._seconds = options.attempt_seconds
         self._attempts: set[HttpAttempt] = set()

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-import os
 import ssl
 import struct
 
-from img2shards.errors import UsageError
+from cachetools import LRUCache
+
+from img2shards.fetch.http.trust import load_authorities
 
 # Python's default leaves out the CBC and RSA suites, which browsers still offer and old servers need.
 _CIPHERS = "ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:RSA+AES:!aNULL:!AESCCM"
@@ -20,25 +21,23 @@ _REMEMBERED = 1024
 class Contexts:
     """Built on first use, since loading the trust store takes 20 ms.
 
-    Where the system's settings put P-384 or P-521 first, a handshake costs four times what it does with X25519. Python
-    cannot reorder the curves, only offer a single one. So there X25519 is tried alone, if the system allows it at
-    all, and the system's whole list is for the hosts that turn it down.
+    Where the system's settings put P-384 or P-521 first, a new connection costs 4.4 ms of CPU against 1.8 ms with
+    X25519 (`python -m benchmarks.tls`). Python cannot reorder the curves, only offer a single one. So there X25519 is
+    tried alone, if the system allows it at all, and the system's whole list is for the hosts that turn it down.
     """
 
     def __init__(self, *, verify: bool) -> None:
         self._verify = verify
-        self._choosy_hosts: set[str] = set()
+        self._refused_x25519: LRUCache[str, bool] = LRUCache(_REMEMBERED)
 
     def for_host(self, host: str) -> ssl.SSLContext:
-        return self.general if host in self._choosy_hosts else self._cheap or self.general
+        return self.general if self._refused_x25519.get(host) else self._cheap or self.general
 
     def fall_back(self, host: str, failed: ssl.SSLContext) -> bool:
         """After a failed handshake: whether another with `general` is worth trying."""
         if failed is not self._cheap:
             return False
-        if len(self._choosy_hosts) >= _REMEMBERED:
-            self._choosy_hosts.clear()
-        self._choosy_hosts.add(host)
+        self._refused_x25519[host] = True
         return True
 
     @functools.cached_property
@@ -56,7 +55,11 @@ class Contexts:
 
 
 def offered_curves(context: ssl.SSLContext) -> tuple[int, tuple[int, ...]]:
-    """The curve of the first key share and all that are offered. Only a ClientHello shows them."""
+    """The curve of the first key share and all that are offered.
+
+    The ssl module has no call for them, so only a ClientHello shows them. Offering X25519 without looking would
+    override a system that forbids it, and cost other systems a second handshake with every host that lacks it.
+    """
     sent = ssl.MemoryBIO()
     with contextlib.suppress(ssl.SSLError):
         context.wrap_bio(ssl.MemoryBIO(), sent).do_handshake()
@@ -82,18 +85,8 @@ def make_context(*, verify: bool) -> ssl.SSLContext:
     # Sessions are never resumed, so a ticket is wasted work on both sides.
     context.options |= ssl.OP_NO_TICKET | _LEGACY_SERVER_CONNECT
     if verify:
-        context.set_default_verify_paths()
+        load_authorities(context)
     else:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     return context
-
-
-def check_authorities() -> None:
-    """OpenSSL passes over a bad SSL_CERT_FILE in silence, and every https row would then fail for good."""
-    if path := os.environ.get("SSL_CERT_FILE"):
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-        except OSError as error:
-            why = "it holds no PEM certificates" if isinstance(error, ssl.SSLError) else error.strerror
-            raise UsageError(f"Cannot use SSL_CERT_FILE={path}: {why}. Mend or unset the variable.") from None

@@ -1,6 +1,7 @@
 """TLS over a plain transport, in little memory.
 
-The event loops' own TLS keeps about 300 kB of buffers for each connection that has carried an image, idle ones too.
+A connection that has carried an image keeps 327 kB with uvloop's own TLS, 414 kB with asyncio's and 87 kB with this,
+which also takes a tenth less CPU (`python -m benchmarks.tls`). A worker holds thousands of them.
 """
 
 import asyncio

@@ -1,15 +1,15 @@
 """robots.txt by RFC 9309, fetched once for each origin."""
 
-import asyncio
 import re
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from cachetools import LRUCache
 from protego import Protego
 
 from img2shards.fetch.http.attempt import HttpAttempt
 from img2shards.fetch.http.headers import PRODUCT
+from img2shards.fetch.single_flight import SingleFlight
 from img2shards.fetch.urls import Target
 from img2shards.reasons import UNANSWERED
 from img2shards.records import Failure
@@ -17,8 +17,8 @@ from img2shards.records import Failure
 FORBIDDEN = Failure("robots_txt", "Disallowed by robots.txt")
 
 MAX_BYTES = 512 * 1024
-MAX_ORIGINS = 10_000
-_MAX_CACHED_BYTES = 2_000_000
+CACHE_BYTES = 4_000_000
+_BYTES_PER_ORIGIN = 200
 _MAX_REDIRECTS = 5
 _DAY = 86_400.0
 _AFTER_ERRORS = (0.5, 2.0, 8.0, 30.0, 120.0)
@@ -42,37 +42,18 @@ class Robots:
     def __init__(self, ask: Ask, token: str | None) -> None:
         self._ask = ask
         self._names = {PRODUCT, (token or PRODUCT).lower().partition("/")[0]}
-        self._cache: OrderedDict[str, _Entry] = OrderedDict()
-        self._cached_bytes = 0
-        self._fetching: dict[str, asyncio.Future[_Entry]] = {}
+        self._cache: LRUCache[str, _Entry] = LRUCache(CACHE_BYTES, lambda entry: _BYTES_PER_ORIGIN + entry.size)
+        self._fetching = SingleFlight[_Entry]()
 
     async def objection(self, attempt: HttpAttempt) -> Failure | None:
         origin = attempt.target.site.origin
         entry = self._cache.get(origin)
-        if entry and entry.expires > attempt.clock.now():
-            self._cache.move_to_end(origin)
-        else:
+        if entry is None or entry.expires <= attempt.clock.now():
             with attempt.hold():
-                fetching = self._fetching.get(origin)
-                entry = await (asyncio.shield(fetching) if fetching else self._fetch_once(origin, attempt))
+                entry = self._cache[origin] = await self._fetching.call(origin, lambda: self._fetch(attempt))
         if entry.rules is None or isinstance(entry.rules, Failure):
             return entry.rules
         return None if entry.rules.can_fetch(attempt.target.url, PRODUCT) else FORBIDDEN
-
-    async def _fetch_once(self, origin: str, attempt: HttpAttempt) -> _Entry:
-        fetching = self._fetching[origin] = asyncio.get_running_loop().create_future()
-        try:
-            entry = await self._fetch(attempt)
-        finally:
-            del self._fetching[origin]
-        fetching.set_result(entry)
-        if stale := self._cache.pop(origin, None):
-            self._cached_bytes -= stale.size
-        self._cache[origin] = entry
-        self._cached_bytes += entry.size
-        while len(self._cache) > MAX_ORIGINS or self._cached_bytes > _MAX_CACHED_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].size
-        return entry
 
     async def _fetch(self, attempt: HttpAttempt) -> _Entry:
         result: bytes | Failure | Target = Target(attempt.target.site, "/robots.txt")

@@ -26,7 +26,7 @@ def _read_domains(path: str | None) -> frozenset[str]:
         text = value.lstrip("*.")
         try:
             domains.add(canonical_name(f"[{text.strip('[]')}]" if ":" in text else text)[0].rstrip("."))
-        except (ValueError, OSError):
+        except ValueError:
             raise OptionError(
                 f"Line {number} of --blocked_domains {path} is not a domain. Write one a line, as in example.com."
             ) from None

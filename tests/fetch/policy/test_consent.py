@@ -79,7 +79,7 @@ def test_an_endless_robots_txt_is_cut(web):
 
 
 def test_the_cache_of_robots_txt_is_bounded(web, other, monkeypatch):
-    monkeypatch.setattr(robots, "MAX_ORIGINS", 1)
+    monkeypatch.setattr(robots, "CACHE_BYTES", 300)
     urls = [web.add("/a", BODY), other.add("/a", BODY), web.url("/a")]
     assert fetch(urls, respect_robots_txt=True, thread_count=1) == [BODY] * 3
     assert web.count("/robots.txt") == 2
