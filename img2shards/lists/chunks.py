@@ -12,7 +12,7 @@ from img2shards.lists.readers.arrays import is_binary, string_array, text_array,
 from img2shards.lists.readers.json.types import TypeMismatch, typed_array
 from img2shards.lists.readers.json.values import JsonColumn
 from img2shards.lists.readers.reader import ListReader, RowBatch, rows_per_batch
-from img2shards.lists.urls import may_hold_several, split_urls
+from img2shards.lists.urls import split_cells
 from img2shards.records import URL
 
 
@@ -43,7 +43,7 @@ def to_tables(
             f"{reader.label} has text that is not UTF-8 in rows {batch.numbers[0]} to {batch.numbers[-1]}: "
             f"{error.object[max(error.start - 40, 0) : error.end + 40]!r}. Write the list again with that corrected."
         ) from error
-    several = {i: split_urls(url) for i, url in enumerate(urls) if url and may_hold_several(url)} if on_split else {}
+    several = split_cells(urls) if on_split else {}
     for index in [index for index, found in several.items() if len(found) < 2]:
         urls[index] = next(iter(several.pop(index)), None)
     if None in urls:

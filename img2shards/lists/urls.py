@@ -44,7 +44,7 @@ def holds_address(cell: object) -> bool:
         return any(map(holds_address, cell[:10]))
     if not isinstance(cell, str):
         return False
-    return is_address(cell) or (may_hold_several(cell := cell.strip()) and any(map(is_address, split_urls(cell))))
+    return is_address(cell) or any(is_address(url) for urls in split_cells([cell.strip()]).values() for url in urls)
 
 
 def url_columns(sample: Mapping[Any, Sequence[object]]) -> list[Any]:
@@ -56,9 +56,13 @@ def url_columns(sample: Mapping[Any, Sequence[object]]) -> list[Any]:
     return []
 
 
-def may_hold_several(cell: str) -> bool:
-    """A quick test that nearly every single URL fails."""
-    return cell.count(":") > 1 or cell.startswith(("[", "(", "{", "//"))
+def split_cells(cells: Sequence[str | None]) -> dict[int, list[str]]:
+    """By position, the URLs in each cell that may be more than one URL. A quick test leaves out nearly all others."""
+    return {
+        index: split_urls(cell)
+        for index, cell in enumerate(cells)
+        if cell and (cell.count(":") > 1 or cell[0] in "[({/")
+    }
 
 
 def split_urls(cell: str) -> list[str]:

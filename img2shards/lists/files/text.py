@@ -1,7 +1,7 @@
 """A list file as text: its encoding, its line ends and its lines."""
 
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 
@@ -15,6 +15,9 @@ LINE_LIMIT = 8_000_000
 TOO_LONG = "\0a line past the limit\0"
 """Stands in for such a line, which is never held in memory."""
 TOO_LONG_PROBLEM = f"is longer than {LINE_LIMIT:,} characters"
+
+COMMENT_STARTS = ("# ", "#\t", "##", "#http", "// ", "```")
+"""Of a comment, or of the fence that comes along when a list is copied from Markdown."""
 
 _SAMPLE_LINES = 2000
 
@@ -56,6 +59,10 @@ class TextFile:
         """What is unusual about the file, for the description."""
         usual = ("none", "utf-8", "utf-8-sig")
         return [trait for trait in (self._compression, self.encoding) if trait and trait not in usual]
+
+    @property
+    def comment_starts(self) -> tuple[str, ...]:
+        return () if self.rules == FIRST_RULES else COMMENT_STARTS
 
     @cached_property
     def sample(self) -> list[str]:
@@ -134,6 +141,21 @@ class TextFile:
                 yield lines
         if rest:
             yield [rest]
+
+    def filled_lines(self, skipped: int = 0) -> Generator[tuple[Sequence[int], list[str], int], None, None]:
+        """Batches of line numbers, of stripped lines that are neither blank nor comments, and of characters read."""
+        count, comments = 0, self.comment_starts
+        with closing(self.lines()) as batches:
+            for lines in batches:
+                numbers: Sequence[int] = range(max(count, skipped) + 1, count + len(lines) + 1)
+                kept = list(map(str.strip, lines[max(skipped - count, 0) :]))
+                count += len(lines)
+                if not {line[:1] for line in kept}.isdisjoint(("", "#", "/", "`")):
+                    pairs = [
+                        pair for pair in zip(numbers, kept, strict=True) if pair[1] and not pair[1].startswith(comments)
+                    ]
+                    numbers, kept = [number for number, _ in pairs], [line for _, line in pairs]
+                yield numbers, kept, sum(map(len, lines)) + len(lines)
 
     def _read_start(self) -> tuple[bytes, bool, int | None]:
         """More than a block of the first bytes, whether they are all, and an estimate of how many there are."""

@@ -23,7 +23,10 @@ def string_array(cells: Sequence[str | None]) -> pa.Array:
     if joined.isascii():
         data, lengths = joined.encode(), map(len, texts)
     else:
-        encoded = list(map(str.encode, texts))
+        try:
+            encoded = list(map(str.encode, texts))
+        except UnicodeEncodeError:  # Looking for it first would slow every list.
+            encoded = [encodable(text).encode() for text in texts]
         data, lengths = b"".join(encoded), map(len, encoded)
     offsets = array("i", accumulate(lengths, initial=0))
     return pa.Array.from_buffers(pa.string(), len(cells), [validity, pa.py_buffer(offsets), pa.py_buffer(data)])
@@ -67,7 +70,7 @@ def holds_urls(kind: pa.DataType) -> bool:
 def texts_of(column: Any, errors: str = "strict") -> Sequence[str | None]:
     """The cells of a batch's column, of any type, as text. `errors` is for bytes that are not UTF-8."""
     if isinstance(column, JsonColumn):
-        return [text and encodable(text) for text in (cell if type(cell) is str else as_text(cell) for cell in column)]
+        return column if set(map(type, column)) <= {str, type(None)} else list(map(as_text, column))
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         return cast(Sequence[str | None], column)
     if is_string(column.type) and errors == "strict":

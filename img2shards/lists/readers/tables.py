@@ -9,8 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.errors import ListError
+from img2shards.lists.files.names import format_by_name
 from img2shards.lists.files.source import ListFile
-from img2shards.lists.readers.arrays import texts_of
+from img2shards.lists.readers.arrays import string_array, texts_of
 from img2shards.lists.readers.columnar import columnar_reader, slices
 from img2shards.lists.readers.json.values import JsonColumn
 from img2shards.lists.readers.reader import ListReader
@@ -79,6 +80,12 @@ def _from_rows(rows: Sequence[Any], url_name: str, names: Sequence[str]) -> pa.T
             return dict(zip(own, row, strict=True))
         return row if isinstance(row, Mapping) else {url_name: os.fspath(row) if isinstance(row, os.PathLike) else row}
 
+    if (
+        rows
+        and all(isinstance(row, str | os.PathLike) and format_by_name(str(row)) for row in rows)
+        and os.path.isfile(rows[0])
+    ):
+        raise ListError(f"url_list names list files, such as {rows[0]}, not images. Pass their folder, or a glob.")
     records = list(map(record, rows))
     keys = dict.fromkeys(key for each in records for key in each)
     return pa.table([_from_python([each.get(key) for each in records]) for key in keys], list(map(str, keys)))
@@ -100,4 +107,4 @@ def _from_python(cells: Sequence[Any]) -> pa.Array:
 
 def _as_text(cells: Sequence[Any]) -> pa.Array:
     """A column of mixed objects has no Arrow type, and must not stop a job that may not even use it."""
-    return pa.array(texts_of(JsonColumn(cells)), pa.string())
+    return string_array(texts_of(JsonColumn(cells)))

@@ -5,6 +5,7 @@ import pytest
 from img2shards.errors import ListError
 from img2shards.lists.files.compression import BLOCK_BYTES
 from tests.lists.reading import A, B, opened, read, rows_of, urls, write
+from tests.running import metadata, run, serve_pictures
 
 PLAIN = "".join(f"{url}\tplain\n" for url in urls(12000))
 CAPTIONS = [
@@ -55,3 +56,13 @@ def test_parquet_text_that_is_not_utf_8_is_refused_only_where_it_is_used(tmp_pat
     assert read(path) == [A]
     with pytest.raises(ListError, match=r"not UTF-8 in rows 1 to 1: b'caf\\xe9'"):
         read(path, caption_col="text")
+
+
+def test_a_job_that_met_a_stray_byte_goes_on_once_the_line_is_corrected(tmp_path, server):
+    served = serve_pictures(server, 4)
+    text = "".join(f"{url}\tcafé {'long ' * 50_000}\n" for url in served)
+    path = write(tmp_path / "list.tsv", text.encode() + f"{served[0]}\tcafé\n".encode("cp1252"))
+    flags = {"output_folder": tmp_path / "out", "number_sample_per_shard": 1, "processes_count": 1}
+    assert "Line 5 of" in run(path, **flags, expect=2).text
+    run(write(path, f"{text}{served[0]}\tcafé\n"), **flags)
+    assert [(row["caption"][:4], row["status"]) for row in metadata(tmp_path / "out")] == [("café", "success")] * 5

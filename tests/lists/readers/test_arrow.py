@@ -79,3 +79,8 @@ def test_python_records_may_differ_in_their_keys_and_types():
         "row 3 has no URL",
     ]
     assert read([(A, "a cat")], columns="url,text", caption_col="text") == [("a cat", A)]
+
+
+def test_a_python_list_of_list_files_is_not_taken_for_urls(tmp_path):
+    with pytest.raises(ListError, match="names list files"):
+        opened([write(tmp_path / name, A) for name in ("a.txt", "b.txt")])

@@ -48,3 +48,21 @@ def test_a_late_row_of_another_width_keeps_its_url_but_never_gives_a_cut_one_or_
     path = write(tmp_path / "list.csv", f"{even}{A},1\nhttps://example.test/w_1,h_2/b.jpg,1,2\n{C},1,2,3\n")
     assert read(path)[3000:] == [A, "line 3002 has 4 fields, expected 3", C]
     assert read(path, caption_col="column_3")[-1] == "line 3003 has 4 fields, expected 3"
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("list.txt", [A, f"# {C}", f"#{C}", B]),
+        ("list.txt", [f"{A} 1 x", "# no label yet", f"{B} 2 y"]),
+        ("list.csv", ["url,id,n", f"{A},1,1", "# checked, twice", f"{B},2,2"]),
+        ("list.jsonl", ["// exported", f'{{"url": "{A}"}}', f'{{"url": "{B}"}}']),
+    ],
+)
+def test_comments_and_markdown_fences_are_no_rows(tmp_path, name, lines):
+    assert read(write(tmp_path / name, "\n".join(["```", *lines, "```\n"]))) == [A, B]
+
+
+def test_a_caption_or_a_path_that_starts_like_a_comment_is_a_row(tmp_path):
+    assert read(write(tmp_path / "list.tsv", f"# 1 dad\t{A}\n## 2\t{B}\n")) == [("# 1 dad", A), ("## 2", B)]
+    assert read(write(tmp_path / "list.txt", "#1.jpg\n//cdn.test/2.jpg\n")) == ["#1.jpg", "//cdn.test/2.jpg"]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from img2shards.lists.files.text import COMMENT_STARTS
 from img2shards.lists.readers.delimited.sniff import TableLayout
 from img2shards.lists.readers.reader import fold
 from img2shards.lists.urls import holds_address, is_url, names_an_image
@@ -15,6 +16,7 @@ _EVEN_SHARE = 0.9
 
 def is_spaced(lines: Sequence[str]) -> bool:
     """Whether most lines have both a URL and other words."""
+    lines = [line for line in lines if not line.startswith(COMMENT_STARTS)]
     rows = [words for line in lines if (words := [word for word in line.split() if word.strip(",;|")])]
     return sum(0 < sum(map(is_url, row)) < len(row) for row in rows) > len(rows) / 2
 

@@ -14,6 +14,7 @@ from img2shards.lists.readers.delimited.fields import Splitter
 from img2shards.lists.readers.delimited.ragged import as_ragged, cuts_urls, fit_row, is_spaced
 from img2shards.lists.readers.delimited.sniff import TableLayout, sniff
 from img2shards.lists.readers.reader import BATCH_BYTES, BATCH_ROWS, ListReader, RowBatch, fold
+from img2shards.lists.urls import is_url
 from img2shards.options.lists import ListOptions
 
 _SEPARATOR_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar", " ": "space"}
@@ -75,23 +76,20 @@ def _read_urls(text: TextFile, options: ListOptions, layout: TableLayout | None)
     unquote = layout is not None and options.quoting is not False
 
     def batches(names: Sequence[str]) -> Generator[RowBatch, None, None]:
-        count = 0
-        with closing(text.lines()) as blocks:
-            for lines in blocks:
-                numbers: Sequence[int] = range(max(count, skipped) + 1, count + len(lines) + 1)
-                urls = list(map(str.strip, lines[max(skipped - count, 0) :]))
-                count += len(lines)
-                if "" in urls:
-                    numbers = [number for number, url in zip(numbers, urls, strict=True) if url]
-                    urls = list(filter(None, urls))
+        with closing(text.filled_lines(skipped)) as blocks:
+            for numbers, urls, _ in blocks:
                 if unquote:
-                    urls = [url[1:-1].replace('""', '"') if url[0] == '"' == url[-1] else url for url in urls]
+                    urls[:] = [url[1:-1].replace('""', '"') if url[0] == '"' == url[-1] else url for url in urls]
                 problems = {i: TOO_LONG_PROBLEM for i, url in enumerate(urls) if url == TOO_LONG}
                 yield RowBatch(
                     [[None if url == TOO_LONG else url for url in urls] if problems else urls], numbers, problems
                 )
 
-    first = [url for line in text.sample[skipped:] if (url := line.strip().strip('"'))]
+    first = [
+        url
+        for line in text.sample[skipped:]
+        if (url := line.strip().strip('"')) and not url.startswith(text.comment_starts)
+    ]
     traits = ["txt" if layout is None else "csv", *text.traits, "one URL a line", *["a header"][:skipped]]
     named = layout is not None and layout.header is not None
     return ListReader(
@@ -132,6 +130,9 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
             "Name the columns with --columns, or check --separator and --quoting."
         )
 
+    def is_comment(row: list[str]) -> bool:
+        return layout.dialect.separator.join(row).startswith(text.comment_starts) and not any(map(is_url, row))
+
     def batches(wanted: Sequence[str]) -> Generator[RowBatch, None, None]:
         indexes = [names.index(name) for name in wanted]
         blank: list[str | None] = [None] * width
@@ -150,6 +151,8 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
                         continue
                     if (ragged or (lenient and len(row) != width)) and (fitted := refit(row)):
                         rows.append(fitted)
+                    elif (ragged or len(row) != width) and is_comment(row):
+                        continue
                     elif len(row) == width:
                         rows.append(row)
                     elif len(row) >= least and not "".join(row[width:]).strip() and row != [TOO_LONG]:
@@ -185,8 +188,8 @@ def _fields(count: int) -> str:
 
 def _rows(text: TextFile, sampled: int, skipped: int) -> int | None:
     if not sampled:
-        lines = (line for batch in text.lines() for line in batch)
-        return None if any(line.strip(' \t\r,;|"') for line in islice(lines, skipped, None)) else 0
+        lines = (line for _, batch, _ in text.filled_lines(skipped) for line in batch)
+        return None if any(line.strip(' \t\r,;|"') for line in lines) else 0
     return text.extrapolate(sampled)
 
 

@@ -23,13 +23,9 @@ class _Unreadable:
 
 def read_json_lines(text: TextFile, url_col: str | None, asked: Sequence[str]) -> ListReader:
     def records() -> Records:
-        count = 0
-        with closing(text.lines()) as blocks:
-            for lines in blocks:
-                stripped = list(map(str.strip, lines))
-                numbers = [number for number, line in enumerate(stripped, count + 1) if line]
-                count += len(lines)
-                yield numbers, [_decode(line) for line in stripped if line], sum(map(len, lines)) + len(lines)
+        with closing(text.filled_lines()) as batches:
+            for numbers, lines, characters in batches:
+                yield numbers, list(map(_decode, lines)), characters
 
     return read_records(text, ["jsonl", *text.traits], "line", records, url_col, asked)
 
