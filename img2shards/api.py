@@ -8,8 +8,8 @@ full disk, no network, a folder in use). After that, or a KeyboardInterrupt, the
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 from img2shards.display.preview import tell_preview
 from img2shards.display.progress import Display
@@ -17,7 +17,8 @@ from img2shards.display.summary import tell_summary
 from img2shards.display.terminal import counted, size_text
 from img2shards.display.wandb_log import wandb_log
 from img2shards.downloader.summary import Summary
-from img2shards.options.commands import COMMAND_OPTIONS, RetryOptions, VerifyOptions
+from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, RetryOptions, VerifyOptions
+from img2shards.options.config_file import read_config
 from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions
 from img2shards.options.job import RunOptions, StorageOptions
 from img2shards.options.settings import POSITIONAL, REFETCH, Settings, pick, refuse_unknown, with_positional
@@ -42,14 +43,22 @@ def _keywords(command: str) -> list[str]:
 
 
 def _with_options(function: F, positional: Sequence[str] = ()) -> F:
-    """Put the command's options in the function's signature, where help() and notebooks look for them."""
+    """Add `config=`, and put the command's options in the signature, where help() and notebooks look for them."""
+
+    @wraps(function)
+    def configured(*args: Any, config: Any = (), **options: Any) -> Any:
+        stored = read_config(ConfigOptions(config).config, function.__name__)
+        wanted = stored.keys() & (set(_keywords(function.__name__)) - set(positional[: len(args)]))
+        return function(*args, **{name: stored[name] for name in wanted} | options)
+
     signature, groups, kind = inspect.signature(function), COMMAND_OPTIONS[function.__name__], inspect.Parameter
     parameters = [each for each in signature.parameters.values() if each.kind is kind.POSITIONAL_OR_KEYWORD]
     for name in dict.fromkeys((*positional, *_keywords(function.__name__))):
         how = kind.POSITIONAL_OR_KEYWORD if name in positional else kind.KEYWORD_ONLY
         parameters.append(kind(name, how, default=groups[name].declarations()[name].default))
-    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return function
+    parameters.append(kind("config", kind.KEYWORD_ONLY, default=()))
+    configured.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return cast(F, configured)
 
 
 def _open(command: str, location: Location, options: Mapping[str, Any]) -> tuple["Folder", RunOptions]:
@@ -64,6 +73,7 @@ def _refetch_values(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in REFETCH}
 
 
+@partial(_with_options, positional=POSITIONAL)
 def download(*args: Any, **options: Any) -> Summary:
     """Download a list of image URLs into shards, print a summary, and return it.
 
@@ -87,9 +97,6 @@ def download(*args: Any, **options: Any) -> Summary:
         summary = run_download(settings, display)
     tell_summary(summary, log_format)
     return summary
-
-
-_with_options(download, POSITIONAL)
 
 
 @_with_options

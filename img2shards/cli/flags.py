@@ -1,33 +1,23 @@
 """Make click's flags from the option declarations, in every spelling that img2dataset's users write."""
 
 import inspect
-import json
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from img2shards.cli.help import help_record, write_examples
+from img2shards.display.terminal import out
 from img2shards.machine import keep_arrow_small
-from img2shards.options.commands import COMMAND_OPTIONS
-from img2shards.options.declare import Group, Option
+from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions
+from img2shards.options.config_file import read_config
+from img2shards.options.declare import Group
 from img2shards.options.job import DownloadOptions, RunOptions
-from img2shards.options.parsers import BOOLEAN, BOOLEAN_WORDS
-from img2shards.options.settings import pick
+from img2shards.options.parsers import BOOLEAN, BOOLEAN_WORDS, NOTHING
+from img2shards.options.settings import OPTIONS, pick, with_positional
 
 ENVIRONMENT_PREFIX = "IMG2SHARDS_"
-_NOTHING = ("None", "null")
-
-
-def default_text(declared: Option) -> str:
-    """The default as a user would write it, or "" where there is nothing to say."""
-    default = declared.default
-    if default is None or default == ():
-        return ""
-    if isinstance(default, tuple):
-        return json.dumps(list(default), separators=(",", ":"))
-    return f"{default:g}" if isinstance(default, float) and math.isfinite(default) else str(default)
 
 
 class Flag(click.Option):
@@ -42,19 +32,18 @@ class Flag(click.Option):
         value = self.resolve_envvar_value(ctx)
         return value.splitlines() if value and self.multiple else value
 
-    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
-        metavar, text, default = self.declared.kind.metavar, self.declared.help, default_text(self.declared)
-        if self.declared.kind is BOOLEAN:
-            metavar = "[BOOL]"
-        elif "|" in metavar:
-            metavar, text = "NAME", f"{text} One of: {metavar.replace('|', ', ')}."
-        return f"{self.opts[0]} {metavar}", text + (f" [default: {default}]" if default else "")
+    @property
+    def is_common(self) -> bool:
+        """The short help has a command's own flags, and a few of the download's many."""
+        return bool(self.declared.brief) or OPTIONS.get(self.name or "") is not self.declared
 
 
 class Command(click.Command):
     """Its function gets the arguments, and only those options that the user set."""
 
     examples: tuple[str, ...] = ()
+    log_format: str | None = None
+    """As it was chosen, once the flags, the variables and the files have been read."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         flags = {each.name: each for each in self.params if isinstance(each, Flag)}
@@ -72,8 +61,13 @@ class Command(click.Command):
                 continue
             name, equals, value = word[2:].partition("=")
             name = name.replace("-", "_")
+            if name == "help_all":
+                formatter = ctx.make_formatter()
+                self.format_help(ctx, formatter, whole=True)
+                out.write(formatter.getvalue())
+                ctx.exit()
             if not equals and name in switches:
-                follows = bool(remaining) and (remaining[-1].lower() in BOOLEAN_WORDS or remaining[-1] in _NOTHING)
+                follows = bool(remaining) and (remaining[-1].lower() in BOOLEAN_WORDS or remaining[-1] in NOTHING)
                 equals, value = "=", remaining.pop() if follows else "True"
             elif not equals and name.startswith("no") and name[2:].lstrip("_") in switches:
                 name, equals, value = name[2:].lstrip("_"), "=", "False"
@@ -90,30 +84,42 @@ class Command(click.Command):
             if isinstance(each, Flag) and each.name:
                 if ctx.get_parameter_source(each.name) is ParameterSource.DEFAULT:
                     del ctx.params[each.name]
-                elif ctx.params[each.name] in _NOTHING:
+                elif ctx.params[each.name] in NOTHING:
                     ctx.params[each.name] = None
+        files = ConfigOptions(ctx.params.pop("config", ())).config
+        ctx.params = read_config(files, self.name or "") | ctx.params
+        run = pick(RunOptions, ctx.params)
+        Command.log_format = run.log_format
         # Ray, Spark and Weights & Biases need numpy. Nothing else in a command's process does.
-        if pick(RunOptions, ctx.params).is_local and not pick(DownloadOptions, ctx.params).enable_wandb:
+        if run.is_local and not pick(DownloadOptions, ctx.params).enable_wandb:
             keep_arrow_small()
         return super().invoke(ctx)
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter, *, whole: bool = False) -> None:
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
+        write_examples(self.examples, formatter)
+        self.format_options(ctx, formatter, whole=whole)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter, *, whole: bool = False) -> None:
+        flags = [each for each in self.params if isinstance(each, Flag)]
+        shown = [flag for flag in flags if whole or flag.is_common]
         sections: dict[str, list[tuple[str, str]]] = {}
-        for each in self.params:
-            if isinstance(each, Flag):
-                sections.setdefault(each.section, []).append(each.get_help_record(ctx))
+        for flag in shown:
+            record = help_record(flag.name or "", flag.declared, brief=not whole)
+            sections.setdefault(flag.section if whole else "Options", []).append(record)
+        if more := len(flags) - len(shown):
+            sections["Options"].append(("--help-all", f"Show {more} more."))
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records, col_max=34)
 
-    def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        super().format_help_text(ctx, formatter)
-        write_examples(self.examples, formatter)
 
-
-def write_examples(examples: Iterable[str], formatter: click.HelpFormatter) -> None:
-    with formatter.section("Examples"):
-        formatter.write("".join(f"  {line}\n" for line in examples))
+def with_words(words: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
+    """Add img2dataset's positional arguments, which beat a variable or a file as a flag does."""
+    source = click.get_current_context().get_parameter_source
+    typed = {name: value for name, value in options.items() if source(name) is ParameterSource.COMMANDLINE}
+    return options | with_positional(words, typed)
 
 
 def command(
@@ -126,6 +132,8 @@ def command(
             *(click.Argument([each]) if isinstance(each, str) else each for each in arguments),
             *(Flag(option, group) for option, group in COMMAND_OPTIONS[name].items()),
         ]
+        if COMMAND_OPTIONS[name]:
+            parameters.append(Flag("config", ConfigOptions))
         made = Command(name, callback=function, params=parameters, help=inspect.getdoc(function))
         made.examples = tuple(examples)
         return made

@@ -10,7 +10,9 @@ from typing import NoReturn
 
 import click
 
-from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command, write_examples
+from img2shards.cli import completion
+from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command
+from img2shards.cli.help import write_examples
 from img2shards.display.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
 from img2shards.options.commands import COMMAND_OPTIONS
@@ -31,7 +33,7 @@ def load_command(name: str) -> Command:
     return command
 
 
-def _overview() -> str:
+def _overview(*, whole: bool = False) -> str:
     formatter = click.HelpFormatter(max_width=120)
     formatter.write_usage("img2shards", "[COMMAND] [OPTIONS]")
     formatter.write_paragraph()
@@ -39,15 +41,20 @@ def _overview() -> str:
     with formatter.section("Commands"):
         formatter.write_dl([(name, load_command(name).get_short_help_str(100)) for name in COMMANDS])
     download = load_command("download")
-    write_examples(("img2shards demo", *download.examples, "img2shards verify --help"), formatter)
-    download.format_options(click.Context(download), formatter)
+    write_examples(("img2shards demo", *download.examples, "img2shards download --help"), formatter)
+    if whole:
+        download.format_options(click.Context(download), formatter, whole=True)
     return formatter.getvalue()
 
 
 def _dispatch(words: list[str]) -> int:
-    from_environment = f"{ENVIRONMENT_PREFIX}URL_LIST" in os.environ
-    if words[:1] in (["--help"], ["-h"], ["help"]) or not (words or from_environment):
-        out.write(_overview())
+    if instruction := os.environ.get(completion.VARIABLE):
+        out.write(completion.answer(instruction, load_command))
+        return 0
+    from_environment = any(ENVIRONMENT_PREFIX + name in os.environ for name in ("URL_LIST", "CONFIG"))
+    whole = words[:1] in (["--help-all"], ["--help_all"])
+    if whole or words[:1] in (["--help"], ["-h"], ["help"]) or not (words or from_environment):
+        out.write(_overview(whole=whole))
         return 0 if words else 2
     if words[:1] == ["--version"]:
         out.line(f"img2shards {__version__}")
@@ -73,7 +80,7 @@ def _stop(number: int, frame: object) -> None:
 def _fail(text: str, exit_code: int) -> int:
     flags = " ".join(sys.argv).replace("-", "_").replace("=", " ").lower()
     in_environment = os.environ.get(f"{ENVIRONMENT_PREFIX}LOG_FORMAT") == "json" and "__log_format" not in flags
-    if "__log_format json" in flags or in_environment:
+    if Command.log_format == "json" or "__log_format json" in flags or in_environment:
         err.record("error", message=text, exit_code=exit_code)
     else:
         err.line(text)

@@ -2,7 +2,8 @@
 
 import click
 
-from img2shards.cli.flags import Flag, default_text
+from img2shards.cli.flags import Flag
+from img2shards.cli.help import default_text
 from img2shards.cli.main import COMMANDS, load_command
 
 _OPENING = """# Options
@@ -14,7 +15,8 @@ _OPENING = """# Options
   `None` is no value.
 - Of a repeated flag the last counts, except that `--header` adds up, and a second input file or list of columns
   or reasons is refused.
-- Every flag can come from a variable, such as `IMG2SHARDS_IMAGE_SIZE`. The flag wins.
+- Every flag can come from a variable, such as `IMG2SHARDS_IMAGE_SIZE`, or from a
+  [`--config` file](jobs.md#options-in-a-file). The flag wins, and then the variable.
 - The options of `download` are also the keywords of `img2shards.download()`, which reads no variables.
 - A **fixed** option shapes the output: a folder refuses a run that changes it.
 """

@@ -51,6 +51,19 @@ class DemoOptions(Group):
     images: int = option(300, integer(1, 100_000), "How many images to generate.")
 
 
+@dataclass(frozen=True)
+class ConfigOptions(Group):
+    title = "Options in a file"
+
+    config: tuple[str, ...] = option(
+        (),
+        Kind("PATH", lambda paths: tuple(map(PATH.parse, paths if isinstance(paths, list | tuple) else [paths]))),
+        "A TOML file of any options, which flags override. May be repeated, and the later file wins.",
+        "A TOML file of options. Flags override it.",
+        repeatable=True,
+    )
+
+
 def _of(*groups: type[Group], only: Container[str] | None = None) -> dict[str, type[Group]]:
     return {name: group for group in groups for name in group.declarations() if only is None or name in only}
 
@@ -67,5 +80,6 @@ COMMAND_OPTIONS = {
     "reshard": _of(ReshardOptions) | _ENGINE | _of(StorageOptions),
     "index": _of(IndexOptions) | _ENGINE | _of(StorageOptions),
     "demo": _of(DemoOptions),
+    "completion": {},
 }
 """Each command's options, with the group that declares each. They are its flags and its function's keywords."""

@@ -13,6 +13,8 @@ class Option:
     default: Any
     kind: Kind
     help: str
+    brief: str = ""
+    """A few words for the short help. Of a download's options, it shows only those that have them."""
     shapes: bool = False
     """It changes what is stored, so it cannot change between runs of a job."""
     nullable: bool = False
@@ -34,8 +36,8 @@ class Option:
             raise OptionError(f"--{name} must be {error}{given}.") from None
 
 
-def option(default: Any, kind: Kind, help: str, **traits: bool) -> Any:
-    declared = Option(default, kind, help, **traits)
+def option(default: Any, kind: Kind, help: str, brief: str = "", **traits: bool) -> Any:
+    declared = Option(default, kind, help, brief, **traits)
     return dataclasses.field(default=default, repr=not declared.secret, metadata={"option": declared})
 
 

@@ -47,12 +47,13 @@ def _color(value: object) -> str:
 class ImageOptions(Group):
     title = "Images"
 
-    image_size: int = option(256, integer(1), "The target size in pixels.", shapes=True)
+    image_size: int = option(256, integer(1), "The target size in pixels.", "In pixels.", shapes=True)
     resize_mode: str = option(
         "border",
         choice("no", "border", "keep_ratio", "keep_ratio_largest", "center_crop"),
         "border pads to a square and center_crop cuts one; keep_ratio sizes the shorter side, keep_ratio_largest "
         "the longer.",
+        "How to reach it.",
         shapes=True,
     )
     resize_only_if_bigger: bool = option(False, BOOLEAN, "Leave smaller images as they are.", shapes=True)
@@ -69,7 +70,9 @@ class ImageOptions(Group):
         False, BOOLEAN, "Keep the bytes of an image that is in encode_format and needs no change.", shapes=True
     )
     disable_all_reencoding: bool = option(False, BOOLEAN, "Store the downloaded bytes as they are.", shapes=True)
-    min_image_size: int = option(0, integer(0), "Reject images whose shorter side is less.", shapes=True)
+    min_image_size: int = option(
+        0, integer(0), "Reject images whose shorter side is less.", "Reject smaller images.", shapes=True
+    )
     max_image_area: float = option(math.inf, number(1), "Reject images with more pixels.", shapes=True)
     max_aspect_ratio: float = option(math.inf, number(1), "Reject images that are more elongated.", shapes=True)
     extract_exif: bool = option(True, BOOLEAN, "Save EXIF tags as JSON in the exif field.", shapes=True)

@@ -49,9 +49,13 @@ class HashOptions(Group):
 class OutputOptions(Group):
     title = "The output"
 
-    output_folder: str = option("images", PATH, "A path or an fsspec URL.")
+    output_folder: str = option("images", PATH, "A path or an fsspec URL.", "A path or a URL.")
     output_format: str = option(
-        "webdataset", format_choice(), "dummy writes statistics only. Other packages can add formats.", shapes=True
+        "webdataset",
+        format_choice(),
+        "dummy writes statistics only. Other packages can add formats.",
+        "The shards' format.",
+        shapes=True,
     )
     number_sample_per_shard: int = option(10_000, integer(1, 10**9), "Input rows per shard.", shapes=True)
     oom_shard_count: int = option(5, integer(1, 20), "Digits in a shard's name.", shapes=True)
@@ -78,7 +82,9 @@ class StorageOptions(Group):
 class RunOptions(Group):
     title = "The run"
 
-    processes_count: int | None = option(None, integer(1), "Worker processes. One per usable core by default.")
+    processes_count: int | None = option(
+        None, integer(1), "Worker processes. One per usable core by default.", "One per core by default."
+    )
     max_shard_retry: int = option(1, integer(0), "Further attempts at a shard after an unexpected error.")
     stall_timeout: float = option(30.0, SECONDS, "Replace a worker that is frozen, or on one image, for this long.")
     log_format: str = option(
@@ -108,7 +114,12 @@ class RunOptions(Group):
 class DownloadOptions(Group):
     title = "The job"
 
-    dry_run: bool = option(False, BOOLEAN, "Show the columns, first rows and shard count, and fetch nothing.")
+    dry_run: bool = option(
+        False,
+        BOOLEAN,
+        "Show the columns, first rows and shard count, and fetch nothing.",
+        "Show how the list is read, and stop.",
+    )
     min_success_rate: float = option(0.0, number(0, 1), "Exit 3 if a smaller share of the rows was saved.")
     enable_wandb: bool = option(False, BOOLEAN, "Log progress to Weights & Biases.")
     wandb_project: str = option("img2dataset", TEXT, "The Weights & Biases project.")

@@ -35,6 +35,7 @@ class ListOptions(Group):
         None,
         Kind("PATH", lambda source: source),
         "A file, archive, folder, glob or fsspec URL, or - for standard input. In Python also a list or a table.",
+        "The same as LIST: a file, folder or glob.",
         once=True,
     )
     input_format: str | None = option(
@@ -43,16 +44,27 @@ class ListOptions(Group):
         "txt, csv, tsv, json, jsonl (each also with .gz), parquet, arrow or xlsx. Detected by default.",
     )
     url_col: str | None = option(
-        None, TEXT, 'The column of URLs, or a field such as file.url. By default "url", or else detected.', shapes=True
+        None,
+        TEXT,
+        'The column of URLs, or a field such as file.url. By default "url", or else detected.',
+        "The column of URLs. Detected by default.",
+        shapes=True,
     )
-    caption_col: str | None = option(None, TEXT, "The column of captions.", shapes=True)
+    caption_col: str | None = option(None, TEXT, "The column of captions.", "The column of captions.", shapes=True)
     bbox_col: str | None = option(
         None, TEXT, "The column of boxes to blur, each [x_min, y_min, x_max, y_max] from 0 to 1.", shapes=True
     )
     save_additional_columns: tuple[str, ...] = option(
-        (), TEXTS, "More columns to keep as metadata, or all.", shapes=True, once=True
+        (),
+        TEXTS,
+        "More columns to keep as metadata, or all.",
+        "More columns to keep, such as a,b or all.",
+        shapes=True,
+        once=True,
     )
-    limit: int | None = option(None, integer(1), "Take only the first N rows.", shapes=True)
+    limit: int | None = option(
+        None, integer(1), "Take only the first N rows.", "Take only the first N rows.", shapes=True
+    )
     split_urls: bool | None = option(
         None, BOOLEAN, "Whether a cell with several URLs becomes a row for each. It does by default.", shapes=True
     )

@@ -28,6 +28,8 @@ BOOLEAN_WORDS = {
     "off": False,
     "0": False,
 }
+NOTHING = ("None", "null")
+"""How a flag or a file says that an option has no value."""
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 

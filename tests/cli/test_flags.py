@@ -81,6 +81,18 @@ def test_a_flag_beats_its_variable(parse, monkeypatch):
     assert parse("list.txt")["url_list"] == "list.txt"
 
 
+def test_a_flag_beats_a_variable_and_that_beats_the_files(parse, monkeypatch, tmp_path):
+    (tmp_path / "a.toml").write_text('url_list = "a.txt"\nimage_size = 1\nretries = 1\nlimit = 1\ntimeout = 1')
+    (tmp_path / "b.toml").write_text("image_size = 2\nretries = 2\nlimit = 2")
+    monkeypatch.setenv("IMG2SHARDS_RETRIES", "3")
+    monkeypatch.setenv("IMG2SHARDS_IMAGE_SIZE", "3")
+    files = ("--config", str(tmp_path / "a.toml"), "--config", str(tmp_path / "b.toml"))
+    values = parse(*files, "--image_size", "4")
+    assert [values[name] for name in ("url_list", "timeout", "limit", "retries", "image_size")] == ["a.txt", 1, 2, 3, 4]
+    assert parse("b.txt", *files)["url_list"] == "b.txt"
+    assert parse(*files, "--limit", "None")["limit"] is None
+
+
 def test_a_secret_is_not_repeated_in_its_error():
     with pytest.raises(img2shards.UsageError) as error:
         img2shards.download("l.txt", storage_options='{"secret": "hunter2"')
@@ -103,11 +115,24 @@ def test_the_positional_order_is_img2datasets():
     assert [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == order.split()
 
 
-def test_help_groups_every_flag_and_shows_examples():
-    text = run("--help").stdout
-    assert all(f"--{name} " in text for name in OPTIONS)
-    assert all(word in text for word in (*COMMANDS, "Examples:", "The network:"))
-    assert "--reasons" in run("retry", "--help").stdout
+def test_the_whole_help_groups_every_flag_and_shows_examples():
+    for text in (run("--help-all").stdout, run("download", "--help_all").stdout):
+        assert all(f"--{name} " in text for name in (*OPTIONS, "config"))
+        assert all(word in text for word in ("Examples:", "The network:"))
+    overview = run("--help").stdout
+    assert all(f"\n  {name} " in overview for name in COMMANDS)
+
+
+def test_the_short_help_fits_a_screen_and_says_where_the_rest_is():
+    lines = run("download", "--help", env={"COLUMNS": 80}).stdout.splitlines()
+    assert len(lines) <= 30
+    assert max(map(len, lines)) <= 80
+    shown = [line.split()[0] for line in lines if line.startswith("  --")]
+    assert {"--output_folder", "--image_size", "--caption_col", "--config"} < set(shown)
+    assert lines[-1].split() == ["--help-all", "Show", str(len(OPTIONS) + 2 - len(shown)), "more."]
+    text = run("retry", "--help").stdout
+    assert "--reasons" in text
+    assert "--dns_servers" not in text
 
 
 def test_help_imports_nothing_heavy():
