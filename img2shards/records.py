@@ -22,6 +22,9 @@ OUTPUT_COLUMNS = frozenset(
 )
 """Names that a list's column cannot keep. The computed hash's name is taken too."""
 
+MEASURES = ("phash", "sharpness", "brightness", "entropy", "colorfulness")
+"""The columns of `--measure` and of the step `measures`."""
+
 Box = Sequence[float]
 
 

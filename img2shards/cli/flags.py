@@ -90,8 +90,9 @@ class Command(click.Command):
         ctx.params = read_config(files, self.name or "") | ctx.params
         run = pick(RunOptions, ctx.params)
         Command.log_format = run.log_format
-        # Ray, Spark and Weights & Biases need numpy. Nothing else in a command's process does.
-        if run.is_local and not pick(DownloadOptions, ctx.params).enable_wandb:
+        # Ray, Spark and Weights & Biases need numpy, and so does the work on metadata.
+        uses_numpy = self.name in ("annotate", "query", "report", "reshard")
+        if run.is_local and not (uses_numpy or pick(DownloadOptions, ctx.params).enable_wandb):
             keep_arrow_small()
         return super().invoke(ctx)
 

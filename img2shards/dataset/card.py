@@ -80,7 +80,7 @@ def _front_matter(manifest: Manifest) -> dict[str, Any]:
     config["description"] = f"The shards with the fingerprint {manifest.identity}."
     if suffix == "":
         return {"configs": [config | {"drop_labels": True}]}
-    schema = common_schema(manifest)
+    schema = common_schema(manifest, sidecars=False)
     fields = [field for field in schema if field.name not in IMAGE_EXTENSIONS]
     features: list[Feature] = [{"name": extension, "dtype": "image"}]
     if suffix == ".parquet":

@@ -1,13 +1,20 @@
 """One schema for all of a folder's metadata. A folder that was taken over has img2dataset's and ours."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from img2shards.dataset.read.manifest import Manifest
-from img2shards.errors import UsageError
+from img2shards.errors import DamageError, UsageError
 from img2shards.formats.parquet import open_file
 from img2shards.formats.plain import with_children
 from img2shards.storage.retry import reread
+from img2shards.store.sidecars import MATCHED_BY, Sidecar
 from img2shards.threads import ordered_map, reading_threads
+
+T = TypeVar("T")
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
@@ -22,19 +29,40 @@ def without_views(schema: pa.Schema) -> pa.Schema:
     return pa.schema([field.with_type(_plain_type(field.type)) for field in schema])
 
 
-def _schema_of(manifest: Manifest, shard: int) -> pa.Schema:
+def from_sidecar(manifest: Manifest, sidecar: Sidecar, read: Callable[[pq.ParquetFile], T]) -> T:
+    """Read something from a side-car. The remedy for a damaged one is not that for a damaged shard."""
+
+    def attempt() -> T:
+        with sidecar.open(manifest.folder) as file:
+            return read(file)
+
+    name = f"{manifest.folder.name}/{sidecar.name}"
+    try:
+        return reread(attempt, name)
+    except DamageError as error:
+        remedy = f"Delete it, and run img2shards annotate with --step {sidecar.step} again"
+        raise DamageError(f"The side-car {name} is damaged or gone. {remedy}.") from error
+
+
+def _schema_of(manifest: Manifest, shard: int, sidecars: bool) -> pa.Schema:
     def read() -> pa.Schema:
         with open_file(manifest.folder.storage, manifest.stem(shard)) as file:
             return without_views(file.schema_arrow)
 
-    return reread(read, f"{manifest.folder.name}/{manifest.stem(shard)}.parquet")
+    schema = reread(read, f"{manifest.folder.name}/{manifest.stem(shard)}.parquet")
+    for sidecar in manifest.sidecars.of(shard, manifest.stem(shard)) if sidecars else ():
+        fields = from_sidecar(manifest, sidecar, lambda file: file.schema_arrow)
+        added = {field.name: field for field in fields if field.name not in MATCHED_BY}
+        schema = pa.schema([*(field for field in schema if field.name not in added), *added.values()])
+    return schema
 
 
-def common_schema(manifest: Manifest) -> pa.Schema:
-    """Every column that any shard's parquet file has."""
+def common_schema(manifest: Manifest, *, sidecars: bool = True) -> pa.Schema:
+    """Every column that any shard's parquet file has, and by default those of its side-cars."""
     common = pa.schema([])
     threads = reading_threads(remote=not manifest.folder.root)
-    for shard, schema in enumerate(ordered_map(lambda shard: _schema_of(manifest, shard), manifest.shards, threads)):
+    schemas = ordered_map(lambda shard: _schema_of(manifest, shard, sidecars), manifest.shards, threads)
+    for shard, schema in enumerate(schemas):
         try:
             common = common if schema == common else pa.unify_schemas([common, schema], promote_options="permissive")
         except pa.ArrowException as error:

@@ -1,17 +1,19 @@
-"""What a shard's parquet file records of its samples: what they are, where they lie, and their checksums."""
+"""What a shard's parquet file and side-cars record of its samples: what they are, where they lie, their checksums."""
 
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from img2shards.dataset.read.manifest import Manifest
-from img2shards.dataset.schema import without_views
+from img2shards.dataset.schema import from_sidecar, without_views
 from img2shards.errors import DamageError
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry
 from img2shards.records import HASH_NAMES
 from img2shards.storage.retry import reread
+from img2shards.store.sidecars import MATCHED_BY
 
 ROW = "_img2shards_row"
 ENTRY_COLUMNS = ("key", ROW, *LOCATION_COLUMNS)
@@ -38,9 +40,25 @@ def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None) ->
 
 
 def sample_rows(manifest: Manifest, shard: int, columns: Sequence[str] | None = ()) -> pa.Table:
-    """A row per sample, in stored order: ENTRY_COLUMNS, and those of `columns` that the file has (None for all)."""
+    """A row per sample, in stored order: ENTRY_COLUMNS, and those of `columns` that the shard has (None for all).
+
+    The columns of its current side-cars are among them, and replace any of the same name in its own file.
+    """
     subject = f"{manifest.folder.name}/{manifest.stem(shard)}.parquet"
-    return reread(lambda: _successes(manifest, shard, columns), subject)
+    rows = reread(lambda: _successes(manifest, shard, columns), subject)
+
+    def added_columns(file: pq.ParquetFile) -> pa.Table:
+        names = [name for name in file.schema_arrow.names if name not in MATCHED_BY]
+        table = file.read(["key", *(name for name in names if columns is None or name in columns)], use_threads=False)
+        if not table["key"].equals(rows["key"].cast(pa.string())):
+            raise DamageError("it does not describe its shard's samples")
+        return table.drop_columns("key")
+
+    for sidecar in manifest.sidecars.of(shard, manifest.stem(shard)) if columns != () else ():
+        added = from_sidecar(manifest, sidecar, added_columns)
+        for name in added.column_names:
+            rows = (rows.drop_columns(name) if name in rows.column_names else rows).append_column(name, added[name])
+    return rows
 
 
 def entries_of(rows: pa.Table) -> Iterator[Entry]:

@@ -14,6 +14,7 @@ from img2shards.storage.retry import reread
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory, Shard
 from img2shards.store.job.record import Job
+from img2shards.store.sidecars import SidecarIndex, stamp_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Manifest:
     """The number of each shard's first sample, and then the total."""
     identity: str
     """Changes with any shard's contents, and not with a move, a copy or a repair that restores them."""
+    sidecars: SidecarIndex
 
     @property
     def total(self) -> int:
@@ -65,6 +67,7 @@ def running_total(counts: Iterator[int]) -> "array[int]":
 def make_manifest(inventory: Inventory, shards: Iterable[Shard] | None = None) -> Manifest:
     """Of those shards that have a marker. A damaged one is kept, since its other samples can still be read."""
     numbers, starts, identity = array("q"), array("q", [0]), hashlib.sha256()
+    stamps = array("I")
     for shard in inventory.shards() if shards is None else shards:
         if (marker := shard.marker) is None:
             continue
@@ -72,9 +75,11 @@ def make_manifest(inventory: Inventory, shards: Iterable[Shard] | None = None) -
         starts.append(starts[-1] + marker.successes)
         contents = " ".join(record.sha256 for record in marker.files.values()) or marker.identity
         identity.update(f"{shard.number} {contents}\n".encode())
+        stamps.append(stamp_of(contents.encode()) if marker.successes else 0)
     # A list of thousands of files is of no use to a reader.
     job = replace(inventory.job, segments=[])
-    return Manifest(inventory.folder, job, numbers, starts, identity.hexdigest()[:32])
+    sidecars = SidecarIndex.among(inventory.listing, numbers, stamps)
+    return Manifest(inventory.folder, job, numbers, starts, identity.hexdigest()[:32], sidecars)
 
 
 def require_images(inventory: Inventory) -> None:
