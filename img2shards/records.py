@@ -12,6 +12,10 @@ URL = "url"
 CAPTION = "caption"
 EXPECTED_HASH = "expected_hash"
 """The list's hash for `verify_hash`, kept so that `retry` needs no list."""
+SERVED_URL = "served_url"
+"""Where a sample came from. Only a job with `fallback_url_col` has this column."""
+FALLBACK_RANK = b"fallback"
+"""In the metadata of a field of the input rows: its place in `fallback_url_col`."""
 PROBLEM = "_problem"
 """Why a row of the list is unusable, or null. It travels with the rows and is never saved as a column."""
 
@@ -37,6 +41,7 @@ class Row:
     boxes: object = None
     """The cell of `bbox_col` as the list has it: a list of boxes, its JSON text, or None."""
     expected_hash: str | None = None
+    fallback_urls: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +65,8 @@ class Sample:
     picture: Picture
     hash: str | None = None
     hash_mismatch: bool = False
+    served_url: str | None = None
+    """None stands for the row's own URL."""
 
 
 @dataclass(frozen=True, slots=True)

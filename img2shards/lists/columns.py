@@ -27,12 +27,13 @@ class ChosenColumns:
     hash: str | None
     boxes: str | None
     additional: tuple[str, ...]
+    fallbacks: tuple[str, ...] = ()
 
     @property
     def extras(self) -> tuple[str, ...]:
         """The columns to save beside the URL and the caption. Those two are not saved twice under one name."""
         saved = {URL} & {self.url} | {CAPTION} & {self.caption}
-        names = [*(name for name in self.additional if name not in saved), *filter(None, [self.boxes])]
+        names = [*(name for name in self.additional if name not in saved), *filter(None, [self.boxes]), *self.fallbacks]
         return tuple(dict.fromkeys(names))
 
     @property
@@ -43,6 +44,7 @@ class ChosenColumns:
         return replace(
             options,
             url_col=self.url,
+            fallback_url_col=self.fallbacks,
             caption_col=self.caption,
             bbox_col=self.boxes,
             save_additional_columns=self.additional,
@@ -52,18 +54,21 @@ class ChosenColumns:
 
 def asked_columns(options: ListOptions, hash_column: str | None) -> list[str]:
     names = [options.url_col, options.caption_col, options.bbox_col, hash_column, *options.save_additional_columns]
-    return [name for name in names if name and name != _ALL]
+    return [name for name in (*names, *options.fallback_url_col) if name and name != _ALL]
 
 
 def select(reader: ListReader, options: ListOptions, hash_column: str | None) -> ChosenColumns:
     def optional(name: str | None, flag: str) -> str | None:
         return None if name is None else find(reader, name, flag)
 
-    url = optional(options.url_col, "url_col") or _detect_url(reader)
-    if reader.schema is not None:
-        kind = reader.schema.field(url).type
+    fallbacks = tuple(dict.fromkeys(find(reader, name, "fallback_url_col") for name in options.fallback_url_col))
+    url = optional(options.url_col, "url_col") or _detect_url(reader, fallbacks)
+    if url in fallbacks:
+        raise ListError(f'"{url}" is the column of URLs in {reader.label}. Leave it out of --fallback_url_col.')
+    for name, flag in {url: "url_col", **dict.fromkeys(fallbacks, "fallback_url_col")}.items():
+        kind = pa.string() if reader.schema is None else reader.schema.field(name).type
         if not holds_urls(kind) and not pa.types.is_null(kind):
-            raise ListError(f'{reader.label} has {kind} in its column "{url}", not URLs. Name another with --url_col.')
+            raise ListError(f'{reader.label} has {kind} in its column "{name}", not URLs. Name another with --{flag}.')
     caption = optional(options.caption_col, "caption_col") or reader.caption
     additional = options.save_additional_columns
     if list(map(fold, additional)) == [_ALL] and _ALL not in map(fold, reader.names):
@@ -74,6 +79,7 @@ def select(reader: ListReader, options: ListOptions, hash_column: str | None) ->
         optional(hash_column, "verify_hash"),
         optional(options.bbox_col, "bbox_col"),
         tuple(dict.fromkeys(find(reader, name, "save_additional_columns") for name in additional)),
+        fallbacks,
     )
     reader.check(chosen.names)
     return chosen
@@ -119,12 +125,12 @@ def columns_of_urls(reader: ListReader) -> list[str]:
     return url_columns(reader.sample()) or url_columns(reader.deep_sample())
 
 
-def _detect_url(reader: ListReader) -> str:
+def _detect_url(reader: ListReader, fallbacks: Sequence[str]) -> str:
     if len(reader.names) == 1 and not reader.named:
         return reader.names[0]
     if any(fold(name) == URL for name in reader.names):
         return find(reader, URL, "url_col")
-    holders = columns_of_urls(reader)
+    holders = [name for name in columns_of_urls(reader) if name not in fallbacks]
     if len(holders) == 1:
         return find(reader, holders[0], "url_col")
     if holders:
@@ -146,9 +152,9 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(" ".join(name.split())[:60] for name in names[:40]) + ", ..." * (len(names) > 40)
 
 
-def output_names(extras: Sequence[str], computed_hash: str | None) -> list[str]:
+def output_names(extras: Sequence[str], *also_taken: str | None) -> list[str]:
     """The names to save extra columns under, clear of ours and of each other."""
-    reserved = {*OUTPUT_COLUMNS, computed_hash}
+    reserved = {*OUTPUT_COLUMNS, *also_taken}
     names: list[str] = []
     for extra in extras:
         name = extra

@@ -9,12 +9,17 @@ from img2shards.lists.columns import ChosenColumns, find
 from img2shards.lists.readers.arrays import plain_type
 from img2shards.lists.readers.json.types import infer_types
 from img2shards.lists.readers.reader import ListReader
-from img2shards.records import CAPTION, EXPECTED_HASH, PROBLEM, URL
+from img2shards.records import CAPTION, EXPECTED_HASH, FALLBACK_RANK, PROBLEM, URL
 
 
 def output_schema(chosen: ChosenColumns, names: Sequence[str], kinds: Sequence[pa.DataType]) -> pa.Schema:
     ours = {CAPTION: chosen.caption, EXPECTED_HASH: chosen.hash, URL: True, PROBLEM: True}
-    return pa.schema([*zip(names, kinds, strict=True), *((name, pa.string()) for name, used in ours.items() if used)])
+    marks = {name: {FALLBACK_RANK: str(rank)} for rank, name in enumerate(chosen.fallbacks)}
+    extras = (
+        pa.field(name, kind, metadata=marks.get(own))
+        for own, name, kind in zip(chosen.extras, names, kinds, strict=True)
+    )
+    return pa.schema([*extras, *((name, pa.string()) for name, used in ours.items() if used)])
 
 
 def inferred_types(

@@ -50,6 +50,9 @@ class ListOptions(Group):
         "The column of URLs. Detected by default.",
         shapes=True,
     )
+    fallback_url_col: tuple[str, ...] = option(
+        (), TEXTS, "Columns of mirrors, tried in order when a row's URL fails.", shapes=True, once=True
+    )
     caption_col: str | None = option(None, TEXT, "The column of captions.", "The column of captions.", shapes=True)
     bbox_col: str | None = option(
         None, TEXT, "The column of boxes to blur, each [x_min, y_min, x_max, y_max] from 0 to 1.", shapes=True

@@ -19,10 +19,25 @@ from img2shards.options.job import HashOptions
 from img2shards.records import Failure, Outcome, Row, Sample
 
 
-class FetchedRow(NamedTuple):
+class FetchedImage(NamedTuple):
+    """A body, and the rows of a shard that name its URL."""
+
     shard: int
-    row: Row
     body: Body
+    rows: list[Row]
+    """They have the same boxes and expected hash, so one decode serves them all."""
+    later: list[list[Row]]
+    """Further such groups, which get the body in turn."""
+
+    @classmethod
+    def for_rows(cls, shard: int, body: Body, rows: list[Row]) -> "FetchedImage":
+        if len(rows) == 1:
+            return cls(shard, body, rows, [])
+        groups: dict[object, list[Row]] = {}
+        for row in rows:
+            groups.setdefault((repr(row.boxes), row.expected_hash), []).append(row)
+        first, *later = groups.values()
+        return cls(shard, body, first, later)
 
 
 class Processor:
@@ -44,10 +59,10 @@ class Decoders:
     """`finished` gets each outcome, on the decoder's thread. An exception in its place is a fault of the run."""
 
     def __init__(
-        self, process: Processor, parent: Parent, finished: Callable[[FetchedRow, Outcome | Exception], None]
+        self, process: Processor, parent: Parent, finished: Callable[[FetchedImage, Outcome | Exception], None]
     ) -> None:
         self._process, self._parent, self._finished = process, parent, finished
-        self._queue: queue.SimpleQueue[FetchedRow] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[FetchedImage] = queue.SimpleQueue()
         self.threads = 0
         self._running: set[int] = set()
         self._resizing = threading.Lock()
@@ -60,7 +75,7 @@ class Decoders:
     def queued(self) -> int:
         return self._queue.qsize()
 
-    def submit(self, fetched: FetchedRow) -> None:
+    def submit(self, fetched: FetchedImage) -> None:
         self._queue.put(fetched)
 
     def use_threads(self, count: int) -> None:
@@ -83,12 +98,12 @@ class Decoders:
                 self._running.discard(thread)
             return thread not in self._running
 
-    def _decode(self, thread: int, turn: int, fetched: FetchedRow) -> None:
+    def _decode(self, thread: int, turn: int, fetched: FetchedImage) -> None:
         with self._alone if self.crashed_rows else nullcontext():
-            self._parent.activity.enter(thread, turn, fetched.shard, fetched.row.index)
+            self._parent.activity.enter(thread, turn, fetched.shard, fetched.rows[0].index)
             outcome: Outcome | Exception
             try:
-                outcome = self._process(fetched.row, fetched.body.read())
+                outcome = self._process(fetched.rows[0], fetched.body.read())
             except Exception as error:  # What is wrong with an image comes as a Failure, so this is our own fault.
                 outcome = error
             self._parent.activity.leave(thread)

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from img2shards.bottlenecks import Bottleneck
 from img2shards.downloader.host_sample import read_sample
 from img2shards.downloader.worker.crashes import crash_failures
-from img2shards.downloader.worker.decoders import Decoders, FetchedRow, Processor
+from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor
+from img2shards.downloader.worker.fallback import next_step
 from img2shards.downloader.worker.status import WorkerStatus
 from img2shards.downloader.worker.work import DownloadWork
 from img2shards.errors import Img2ShardsError
@@ -34,7 +35,7 @@ from img2shards.store.shard.open_shard import OpenShard, ShardResult, ShardTask
 T = TypeVar("T")
 
 _BATCH = 12
-_BYTES_PER_ROW = 700
+_BYTES_PER_ROW = 800
 """What a waiting row takes besides its columns."""
 _FILES_PER_SHARD = 2
 _OTHER_FILES = 40
@@ -55,6 +56,8 @@ class _ShardProgress:
     saved: int = 0
     counted: bool = False
     unconfirmed: bool = False
+    requested: dict[str, list[Row]] = field(default_factory=dict)
+    """The rows that wait for each URL."""
     drained: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -65,7 +68,7 @@ class DownloadWorker:
         self._folder = Folder(work.url, work.storage)
         self._budget = MemoryBudget.of(work.fetch.max_memory, parent.machine_workers)
         self._most_open = max(2, min(_MOST_SHARDS, raise_file_limit() // 32))
-        self._fetcher: Fetcher[tuple[_ShardProgress, Row]] = Fetcher(
+        self._fetcher: Fetcher[tuple[_ShardProgress, str]] = Fetcher(
             work.fetch,
             deliver=self._fetched,
             notify=lambda text: parent.send(Notice(text)),
@@ -82,7 +85,7 @@ class DownloadWorker:
         self._sealing = ThreadPoolExecutor(1 if self._folder.root else 3, "seal")
         self._owned: dict[int, _ShardProgress] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spooled: deque[tuple[_ShardProgress, int, Body, bool]] = deque()
+        self._spooled: deque[tuple[FetchedImage, list[Row | Outcome]]] = deque()
         self._asked = True
         self._writing_seconds, self._beaten_at = 0.0, time.monotonic()
         self._rows = self._saved = self._bytes = 0
@@ -210,13 +213,15 @@ class DownloadWorker:
             self._fetcher.add_saved_urls(shard.saved_urls(8))
             owned.pending, owned.saved, owned.counted = len(step), shard.saved_count(), True
             owned.drained.clear()
+            # Rows with the same URLs would crash the decoder too.
+            fatal = {(row.url, row.fallback_urls): given_up[row.index] for row in step if row.index in given_up}
             for row in step:
-                if row.index in given_up:
-                    self._fetched((owned, row), given_up[row.index])
+                if fatal and (failure := fatal.get((row.url, row.fallback_urls))):
+                    self._failed(owned, [row], failure)
                     continue
                 if row.index in crashed:
                     self._decoders.crashed_rows.add((owned.number, row.index))
-                self._fetcher.submit(self._absolute(row.url), (owned, row))
+                self._request(owned, row)
             step = []
             self._ask_for_shard()
             await owned.drained.wait()
@@ -226,50 +231,79 @@ class DownloadWorker:
             step = await self._in_thread(self._sealing, shard.advance)
         return step
 
+    def _request(self, owned: _ShardProgress, row: Row) -> None:
+        """Rows of a shard that name the same URL share one request."""
+        if sharing := owned.requested.get(row.url):
+            sharing.append(row)
+        else:
+            owned.requested[row.url] = [row]
+            self._fetcher.submit(self._absolute(row.url), (owned, row.url))
+
     def _absolute(self, url: str) -> str:
         """A relative path means the same in a retry from another directory, and on another node."""
         base = self._work.job.base_directory
         return os.path.join(base, url) if base and local_path(url) == url else url
 
-    def _fetched(self, ticket: tuple[_ShardProgress, Row], result: Body | Failure) -> None:
-        owned, row = ticket
+    def _fetched(self, ticket: tuple[_ShardProgress, str], result: Body | Failure) -> None:
+        owned, url = ticket
+        rows = owned.requested.pop(url)
         if isinstance(result, Failure):
-            owned.unconfirmed |= result.unconfirmed
-            with storage_errors(self._folder.name):
-                owned.shard.record(row.index, result)
-            self._settled(owned, row.index, saved=False)
+            self._failed(owned, rows, result)
         else:
-            self._decoders.submit(FetchedRow(owned.number, row, result))
+            self._decoders.submit(FetchedImage.for_rows(owned.number, result, rows))
 
-    def _decoded(self, fetched: FetchedRow, outcome: Outcome | Exception) -> None:
+    def _failed(self, owned: _ShardProgress, rows: list[Row], failure: Failure) -> None:
+        with storage_errors(self._folder.name):
+            self._proceed(owned, rows, self._record(owned, rows, failure))
+
+    def _decoded(self, fetched: FetchedImage, outcome: Outcome | Exception) -> None:
         """Runs on a decoder's thread."""
-        index, began = fetched.row.index, time.monotonic()
+        began = time.monotonic()
         if isinstance(outcome, Exception):
-            subject = f"the image of row {self._work.job.naming.key(fetched.shard, index)}"
+            subject = f"the image of row {self._work.job.naming.key(fetched.shard, fetched.rows[0].index)}"
             self._loop.call_soon_threadsafe(
                 self._fail, run_fault(outcome, subject, "--processes_count or --max_pixels")
             )
             return
-        owned = self._owned[fetched.shard]
         try:
-            owned.shard.record(index, outcome)
+            steps = self._record(self._owned[fetched.shard], fetched.rows, outcome)
         except OSError as error:
             self._loop.call_soon_threadsafe(self._fail, error)
             return
         self._writing_seconds += (time.monotonic() - began) / self._decoders.threads
-        self._spooled.append((owned, index, fetched.body, isinstance(outcome, Sample)))
+        self._spooled.append((fetched, steps))
         # With work queued, the loop is woken once for several images: each wake-up costs hand-offs of the GIL.
         if len(self._spooled) >= _BATCH or self._decoders.queued < 2 * _BATCH:
             self._loop.call_soon_threadsafe(self._collect)
 
+    def _record(self, owned: _ShardProgress, rows: list[Row], outcome: Outcome) -> list[Row | Outcome]:
+        """Spool each row's outcome, unless it has a fallback URL to try. Any thread may call this."""
+        steps = [next_step(row, outcome) for row in rows]
+        for row, step in zip(rows, steps, strict=True):
+            if not isinstance(step, Row):
+                owned.shard.record(row.index, step)
+        return steps
+
     def _collect(self) -> None:
         while self._spooled:
-            owned, index, body, saved = self._spooled.popleft()
-            self._bytes += body.size
-            self._fetcher.release(body)
-            self._settled(owned, index, saved=saved)
+            fetched, steps = self._spooled.popleft()
+            if fetched.later:
+                self._decoders.submit(fetched._replace(rows=fetched.later.pop()))
+            else:
+                self._bytes += fetched.body.size
+                self._fetcher.release(fetched.body)
+            self._proceed(self._owned[fetched.shard], fetched.rows, steps)
 
-    def _settled(self, owned: _ShardProgress, index: int, *, saved: bool) -> None:
+    def _proceed(self, owned: _ShardProgress, rows: list[Row], steps: list[Row | Outcome]) -> None:
+        for row, step in zip(rows, steps, strict=True):
+            if isinstance(step, Row):
+                self._request(owned, step)
+            else:
+                self._settled(owned, row.index, step)
+
+    def _settled(self, owned: _ShardProgress, index: int, outcome: Outcome) -> None:
+        saved = isinstance(outcome, Sample)
+        owned.unconfirmed |= isinstance(outcome, Failure) and outcome.unconfirmed
         self._decoders.crashed_rows.discard((owned.number, index))
         self._rows += 1
         self._saved += saved

@@ -55,7 +55,7 @@ class BaseConnector(aiohttp.TCPConnector):
 
     def __init__(self, protocol: type[BaseProtocol], **options: Any) -> None:
         super().__init__(**options)
-        self._factory = partial(protocol, loop=self._loop)
+        self._factory = partial(cast(type[ResponseHandler], protocol), loop=self._loop)
 
     def may_reuse(self) -> bool:
         raise NotImplementedError

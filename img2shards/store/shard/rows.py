@@ -9,7 +9,7 @@ import pyarrow as pa
 from img2shards.errors import DamageError
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.plain import plain_values
-from img2shards.records import EXPECTED_HASH, PROBLEM, URL, Row
+from img2shards.records import EXPECTED_HASH, FALLBACK_RANK, PROBLEM, URL, Row
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 
@@ -81,12 +81,32 @@ def unpack_rows(data: bytearray) -> pa.Table:
     return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
 
 
+def fallback_columns(schema: pa.Schema) -> list[str]:
+    ranks = {int(rank): field.name for field in schema if (rank := (field.metadata or {}).get(FALLBACK_RANK))}
+    return [ranks[rank] for rank in sorted(ranks)]
+
+
+def _fallback_urls(rows: pa.Table) -> list[tuple[str, ...]]:
+    """Each row's mirrors, in order and without repeats. Like the URL's cell, a mirror's may hold several."""
+    if not (names := fallback_columns(rows.schema)):
+        return [()] * rows.num_rows
+    from img2shards.lists.readers.arrays import texts_of
+    from img2shards.lists.urls import split_urls
+
+    def mirrors(own: str | None, *cells: str | None) -> tuple[str, ...]:
+        found = (url for cell in cells if cell for url in split_urls(cell.strip()))
+        return tuple(dict.fromkeys(url for url in found if url and url != own))
+
+    return list(map(mirrors, *(texts_of(rows[name], "replace") for name in (URL, *names))))
+
+
 def rows_to_fetch(rows: pa.Table, indexes: Sequence[int], boxes_column: str | None) -> Iterator[Row]:
     absent = [None] * rows.num_rows
     urls = rows[URL].to_pylist()
     boxes = rows[boxes_column].to_pylist() if boxes_column else absent
     hashes = rows[EXPECTED_HASH].to_pylist() if EXPECTED_HASH in rows.column_names else absent
-    return (Row(index, urls[index], boxes[index], hashes[index]) for index in indexes)
+    mirrors = _fallback_urls(rows)
+    return (Row(index, urls[index], boxes[index], hashes[index], mirrors[index]) for index in indexes)
 
 
 def stored_rows(folder: Folder, job: Job, shard: int, count: int | None) -> pa.Table:

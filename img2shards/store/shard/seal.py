@@ -9,11 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.reasons import UNANSWERED
-from img2shards.records import PROBLEM, Failure, Outcome, Sample
+from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Outcome, Sample
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 from img2shards.store.shard.commit import Staging
 from img2shards.store.shard.marker import Marker, encode_marker
+from img2shards.store.shard.rows import fallback_columns
 
 
 def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outcome]) -> pa.Table:
@@ -41,6 +42,10 @@ def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outc
         columns[hash_name] = of_samples(lambda sample: sample.hash, pa.string())
     if job.setting("keep_hash_mismatches"):
         columns["hash_mismatch"] = of_samples(lambda sample: sample.hash_mismatch, pa.bool_())
+    if fallback_columns(job.schema):
+        pairs = zip(outcomes, rows[URL].to_pylist(), strict=True)
+        served = [each.served_url or url if isinstance(each, Sample) else None for each, url in pairs]
+        columns[SERVED_URL] = pa.array(served, pa.string())
     columns["reason"] = of_failures(lambda failure: failure.reason)
     columns["format"] = of_samples(lambda sample: sample.picture.format, pa.string())
     return pa.table(columns)

@@ -133,6 +133,8 @@ class Spool:
             sizes = [picture.width, picture.height, picture.original_width, picture.original_height]
             note = {"format": picture.format, "sizes": sizes, "exif": picture.exif, "hash": outcome.hash}
             note["hash_mismatch"], image = outcome.hash_mismatch, picture.data
+            if outcome.served_url:
+                note["served_url"] = outcome.served_url
         with self._lock:
             self._remember(row, self._write(row, note, image, self._seed), isinstance(outcome, Sample))
 
@@ -143,7 +145,7 @@ class Spool:
             return Failure(note["reason"], note["message"])
         width, height, original_width, original_height = note["sizes"]
         picture = Picture(b"", note["format"], width, height, original_width, original_height, note["exif"])
-        return Sample(picture, note["hash"], note["hash_mismatch"])
+        return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"))
 
     def image(self, row: int) -> bytes | None:
         if row not in self.samples:
