@@ -10,7 +10,8 @@ from img2shards.errors import DamageError, Img2ShardsError, TemporaryError, Usag
 from img2shards.version import __version__
 
 if TYPE_CHECKING:
-    from img2shards.api import download, index, report, reshard, retry, status, verify
+    from img2shards.api import annotate, download, index, report, reshard, retry, status, verify
+    from img2shards.dataset.annotate.run import AnnotateResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.read.reader import open_dataset
     from img2shards.dataset.report.result import ReportResult
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from img2shards.downloader.summary import Summary
 
 __all__ = [
+    "AnnotateResult",
     "DamageError",
     "Img2ShardsError",
     "IndexResult",
@@ -33,6 +35,7 @@ __all__ = [
     "UsageError",
     "VerifyResult",
     "__version__",
+    "annotate",
     "download",
     "index",
     "open_dataset",
@@ -44,7 +47,8 @@ __all__ = [
 ]
 
 # No module of this package may share a name with one of these: importing it would take the name's place.
-_LAZY = dict.fromkeys(("download", "index", "report", "reshard", "retry", "status", "verify"), "api") | {
+_LAZY = dict.fromkeys(("annotate", "download", "index", "report", "reshard", "retry", "status", "verify"), "api") | {
+    "AnnotateResult": "dataset.annotate.run",
     "IndexResult": "dataset.index",
     "RepairResult": "downloader.repair",
     "ReportResult": "dataset.report.result",

@@ -21,10 +21,12 @@ from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, RetryOpt
 from img2shards.options.config_file import read_config
 from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions
 from img2shards.options.job import RunOptions, StorageOptions
+from img2shards.options.measures import AnnotateOptions
 from img2shards.options.settings import POSITIONAL, REFETCH, Settings, pick, refuse_unknown, with_positional
 
 # Each function imports its own machinery, so that --help and the other commands do not wait for it.
 if TYPE_CHECKING:
+    from img2shards.dataset.annotate.run import AnnotateResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.report.result import ReportResult
     from img2shards.dataset.rewrite.run import ReshardResult
@@ -151,6 +153,16 @@ def report(folder: Location, **options: Any) -> "ReportResult":
 
     with Display(run.log_format) as display:
         return run_report(opened, chosen, size_text, partial(display.count, "Reading"))
+
+
+@_with_options
+def annotate(folder: Location, **options: Any) -> "AnnotateResult":
+    """Run a step over a folder's samples, and save the columns that it gives beside each shard."""
+    (opened, run), chosen = _open("annotate", folder, options), pick(AnnotateOptions, options)
+    from img2shards.dataset.annotate.run import run_annotate
+
+    with Display(run.log_format) as display:
+        return run_annotate(opened, chosen, run, display)
 
 
 @_with_options

@@ -51,11 +51,14 @@ def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> i
     return int(min(installed, *map(_memory_limit, _groups("memory", cgroups, membership))))
 
 
+_kept_out = {"numpy", "pandas"}
+
+
 class _WithoutDataFrames:
     """An import hook. A None in sys.modules would not do: compiled modules take it for the module."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in ("numpy", "pandas"):
+        if name in _kept_out:
             raise ModuleNotFoundError(f"img2shards keeps {name} out of its processes", name=name)
 
 
@@ -64,3 +67,9 @@ def keep_arrow_small() -> None:
     sys.meta_path.insert(0, _WithoutDataFrames())
     # Its own allocator keeps tens of megabytes that nothing else can use.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+
+
+def allow_numpy() -> None:
+    """For a worker that does a little arithmetic with it, on threads of its own."""
+    _kept_out.discard("numpy")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from img2shards.hash_text import HASH_BY_SIZE
 from img2shards.reasons import REASONS
@@ -26,8 +27,18 @@ OUTPUT_COLUMNS = frozenset(
 )
 """Names that a list's column cannot keep. The computed hash's name is taken too."""
 
-MEASURES = ("phash", "sharpness", "brightness", "entropy", "colorfulness")
-"""The columns of `--measure` and of the step `measures`."""
+
+class Measures(NamedTuple):
+    """The columns of `--measure` and of the step `measures`. docs/curating.md defines them."""
+
+    phash: str
+    sharpness: float
+    brightness: float
+    entropy: float
+    colorfulness: float
+
+
+MEASURES = Measures._fields
 
 Box = Sequence[float]
 
@@ -56,6 +67,7 @@ class Picture:
     original_width: int | None
     original_height: int | None
     exif: str | None = None
+    measures: Measures | None = None
 
 
 @dataclass(frozen=True, slots=True)

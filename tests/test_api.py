@@ -19,8 +19,9 @@ from img2shards.cli.main import load_command
 from tests.dataset.building import build
 from tests.running import picture, serve_pictures, wait_until, write_list
 
-FUNCTIONS = ("download", "index", "report", "reshard", "retry", "status", "verify")
+FUNCTIONS = ("annotate", "download", "index", "report", "reshard", "retry", "status", "verify")
 FIELDS = {
+    "AnnotateResult": "step columns samples undecodable shards_written shards_skipped removed",
     "IndexResult": "samples notes complete",
     "RepairResult": "before repaired rowless lost short altered",
     "ReportResult": "location problems",

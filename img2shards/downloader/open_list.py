@@ -8,6 +8,7 @@ from functools import cache
 from img2shards.errors import DamageError, OptionError
 from img2shards.lists import JobHistory, UrlList, open_list
 from img2shards.options.settings import Settings
+from img2shards.records import MEASURES
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
 from img2shards.store.job.name_clashes import could_write, name_within
@@ -49,6 +50,7 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
             settings.lists,
             hash_column=hashes.verify_hash[0] if hashes.verify_hash else None,
             computed_hash=hashes.compute_hash,
+            measures=MEASURES if settings.images.measure else (),
             storage_options=settings.storage.storage_options,
             skip=is_ours,
             allow_local_files=settings.fetch.allow_local_files,

@@ -36,6 +36,12 @@ class Pipeline:
         self._border = options.border_rgb
         allow_pixels(options.max_pixels)
         silence_pillow()
+        self._measures = None
+        if options.measure:
+            # It needs numpy, which a download otherwise does without.
+            from img2shards.images import measures
+
+            self._measures = measures
 
     def process(self, body: bytes, boxes: object = None) -> Picture | Failure:
         """`boxes` is the list's cell as it is. What is not the image's fault, such as MemoryError, is raised."""
@@ -54,27 +60,35 @@ class Pipeline:
         if options.disable_all_reencoding:
             if boxes:
                 raise Rejection("invalid_boxes", "boxes cannot be blurred without re-encoding")
-            if not source.looks_whole():
-                with self._budget.hold(pixels):
-                    source.decode((1, 1))
-            return Picture(body, source.format, *source.size, *source.size, exif)
+            return self._kept(body, source, exif, decode=not source.looks_whole())
 
         orientation = read_orientation(source.exif) if options.apply_exif_orientation else 1
         plan = plan_resize(source.size, options)
         if options.skip_reencode and not boxes and orientation == 1 and self._can_keep(source, plan):
-            if source.format == "webp":  # It has no checksum, and its decoder refuses damaged data.
-                with self._budget.hold(pixels):
-                    source.decode()
-            return Picture(body, source.format, *source.size, *source.size, exif)
+            # WebP has no checksum, and its decoder refuses damaged data.
+            return self._kept(body, source, exif, decode=source.format == "webp")
 
         final_pixels = plan.final[0] * plan.final[1]
         if max(plan.final) > LONGEST_SIDE[options.encode_format] or final_pixels > max(pixels, _LARGEST_ENLARGEMENT):
             raise Rejection("too_many_pixels", f"image would be too large to store as {options.encode_format}")
         upright = swap_sides(source.size, orientation)
         with self._budget.hold(max(pixels, final_pixels)):
-            data = encode(self._render(source, plan, orientation, boxes), options)
-            del source  # It may hold the decoded pixels, which must go before the budget is given back.
-        return Picture(data, options.encode_format, *swap_sides(plan.final, orientation), *upright, exif)
+            image = self._render(source, plan, orientation, boxes)
+            measures = self._measures.measure(image) if self._measures else None
+            data = encode(image if plan.kept == plan.final else self._pad(image, plan.final), options)
+            del source, image  # The decoded pixels must go before the budget is given back.
+        return Picture(data, options.encode_format, *swap_sides(plan.final, orientation), *upright, exif, measures)
+
+    def _kept(self, data: bytes, source: OpenedImage, exif: str | None, *, decode: bool) -> Picture:
+        """Make a picture of bytes that are not encoded anew."""
+        measures = None
+        if self._measures or decode:
+            with self._budget.hold(source.size[0] * source.size[1]):
+                if self._measures:
+                    measures = self._measures.measure_opened(source, upright=self._options.apply_exif_orientation)
+                else:
+                    source.decode((1, 1))
+        return Picture(data, source.format, *source.size, *source.size, exif, measures)
 
     def _check_size(self, size: Size) -> None:
         options, shorter, longer = self._options, min(size), max(size)
@@ -117,8 +131,7 @@ class Pipeline:
             image = self._resize(image, plan.kept, region, interpolation)
         if shrinks:
             image = to_srgb(image, source.profile)
-        image = turn_upright(image, orientation)
-        return image if plan.kept == plan.final else self._pad(image, plan.final)
+        return turn_upright(image, orientation)
 
     def _pad(self, image: Image.Image, size: Size) -> Image.Image:
         red, green, blue = self._border

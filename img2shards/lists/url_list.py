@@ -91,6 +91,7 @@ def open_list(
     *,
     hash_column: str | None = None,
     computed_hash: str | None = None,
+    measures: Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
     skip: Callable[[str], bool] | None = None,
     allow_local_files: bool = False,
@@ -128,7 +129,7 @@ def open_list(
         opened = open_files(found, os.fsdecode(options.url_list), options, hash_column, history, notice)
 
     chosen, first = opened.chosen, opened.readers[0]
-    names = output_names(chosen.extras, computed_hash, SERVED_URL if chosen.fallbacks else None)
+    names = output_names(chosen.extras, computed_hash, SERVED_URL if chosen.fallbacks else None, *measures)
     saved_as = dict(zip(chosen.extras, names, strict=True))
     notices += column_notices(first, chosen, options, saved_as)
     schema = output_schema(chosen, names, _extra_types(opened, names, options, history, notify))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions, StatusOptions
 from img2shards.options.declare import Group, option
 from img2shards.options.job import RunOptions, StorageOptions
+from img2shards.options.measures import AnnotateOptions
 from img2shards.options.parsers import BOOLEAN, PATH, TEXTS, Kind, integer
 from img2shards.options.settings import GROUPS, REFETCH
 from img2shards.reasons import REASONS, TRANSIENT
@@ -77,6 +78,7 @@ COMMAND_OPTIONS = {
     "verify": _of(VerifyOptions) | _REFETCH,
     "status": _of(StatusOptions, StorageOptions),
     "report": _of(ReportOptions) | _of(RunOptions, only={"log_format"}) | _of(StorageOptions),
+    "annotate": _of(AnnotateOptions) | _ENGINE | _of(StorageOptions),
     "reshard": _of(ReshardOptions) | _ENGINE | _of(StorageOptions),
     "index": _of(IndexOptions) | _ENGINE | _of(StorageOptions),
     "demo": _of(DemoOptions),

@@ -80,6 +80,9 @@ class ImageOptions(Group):
     border_color: str = option(
         "white", Kind("COLOR", _color), "The colour of padding: a name, #rrggbb or r,g,b.", shapes=True
     )
+    measure: bool = option(
+        False, BOOLEAN, "Add the columns phash, sharpness, brightness, entropy and colorfulness.", shapes=True
+    )
     max_pixels: int = option(180_000_000, integer(1), "Refuse, from its header, an image with more pixels.")
 
     def check(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from img2shards.execution.child import Parent
+from img2shards.machine import allow_numpy
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions, StorageOptions
@@ -43,6 +44,8 @@ class DownloadWork:
         # The parent process needs neither aiohttp nor Pillow.
         from img2shards.downloader.worker.loop import DownloadWorker
 
+        if self.images.measure:
+            allow_numpy()
         worker = DownloadWorker(self, parent)
         # Start-up objects live for ever, and requests make few cycles: spare the collector both.
         gc.freeze()

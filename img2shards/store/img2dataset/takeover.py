@@ -8,7 +8,7 @@ import pyarrow as pa
 from img2shards.errors import MismatchError, UsageError
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
-from img2shards.records import CAPTION, EXPECTED_HASH, HASH_NAMES, OUTPUT_COLUMNS, PROBLEM, URL
+from img2shards.records import CAPTION, EXPECTED_HASH, HASH_NAMES, MEASURES, OUTPUT_COLUMNS, PROBLEM, URL
 from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.detect import DetectedLayout
@@ -72,7 +72,9 @@ def _check_metadata(folder: Folder, job: Job, records: list[dict[str, Any]]) -> 
             if CAPTION in there
             else "they have no captions, and there is a --caption_col",
         )
-    extra_there = there - OUTPUT_COLUMNS - set(HASH_NAMES)
+    if (measured := set(MEASURES) <= there - here) != job.setting("measure"):
+        raise _refuse(folder, f"--measure was {measured}")
+    extra_there = there - OUTPUT_COLUMNS - {*HASH_NAMES, *(MEASURES if measured else ())}
     extra_here = here - renamed - {CAPTION, URL} - set(HASH_NAMES)
     if extra_there != extra_here:
         raise _refuse(folder, f"--save_additional_columns was {sorted(extra_there)}, and is now {sorted(extra_here)}")

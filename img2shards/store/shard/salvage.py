@@ -10,7 +10,7 @@ from img2shards.errors import DamageError, MismatchError
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.samples import ignore_damage
 from img2shards.reasons import REASONS
-from img2shards.records import SERVED_URL, URL, Failure, Picture, Sample
+from img2shards.records import MEASURES, SERVED_URL, URL, Failure, Measures, Picture, Sample
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.error_messages import reason_for_message
 from img2shards.store.job.record import Job
@@ -71,6 +71,7 @@ def _as_sample(job: Job, image: bytes, fields: dict[str, Any]) -> Sample:
         fields.get("original_width"),
         fields.get("original_height"),
         fields.get("exif"),
+        Measures._make(map(fields.get, MEASURES)) if job.setting("measure") else None,
     )
     saved_hash = fields.get(job.setting("compute_hash"))
     return Sample(picture, saved_hash, bool(fields.get("hash_mismatch")), fields.get(SERVED_URL))

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.reasons import UNANSWERED
-from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Outcome, Sample
+from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 from img2shards.store.shard.commit import Staging
@@ -48,7 +48,16 @@ def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outc
         columns[SERVED_URL] = pa.array(served, pa.string())
     columns["reason"] = of_failures(lambda failure: failure.reason)
     columns["format"] = of_samples(lambda sample: sample.picture.format, pa.string())
+    if job.setting("measure"):
+        columns |= measure_columns([each.picture.measures if isinstance(each, Sample) else None for each in outcomes])
     return pa.table(columns)
+
+
+def measure_columns(rows: Sequence[Measures | None]) -> dict[str, pa.Array]:
+    return {
+        name: pa.array([row and row[position] for row in rows], pa.string() if name == "phash" else pa.float64())
+        for position, name in enumerate(Measures._fields)
+    }
 
 
 def count_outcomes(count: int, failures: Sequence[Failure], digest: str, list_stamp: str | None) -> Marker:

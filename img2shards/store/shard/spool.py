@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from img2shards.errors import DamageError
 from img2shards.reasons import REASONS
-from img2shards.records import Failure, Outcome, Picture, Sample
+from img2shards.records import Failure, Measures, Outcome, Picture, Sample
 from img2shards.storage import disk
 from img2shards.store.shard.marker import require_known
 
@@ -135,6 +135,8 @@ class Spool:
             note["hash_mismatch"], image = outcome.hash_mismatch, picture.data
             if outcome.served_url:
                 note["served_url"] = outcome.served_url
+            if picture.measures:
+                note["measures"] = picture.measures
         with self._lock:
             self._remember(row, self._write(row, note, image, self._seed), isinstance(outcome, Sample))
 
@@ -144,7 +146,8 @@ class Spool:
         if "reason" in note:
             return Failure(note["reason"], note["message"])
         width, height, original_width, original_height = note["sizes"]
-        picture = Picture(b"", note["format"], width, height, original_width, original_height, note["exif"])
+        measures = Measures(*note["measures"]) if "measures" in note else None
+        picture = Picture(b"", note["format"], width, height, original_width, original_height, note["exif"], measures)
         return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"))
 
     def image(self, row: int) -> bytes | None:
