@@ -42,7 +42,7 @@ def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outc
         columns[hash_name] = of_samples(lambda sample: sample.hash, pa.string())
     if job.setting("keep_hash_mismatches"):
         columns["hash_mismatch"] = of_samples(lambda sample: sample.hash_mismatch, pa.bool_())
-    if fallback_columns(job.schema):
+    if job.input_schema and fallback_columns(job.schema):
         pairs = zip(outcomes, rows[URL].to_pylist(), strict=True)
         served = [each.served_url or url if isinstance(each, Sample) else None for each, url in pairs]
         columns[SERVED_URL] = pa.array(served, pa.string())
