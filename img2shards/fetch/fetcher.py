@@ -63,7 +63,7 @@ class Fetcher(Generic[T]):
             options.timeout, options.attempt_seconds, options.retries, options.outage_patience, options.thread_count
         )
         self.scheduler = requester.scheduler = Scheduler(rules, requester, self._shared, random.Random())
-        self.outage = self.scheduler.verdicts.outage
+        self.outage = self.scheduler.outage
         self._tasks: set[asyncio.Task[None]] = set()
         self._fault: asyncio.Future[BaseException] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
@@ -112,7 +112,7 @@ class Fetcher(Generic[T]):
     def add_saved_urls(self, saved: Iterable[str]) -> None:
         """URLs that gave a sample in an earlier run. They can show an outage, or that a host has blocked us."""
         by_host = {target.site.host: KnownUrl(url) for url in saved if (target := urls.parse(url))}
-        self.scheduler.verdicts.add_served_earlier(by_host)
+        self.scheduler.add_served_earlier(by_host)
 
     async def run(self) -> None:
         """Serve until cancelled. Raises NetworkError if our own network stays down, and whatever a callback raises."""
@@ -159,7 +159,7 @@ class Fetcher(Generic[T]):
             self._loop_busy += 0.2 * (max(time.thread_time() - worked, took - TICK) / took - self._loop_busy)
             if self._clock.tick() > max(1.0, self._options.timeout / 4):
                 # The clock stood still meanwhile, but the servers' clocks did not.
-                self.scheduler.verdicts.stalled_at = self._clock.now()
+                self.scheduler.blame.stalled_at = self._clock.now()
             requests.sweep()
             await requests.resolver.tick()
             if self.outage.holds_any:

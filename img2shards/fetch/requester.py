@@ -112,7 +112,7 @@ class Requester:
                 # A reply from a cached address would say nothing for the resolver.
                 self.requests.resolver.forget([target.site.name])
                 await self.requests.ask_for_head(target, "HEAD")
-            self.scheduler.verdicts.outage.probe_ended(url)
+            self.scheduler.outage.probe_ended(url)
 
         self._callbacks.spawn(ask())
 
@@ -123,7 +123,7 @@ class Requester:
             if target := self._allowed(url.url):
                 # A signed URL is valid for one method, so HEAD would be refused even without a block.
                 attempt, failure = await self.requests.ask_for_head(target, "GET", target.site if url.listed else None)
-            self.scheduler.verdicts.rechecked(host, attempt, failure, self._clock.now())
+            self.scheduler.outcomes.rechecked(host, attempt, failure, self._clock.now())
 
         self._callbacks.spawn(ask())
 

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 _LEAST_USUAL_SHARE = 0.005
 _TELLING_FAILURES = 4
 """Fewer may tell only about their URLs."""
+_HARMLESS_LOAD = 32
 _HEADROOM = 0.9
 _ROUNDS_KEPT = 128
 _ROUNDS_TO_RECOVER = 16
-_CONVINCING = 3.0
-"""A log-likelihood ratio: twenty to one."""
+_CONVINCING = 4.0
+"""A log-likelihood ratio: about fifty to one."""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,8 +44,9 @@ class Round:
         return self.failed / max(1, self.counted)
 
     @property
-    def mostly_unanswered(self) -> bool:
-        return self.unanswered >= max(_TELLING_FAILURES, self.started / 4)
+    def may_have_silenced(self) -> bool:
+        """Much of it went unanswered, at a load that could be the cause."""
+        return self.load > _HARMLESS_LOAD and self.unanswered >= max(_TELLING_FAILURES, self.started / 4)
 
 
 def _pooled(rounds: Iterable[Round]) -> Round:
@@ -63,6 +65,14 @@ def _evidence_against_load(low: Round, high: Round) -> float:
     same = (high.failed + 0.5) / (high.succeeded + high.failed + 1)
     relieved = max(same / 8, 1 - (1 - same) * high.load / low.load)
     return low.failed * math.log(same / relieved) + (low.started - low.failed) * math.log((1 - same) / (1 - relieved))
+
+
+def _in_bursts(rounds: list[Round]) -> bool:
+    """Whether failures bunch up more than chance would have it, as when other processes' load comes and goes."""
+    rounds = [each for each in rounds if each.counted]
+    share = min(0.99, _pooled(rounds).share)
+    chi_square = sum(each.counted * (each.share - share) ** 2 for each in rounds) / (share * (1 - share))
+    return chi_square > len(rounds) + 2 * math.sqrt(2 * len(rounds))
 
 
 class AdaptiveLimit:
@@ -187,7 +197,7 @@ class AdaptiveLimit:
             enough = low.failed >= _TELLING_FAILURES and high.succeeded >= _TELLING_FAILURES
             if enough and high.load >= max(3, 1.8 * low.load) and _evidence_against_load(low, high) >= _CONVINCING:
                 usual = _pooled([low, high])
-                if usual.share <= most_usual:
+                if usual.share <= most_usual and (usual.share < 0.1 or not _in_bursts(self._rounds)):
                     self.usual, self.value = usual, min(self._most, max(self.value, high.load, 1))
                     self._open()
                     return True

@@ -49,7 +49,7 @@ class Driver(Protocol):
         """Ask for any reply on a new connection. Report it to `Scheduler.replied`, and the end to `probe_ended`."""
 
     def recheck(self, host: Host, url: KnownUrl) -> None:
-        """Ask for the URL as a row would, without its body. Report the end to `Verdicts.rechecked`."""
+        """Ask for the URL as a row would, without its body. Report the end to `Outcomes.rechecked`."""
 
     def fail(self, row: QueuedRow, failure: Failure) -> None:
         """The row's outcome."""

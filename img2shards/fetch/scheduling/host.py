@@ -15,6 +15,7 @@ LINGER_SECONDS = 0.5
 _LONGEST_GAP = 2.0
 
 _MOST_LINGERING = 24
+_SAMPLED_ROWS = 32
 _SHORTEST_TURN = 0.05
 _QUIET_SECONDS = 2.0
 _OBJECTION_SECONDS = 20.0
@@ -70,7 +71,7 @@ class Host:
     served = 0
     shared_at = checked_at = -1e9
     """When the other processes were last told of it, and last asked about it."""
-    replied_at = strained_at = refused_at = -1e9
+    replied_at = strained_at = refused_at = failed_together_at = -1e9
     recovered_rows = failed_rows = 0
     """Of the rows that it refused: those that it served later, and those that it never did."""
     failure_streak = refusal_streak = 0
@@ -82,6 +83,7 @@ class Host:
     down_until = 0.0
 
     _busy_since = 0.0
+    _rows_to_sample = 0
     _usual_seconds = 0.0
     _quickest_reply = float("inf")
     _best_speed = 0.0
@@ -102,6 +104,12 @@ class Host:
         self.failure_streak, self.down_with = 0, None
         if self.state is not HostState.PAUSED:
             self.state, self.not_before, self.limit = HostState.OPEN, 0.0, self._new_limit()
+
+    def note_failure(self, now: float) -> None:
+        self.failing_since = self.failing_since if self.failure_streak else now
+        self.failure_streak += 1
+        if self.failure_streak > 1:
+            self._rows_to_sample, self.failed_together_at = _SAMPLED_ROWS, now
 
     def can_start(self, now: float) -> bool:
         if now < self.not_before or (self.refusal_streak > 2 and self.active >= FIRST_LIMIT):
@@ -124,8 +132,8 @@ class Host:
 
     @property
     def in_doubt(self) -> bool:
-        """Nothing good is coming back, through the host's fault or that of a run of its URLs."""
-        return self.failure_streak > 1 or self.lingering >= self.limit.value
+        """Nothing good has come back lately, through the host's fault or that of a run of its URLs."""
+        return self._rows_to_sample > 0 or self.failure_streak > 1 or self.lingering >= self.limit.value
 
     @property
     def relents(self) -> bool:
@@ -135,7 +143,7 @@ class Host:
     @property
     def turn_seconds(self) -> float:
         """How long a request keeps its place. Failures come back sooner, and must not raise the rate of requests."""
-        return max(_SHORTEST_TURN, self._usual_seconds)
+        return max(_SHORTEST_TURN / 5, self._usual_seconds or _SHORTEST_TURN)
 
     def start(self, now: float) -> None:
         if self.state is HostState.PAUSED:
@@ -143,6 +151,8 @@ class Host:
         if not self.active:
             self._busy_since = now
         self.active += 1
+        if self._rows_to_sample:
+            self._rows_to_sample -= 1
         if self.state is HostState.DOWN:
             self.not_before = now + min(_LONGEST_GAP, max(0.25, (now - self.failing_since) / 8))
         elif self.limit.value < 1:
@@ -156,13 +166,13 @@ class Host:
         self.replied_at, self.failure_streak, self.refusal_streak, self.pauses_in_a_row = now, 0, 0, 0
         replied = attempt.replied or now
         waited, speed = replied - attempt.started, attempt.received / max(now - replied, _SHORTEST_TURN)
-        lasts = max(now - replied, attempt.expected / max(speed, 1))
+        lasts = now - replied + max(0, attempt.expected - attempt.received) / max(speed, 1)
         self._usual_seconds = towards_median(self._usual_seconds, waited + lasts)
         self.limit.least = min(1, self.turn_seconds / _LONGEST_GAP)
         self.limit.value = max(self.limit.value, self.limit.least)
         self._quickest_reply, self._best_speed = min(self._quickest_reply, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
-        strained = waited > max(timeout / 4, min(2 * self._quickest_reply, 0.7 * timeout)) or (
+        strained = waited > max(LINGER_SECONDS, timeout / 4, min(2 * self._quickest_reply, 0.7 * timeout)) or (
             lasts > total_timeout / 4 and speed < self._best_speed / 2
         )
         if strained:

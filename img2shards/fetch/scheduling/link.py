@@ -12,6 +12,8 @@ _FIRST_LIMIT, _FIRST_PER_PROCESS, _BLIND_PER_PROCESS = 48, 16, 320
 _LEAST_LIMIT, _LEAST_PER_PROCESS = 8, 2
 _MORE, _SAME, _FEWER = 2.0, 1.0, 0.5
 _LONGEST_HOLD = 16
+_LONGEST_DRAIN = 15.0
+_THINNEST_LINK = 32_000
 _STARVING_BYTES_PER_SECOND, _STARVING_TRANSFERS = 20_000, 16
 """TCP connections that get less than this on a full link begin to stall for seconds."""
 
@@ -27,7 +29,7 @@ class LinkLimit:
         self._trial = _SAME
         """The factor on the limit during this round."""
         self._samples: list[LinkReport] = []
-        self._settled_at = 0.0
+        self._began = self._settled_at = self._peak = 0.0
         self._base = LinkReport()
         """The last round at the limit itself."""
         self._hold = self._rounds_held = self._fruitless_trials = 0
@@ -49,10 +51,12 @@ class LinkLimit:
         allowed = self._limit * self._trial
         spare = allowed - sum(report.load for report in reports if not report.held_back)
         self.share = math.ceil(max(allowed / len(reports), spare / max(1, total.held_back)))
-        self.full = self._plateau or _starving(total)
+        self.full = self._plateau or self._starving(total)
 
     def _measure(self, now: float, total: LinkReport, reply_seconds: float, processes: int) -> None:
-        if total.load > 1.2 * self._limit * self._trial + processes and not self._samples:
+        # Transfers under way cannot be called back, and the slowest must not hold the experiment up.
+        draining = total.load > 1.2 * self._limit * self._trial + processes and now - self._began < _LONGEST_DRAIN
+        if draining and not self._samples:
             self._settled_at = max(self._settled_at, now)
             return
         if now <= self._settled_at:
@@ -62,6 +66,7 @@ class LinkLimit:
             return
         mean = LinkReport(*(sum(column) / len(self._samples) for column in zip(*self._samples, strict=True)))
         self._samples.clear()
+        self._began, self._peak = now, max(mean.bytes_per_second, 0.8 * self._peak)
         trial = self._trial
         self._end_round(mean, _LEAST_LIMIT + _LEAST_PER_PROCESS * processes)
         # A change in the starts shows in the bytes only when the replies come.
@@ -76,24 +81,24 @@ class LinkLimit:
             self._base, self._rounds_held = mean, self._rounds_held + 1
             if not binding:
                 self._plateau = self._plateau and mean.load > self._limit / 2
-                self._limit = min(self._limit, max(least, mean.load)) if _starving(mean) else self._limit
+                self._limit = min(self._limit, max(least, mean.load)) if self._starving(mean) else self._limit
             elif self._rounds_held > self._hold:
-                fewer = self._fruitless_trials % 3 == 2 or (_starving(mean) and not self._fruitless_trials)
+                fewer = self._fruitless_trials % 3 == 2 or (self._starving(mean) and not self._fruitless_trials)
                 self._trial, self._rounds_held = _FEWER if fewer else _MORE, 0
         elif trial == _MORE and (more_load < 1.25 or more_bytes > 1 + 0.2 * (more_load - 1)):
             self._limit *= _MORE if more_load >= 1.25 else 1.25
             self._base, self._plateau, self._hold, self._fruitless_trials = mean, False, 0, 0
-            self._trial = _MORE if binding and not _starving(mean) else _SAME
+            self._trial = _MORE if binding and not self._starving(mean) else _SAME
         elif trial == _FEWER and more_bytes > 0.93 and self._limit > least:
-            self._limit = max(least, self._limit * (_FEWER if _starving(mean) else 0.7))
+            self._limit = max(least, self._limit * (_FEWER if self._starving(mean) else 0.7))
             self._plateau, self._hold, self._fruitless_trials = True, 0, 2
         else:
             self._fruitless_trials += 1
             self._plateau = self._fruitless_trials > 1 and more_bytes > 0.6
             self._hold = min(_LONGEST_HOLD, 2 * self._hold + 1) if self._plateau else 0
 
-
-def _starving(total: LinkReport) -> bool:
-    return (
-        total.receiving >= _STARVING_TRANSFERS and total.bytes_per_second < _STARVING_BYTES_PER_SECOND * total.receiving
-    )
+    def _starving(self, total: LinkReport) -> bool:
+        # Servers that drip are slow too, but they leave the link far below what it has carried.
+        busy = total.bytes_per_second > max(_THINNEST_LINK, self._peak / 4)
+        slow = total.bytes_per_second < _STARVING_BYTES_PER_SECOND * total.receiving
+        return busy and slow and total.receiving >= _STARVING_TRANSFERS

@@ -151,8 +151,8 @@ class OutageDetector:
         elif self._earlier or len(self._failed_hosts) >= MANY_HOSTS:
             # Another process may be about to get the first reply.
             if (idle and age > 2) or age > _NO_REPLY_PATIENCE:
-                asked = "not even those that answered an earlier run" if self._earlier else f"of at least {MANY_HOSTS}"
-                raise NetworkError(f"No host answers, {asked}. {_ADVICE}")
+                asked = "Hosts that answered an earlier run" if self._earlier else f"At least {MANY_HOSTS} hosts"
+                raise NetworkError(f"{asked} were asked, and none answered. {_ADVICE}")
         elif idle:
             for held in (self._held, self._held_lookups):
                 while held:

@@ -3,13 +3,16 @@
 import heapq
 import random
 
+from img2shards.fetch.scheduling.blame import Blame
 from img2shards.fetch.scheduling.cpu import CpuLimit
 from img2shards.fetch.scheduling.driver import Driver, Rules
 from img2shards.fetch.scheduling.host import LINGER_SECONDS, MOST_PER_HOST, Host, HostState
+from img2shards.fetch.scheduling.host_health import HostHealth
 from img2shards.fetch.scheduling.host_queue import HostQueue
 from img2shards.fetch.scheduling.link import LinkLimit
+from img2shards.fetch.scheduling.outage import OutageDetector
+from img2shards.fetch.scheduling.outcomes import Outcomes
 from img2shards.fetch.scheduling.peers import LinkReport, Peers
-from img2shards.fetch.scheduling.verdicts import Verdicts
 from img2shards.fetch.scheduling.work import Attempt, FailedAttempt, KnownUrl, QueuedRow, towards_median
 from img2shards.records import Failure
 
@@ -30,7 +33,10 @@ class Scheduler:
         self.queue = HostQueue(rules.thread_count or MOST_PER_HOST, self._host_of, chance)
         self.cpu = CpuLimit(2 * self._most)
         self.link = LinkLimit(peers)
-        self.verdicts = Verdicts(rules, driver, peers, self.queue, chance, self._most)
+        self.outage = OutageDetector(rules.patience, peers, driver.probe, driver.notify)
+        self._health = HostHealth(rules, driver, peers, self.queue, chance)
+        self.blame = Blame(rules, self._health, self._most)
+        self.outcomes = Outcomes(rules, driver, self.queue, self._health, self.blame, self.outage, chance)
         self.in_flight: dict[Attempt, tuple[QueuedRow, Host]] = {}
         self.limited_by: str | None = None
         """Why no more rows started: one of the kinds in `bottlenecks`, or None if there were none."""
@@ -43,6 +49,11 @@ class Scheduler:
     def add(self, url: str, ticket: object, now: float) -> None:
         self.queue.add(url, ticket)
         self._spare_since = now
+
+    def add_served_earlier(self, urls: dict[str, KnownUrl]) -> None:
+        """URLs that gave a sample in an earlier run, by host."""
+        self._health.add_served_earlier(urls)
+        self.outage.add_earlier(known.url for known in urls.values())
 
     def wants_rows(self, now: float) -> bool:
         """More rows would be used. Whether there is memory for them is for the caller to say."""
@@ -70,12 +81,12 @@ class Scheduler:
             self._has_room = room > 0
             if room <= 0:
                 return unsorted
-            if (host := queue.next_host(now, at_random=self.verdicts.outage.paused)) is None:
+            if (host := queue.next_host(now, at_random=self.outage.paused)) is None:
                 self.limited_by = "host" if queue.blocked else None
                 return queue.any_ready
             if host.down_with and host.fails_unasked(now):
-                self.verdicts.failed(FailedAttempt(host.rows.popleft(), host, host.down_with, now), now)
-            elif not self.verdicts.paused_elsewhere(host, now):
+                self.outcomes.failed(FailedAttempt(host.rows.popleft(), host, host.down_with, now), now)
+            elif not self._health.paused_elsewhere(host, now):
                 if (wait := self._driver.admit(host)) is None:
                     self._start(host, now)
                     room -= 1
@@ -90,7 +101,7 @@ class Scheduler:
     def replied(self, attempt: Attempt, host: str, url: str, now: float) -> None:
         """The head of a reply has come, to any request."""
         attempt.replied = now
-        self.verdicts.outage.note_reply(attempt, host, url, now)
+        self.outage.note_reply(attempt, host, url, now)
         if attempt in self.in_flight:
             self._end_silence(attempt, self.in_flight[attempt][1])
             self._reply_seconds = towards_median(self._reply_seconds, now - attempt.started)
@@ -102,11 +113,11 @@ class Scheduler:
         self._received += attempt.received - attempt.counted
         if served:
             self._request_seconds = towards_median(self._request_seconds, now - attempt.started)
-            self.verdicts.served(attempt, host, served, now)
+            self.outcomes.served(attempt, host, served, now)
         if failure is None:
-            self.verdicts.grade(attempt, row, host, now)
+            self.blame.answered(attempt, row, host, now)
         else:
-            self.verdicts.failed(FailedAttempt(row, host, failure, now, attempt, self.link.full), now)
+            self.outcomes.failed(FailedAttempt(row, host, failure, now, attempt, self.link.full), now)
         cooled = attempt.started + host.turn_seconds
         if failure and failure.transient and host.rows and cooled > now:
             heapq.heappush(self._cooling, (cooled, row.number, host))
@@ -125,11 +136,11 @@ class Scheduler:
             self._spare_since = now
         if now - self._scouted_at > 1:
             self._scouts, self._scouted_at = 2, now
-        self.verdicts.tick(now, idle=not self.in_flight and not self.queue.any_ready)
+        self.outcomes.tick(now, idle=not self.in_flight and not self.queue.any_ready)
 
     def waits_in_vain(self, now: float) -> Host | None:
         """The host to blame, if all that is left is to wait for hosts that have asked for longer than the patience."""
-        if self.in_flight or self.queue.any_ready or self.verdicts.undecided:
+        if self.in_flight or self.queue.any_ready or self.outcomes.undecided:
             return None
         host = min(self.queue.blocked, key=lambda host: host.not_before, default=None)
         return (
@@ -148,24 +159,25 @@ class Scheduler:
     def _room(self) -> tuple[int, str]:
         in_flight = len(self.in_flight)
         load = in_flight - self._overdue
-        if self.verdicts.outage.paused:
+        if self.outage.paused:
             # All that answered before may have died while the network is fine, so a few rows go on being tried.
             return min(self._scouts, self._most - in_flight), "outage"
         return min(
             (self.cpu.room(load), "cpu" if self.cpu.pressure >= 0.25 else "ramp_up"),
             (int(self.link.share) - load, "link"),
             (self._most - in_flight, "thread_count" if self._rules.thread_count else "connections"),
-            (int(self.verdicts.network.value) - in_flight, "router"),
+            (int(self.blame.network.value) - in_flight, "router"),
             self._driver.room(in_flight),
         )
 
     def _start(self, host: Host, now: float) -> None:
-        row, paused = self.queue.take_row(host), self.verdicts.outage.paused
+        row, paused = self.queue.take_row(host), self.outage.paused
         self._scouts -= paused
         host.start(now)
         attempt = self._driver.start(row, host, fresh=paused)
         self.in_flight[attempt] = row, host
-        self.verdicts.started(attempt, host, len(self.in_flight))
+        if not paused:
+            self.blame.started(attempt, host, len(self.in_flight))
 
     def _free_place(self, host: Host, now: float) -> None:
         host.active -= 1
@@ -189,7 +201,7 @@ class Scheduler:
                 attempt.counted = attempt.received
                 attempt.deadline += respite
                 if not attempt.graded and attempt.status == 200 and now - attempt.replied > _UNDER_WAY_SECONDS:
-                    self.verdicts.grade(attempt, row, host, now)
+                    self.blame.answered(attempt, row, host, now)
                     self.queue.review(host, now)
             elif attempt.started < lingering_before and not attempt.overdue and not attempt.holding:
                 if not attempt.lingering:

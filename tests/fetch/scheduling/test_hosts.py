@@ -7,7 +7,7 @@ import time
 import pytest
 
 from img2shards.fetch.scheduling import host as host_rules
-from img2shards.fetch.scheduling import verdicts
+from img2shards.fetch.scheduling import host_health
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, Driver, fetch, reasons, run
 from tests.servers.web import Crowded, stall
@@ -55,7 +55,7 @@ def test_a_healthy_host_gets_the_full_thread_count_and_no_more(web):
 
 
 def test_a_host_that_always_refuses_is_soon_left_alone(web, other, quick_backoff, monkeypatch):
-    monkeypatch.setattr(verdicts, "_TRIAL_SECONDS", 0.5)
+    monkeypatch.setattr(host_health, "TRIAL_SECONDS", 0.5)
     outcomes = fetch(numbered(web.add("/a", b"", 429), 2000) + numbered(other.add("/a", BODY), 20))
     assert reasons(outcomes) == ["rate_limited"] * 2000 + ["ok"] * 20
     assert web.count() < 100

@@ -1,6 +1,5 @@
 """Download a world's list: with the real scheduler, or with a fixed number of requests at a time."""
 
-import math
 import random
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
@@ -52,9 +51,9 @@ class _Run:
         elif not (url.hangs or url.missing or url.site.dead) and (attempt is None or attempt.crowded):
             self.result.lost.append(row)
 
-    def finish(self, processes, give_up=math.inf):
+    def finish(self, processes, give_up=lambda result, now: False):
         network, result = self.network, self.result
-        while len(result.outcomes) < len(self.world.urls) and not result.stranded and network.now < give_up:
+        while len(result.outcomes) < len(self.world.urls) and not result.stranded and not give_up(result, network.now):
             assert network.now < LONGEST_RUN, "the run does not end"
             for process in processes:
                 process.step()
@@ -132,7 +131,7 @@ class _Scheduled(_Process):
         world = run.world
         rules = Rules(TIMEOUT, TOTAL_TIMEOUT, world.retries, world.patience)
         self.scheduler = Scheduler(rules, self, peers, random.Random(world.seed * 100 + index))
-        self.scheduler.verdicts.outage.sample_complete = False
+        self.scheduler.outage.sample_complete = False
         self._manners = _Manners(run.result.rudeness)
         self._waiting = 0
 
@@ -145,10 +144,10 @@ class _Scheduled(_Process):
             for row in run.shards.popleft():
                 self._waiting += 1
                 scheduler.add(self._url(row), row, now)
-        if scheduler.verdicts.outage.wants_sample:
+        if scheduler.outage.wants_sample:
             rows = range(len(self.urls) - 1, -1, -100)
             sample = {self.urls[row].site.name: self._url(row) for row in rows}
-            scheduler.verdicts.outage.add_sample(list(sample.values())[:256], complete=True)
+            scheduler.outage.add_sample(list(sample.values())[:256], complete=True)
         if not run.shards and all(not p._waiting or p.scheduler.waits_in_vain(now) for p in run.processes):
             run.result.stranded = any(process._waiting for process in run.processes)
         self._start_rows()
@@ -203,11 +202,11 @@ class _Scheduled(_Process):
         self._start_rows()
 
     def probe(self, url):
-        self._ask(url, lambda *_: self.scheduler.verdicts.outage.probe_ended(url), head_only=True)
+        self._ask(url, lambda *_: self.scheduler.outage.probe_ended(url), head_only=True)
 
     def recheck(self, host, url):
         def on_end(request, failure):
-            self.scheduler.verdicts.rechecked(host, request, failure, self.network.now)
+            self.scheduler.outcomes.rechecked(host, request, failure, self.network.now)
 
         self._ask(url.url, on_end, head_only=True)
 
@@ -279,18 +278,17 @@ def scheduled(world, notes=None, watch=None):
     return run.finish([*run.processes, *([watch(run)] if watch else [])])
 
 
-def fixed(world, count, give_up=math.inf):
-    run = _Run(world)
-    return run.finish([_Fixed(run, count) for _ in range(world.processes)], give_up)
-
-
 def best_fixed(world):
-    """The best count, of the powers of two, that loses under 1% of the rows to its own load. None if all lose more."""
-    best = None
+    """The goodput of the best count, of the powers of two, that loses under 1% of the rows to its own load, or 0."""
+    best, longest, too_many = 0.0, LONGEST_RUN - 1, 0.01 * len(world.urls)
     for count in (2**power for power in range(10, -1, -1)):
-        result = fixed(world, count, give_up=1.2 * best[1].seconds if best else LONGEST_RUN - 1)
-        if len(result.outcomes) < len(world.urls) or (best and result.goodput < 0.85 * best[1].goodput):
+        run = _Run(world)
+        processes = [_Fixed(run, count) for _ in range(world.processes)]
+        result = run.finish(processes, lambda result, now, end=longest: now > end or len(result.lost) >= too_many)
+        if len(result.lost) >= too_many:
+            continue
+        if len(result.outcomes) < len(world.urls) or result.goodput < 0.85 * best:
             break
-        if len(result.lost) < 0.01 * len(world.urls) and (not best or result.goodput > best[1].goodput):
-            best = count, result
+        if result.goodput > best:
+            best, longest = result.goodput, 1.2 * result.seconds
     return best
