@@ -92,7 +92,7 @@ def download(*args: Any, **options: Any) -> Summary:
     from img2shards.downloader.preview import preview
 
     if settings.download.dry_run:
-        found = preview(settings, Display(log_format).notice)
+        found = preview(settings, Display(log_format))
         tell_preview(found, log_format)
         return Summary(output_folder=settings.output.output_folder, shards=found.shards, rows=found.rows)
     with wandb_log(settings) as log, Display(log_format, log) as display:

@@ -22,6 +22,7 @@ from img2shards.store.shard.open_shard import OpenShard, ShardResult
 class Inline:
     replies: dict[str, bytes | Failure]
     asked: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
 
     def __call__(self, work, stream, report):
         folder, process = Folder(work.url, work.storage), Processor(work.images, work.hashes)
@@ -41,7 +42,7 @@ class Inline:
         pass
 
     def notice(self, text):
-        pass
+        self.notices.append(text)
 
     def count(self, stage, done, total):
         pass

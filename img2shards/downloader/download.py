@@ -1,24 +1,25 @@
 """A download from start to summary."""
 
 import math
+import shlex
 import shutil
-from contextlib import closing
+from contextlib import suppress
 from functools import partial
 
-from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, run_options, unless_empty
+from img2shards.downloader.checks import check_download, open_download
+from img2shards.downloader.fetching import close_folder, fetch_shards, unless_empty
 from img2shards.downloader.host_sample import HostSampler
 from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.plan import DownloadPlan
 from img2shards.downloader.summary import Summary
 from img2shards.downloader.tally import DownloadObserver, Tally
-from img2shards.errors import AccessError, Img2ShardsError, MismatchError, OptionError, UsageError
-from img2shards.execution.engine import Engine, open_engine
-from img2shards.formats.registry import get_format
+from img2shards.errors import AccessError, Img2ShardsError, ListError, MismatchError, UsageError
+from img2shards.execution.engine import Engine
 from img2shards.lists import UrlList
 from img2shards.machine import usable_cores
 from img2shards.options.settings import Settings
 from img2shards.store.folder import Folder
-from img2shards.store.job.admit import Admission, admit
+from img2shards.store.job.admit import Admission, record
 from img2shards.store.job.record import Job, Segment, update_job
 
 _ORIGINAL_BYTES = 150_000
@@ -47,15 +48,27 @@ def _warn_of_limits(engine: Engine, job: Job, segment: Segment, settings: Settin
         )
 
 
+def _other_column_advice(url_list: UrlList) -> str | None:
+    with suppress(ListError):  # Damage in a column that the job does not use is no reason to stop it.
+        for other in url_list.other_image_columns():
+            return (
+                f'No URL in the column "{url_list.options.url_col}" has given an image, and "{other}" looks right. To '
+                f"use it, pass --url_col {shlex.quote(other)}, with another --output_folder or --incremental_mode "
+                "overwrite."
+            )
+    return None
+
+
 def _fetch(engine: Engine, admission: Admission, settings: Settings, url_list: UrlList, tally: Tally) -> None:
-    job, segment = admission.job, admission.segment
-    plan = DownloadPlan(engine, job, segment, url_list, tally)
+    job = admission.job
+    plan = DownloadPlan(engine, job, admission.segments, url_list, tally)
+    tally.if_none_saved = _other_column_advice(url_list)
     tally.total_rows = url_list.estimated_rows and math.ceil(url_list.estimated_rows / settings.run.world_size)
     if (tasks := unless_empty(plan.tasks())) is None:
         return
     if tally.shards:
         engine.notice(f"Resuming, with {tally.rows:,} rows committed already.")
-    _warn_of_limits(engine, job, segment, settings, url_list.estimated_rows or 0)
+    _warn_of_limits(engine, job, admission.segments[0], settings, url_list.estimated_rows or 0)
     sampler = (
         HostSampler(engine.folder, partial(open_url_list, settings, engine.folder)) if url_list.rereadable else None
     )
@@ -79,27 +92,27 @@ def _remove_what_shows_old_shards(folder: Folder) -> None:
 
 
 def run_download(settings: Settings, observer: DownloadObserver) -> Summary:
-    folder = Folder(settings.output.output_folder, settings.storage)
-    if folder.root is None and settings.output.output_format == "files":
-        raise OptionError("--output_format files needs a folder rename, which an object store lacks. Use webdataset.")
-    get_format(settings.output.output_format).require()
-    check_files_named_by(settings)
-    url_list = open_url_list(settings, folder, notify=observer.notice)
-
-    with closing(url_list), open_engine(folder, "download", run_options(settings), observer) as engine:
-        tally = Tally(observer, engine)
-        admission = admit(folder, settings, url_list)
+    overwrite = settings.output.incremental_mode == "overwrite"
+    with open_download(settings, observer) as (engine, filled, whole_list):
+        folder, tally = engine.folder, Tally(observer, engine)
+        for aside in folder.work.glob("*.old") if overwrite else ():
+            folder.storage.recover(aside.stem)
+        while True:
+            admission, url_list = check_download(engine, filled, whole_list)
+            deletes_shards = bool(admission.job.clearing)
+            if record(folder, admission, overwrite=overwrite):
+                break
         if admission.job.overwriting:
             _remove_what_shows_old_shards(folder)
         for text in (url_list.description, *url_list.notices, *admission.notices):
             engine.notice(text)
         try:
-            _fetch(engine, admission, settings, url_list, tally)
+            _fetch(engine, admission, filled, url_list, tally)
         except UsageError as error:
-            if isinstance(error, MismatchError) and settings.output.incremental_mode == "overwrite":
+            if isinstance(error, MismatchError) and overwrite:
                 # It is not the overwrite that was interrupted, so the next one must start again.
                 update_job(folder, lambda job: setattr(job, "overwriting", False))
-            if admission.cleared and not isinstance(error, AccessError):
+            if deletes_shards and not isinstance(error, AccessError):
                 raise Img2ShardsError(f"{error} The overwrite had deleted the old shards by then.") from error
             raise
         complete = close_folder(engine, tally)

@@ -61,10 +61,6 @@ def unless_empty(tasks: Iterator[ShardTask]) -> Iterator[ShardTask] | None:
     return itertools.chain(map(list.pop, [first]), tasks) if first else None
 
 
-def _for_engine(task: ShardTask) -> Task:
-    return Task(task.number, task, task.count, len(task.rows))
-
-
 def fetch_shards(
     engine: Engine,
     job: Job,
@@ -89,13 +85,17 @@ def fetch_shards(
         host_sampler.name if host_sampler else None,
     )
 
+    def hand_out(task: ShardTask) -> Task:
+        tally.planned[task.number] = task.count
+        return Task(task.number, task, task.count, len(task.rows))
+
     def report(event: Event) -> None:
         tally.report(event)
         if host_sampler and tally.workers.wants_host_sample:
             host_sampler.start()
 
     try:
-        engine.run(work, TaskStream(map(_for_engine, tasks), interrupt), report)
+        engine.run(work, TaskStream(map(hand_out, tasks), interrupt), report)
     finally:
         remove_progress(folder, engine.options.rank)
         if host_sampler:
@@ -107,6 +107,8 @@ def fetch_shards(
 def close_folder(engine: Engine, tally: Tally) -> bool:
     """Check this run's files against a fresh listing. If every shard is committed, write sizes.json and say so."""
     folder = engine.folder
+    if tally.planned:
+        raise StorageError(f"The run ended without shard {min(tally.planned)} of {folder.name}, which was planned.")
     listing = folder.storage.list()
     for marker in tally.written.values():
         if faults := marker.faults(listing):

@@ -1,13 +1,17 @@
 """Open a job's list, with what its output folder already knows."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
+from typing import Any
 
-from img2shards.errors import DamageError, OptionError
+from img2shards.errors import DamageError, ListError, OptionError
 from img2shards.lists import JobHistory, UrlList, open_list
-from img2shards.options.settings import Settings
+from img2shards.options.settings import GROUPS, OPTIONS, Settings, storable
 from img2shards.records import MEASURES
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
@@ -41,7 +45,9 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
         if overwrite:
             return JobHistory(first_release_files=old)
         # A pipe is known by its start alone.
-        return JobHistory(known.schema, frozenset(file.fingerprint for file, _ in files if file.size is not None), old)
+        read = (each for each in known.segments if each.limit >= (settings.lists.limit or math.inf))
+        typed = frozenset(file.fingerprint for each in read for file in each.files if file.size is not None)
+        return JobHistory(known.schema, typed, old)
 
     overwrite = settings.output.incremental_mode == "overwrite"
     hashes = settings.hashes
@@ -57,3 +63,49 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
             history=history(),
             notify=notify,
         )
+
+
+def _recorded(job: Job) -> dict[str, Any]:
+    """The settings that hold for every list of a folder. Those of one file's layout and of the machine do not."""
+    last = {
+        name: value for name, value in job.segments[-1].settings.items() if OPTIONS[name].shapes and name != "limit"
+    }
+    for_rows = {name for group in ("fetch", "images", "hashes") for name in GROUPS[group].declarations()}
+    kept = {name: value for name, value in job.remembered.items() if name in for_rows and not OPTIONS[name].secret}
+    return job.settings | last | kept
+
+
+def _filled_in(settings: Settings, recorded: Mapping[str, Any]) -> Settings:
+    values = {name: value for group in GROUPS for name, value in vars(getattr(settings, group)).items()}
+    # None is no value to `given`, but is one to --compute_hash.
+    given = settings.given | {name for name, value in values.items() if value is None and OPTIONS[name].nullable}
+    return replace(Settings.of(values | dict(recorded) | {name: values[name] for name in given}), given=settings.given)
+
+
+def open_for_download(settings: Settings, folder: Folder, notify: Callable[[str], None]) -> tuple[Settings, UrlList]:
+    """Open the list. To extend a folder, first take from it every setting that was not given."""
+    with storage_errors(folder.name):
+        job = read_job(folder) if settings.extends else None
+    if job is None or job.resharded is not None:
+        return settings, open_url_list(settings, folder, notify)
+    recorded = _recorded(job)
+    try:
+        url_list = open_url_list(filled := _filled_in(settings, recorded), folder, notify)
+    except ListError as error:
+        # This list may have its URLs and captions under other names, which detection can find.
+        source = settings.lists.url_list
+        if isinstance(source, str | os.PathLike) and (source == "-" or Path(source).is_fifo()):
+            raise
+        recorded = {name: value for name, value in recorded.items() if name not in ("url_col", "caption_col")}
+        try:
+            url_list = open_url_list(filled := _filled_in(settings, recorded), folder, notify)
+        except ListError:
+            raise error from None
+        if url_list.schema.names != job.schema.names:
+            raise
+    usual = {name: storable(OPTIONS[name].default) for name in recorded} | {"url_col": "url"}
+    if taken := [
+        f"--{name} {value}" for name, value in recorded.items() if name not in settings.given and value != usual[name]
+    ]:
+        notify(f"Taken from the folder: {', '.join(taken)}.")
+    return filled, url_list

@@ -1,9 +1,8 @@
 """Which shards of a list still need work. The list is streamed, and files whose shards are all done are not read."""
 
-import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from img2shards.downloader.tally import Tally
@@ -12,6 +11,7 @@ from img2shards.execution.engine import Engine
 from img2shards.lists import UrlList
 from img2shards.reasons import UNANSWERED
 from img2shards.store.inventory import Inventory
+from img2shards.store.job.growth import check_digests, shards_of
 from img2shards.store.job.record import Job, Segment, update_job
 from img2shards.store.job.sharding import ShardRows, list_stamps, split_list
 from img2shards.store.names import FOLDER_INDEXES
@@ -30,17 +30,27 @@ class _Committed(NamedTuple):
     unanswered: bool
 
 
+def _extent(segment: Segment) -> object:
+    return segment.limit, [(entry.fingerprint, entry.start, entry.stop) for entry in segment.files]
+
+
 class DownloadPlan:
-    def __init__(self, engine: Engine, job: Job, segment: Segment, url_list: UrlList, tally: Tally) -> None:
-        self._engine, self._folder, self._job, self._segment = engine, engine.folder, job, segment
+    """Making one only reads the folder, and raises MismatchError if its shards are not the list's."""
+
+    def __init__(self, engine: Engine, job: Job, segments: Sequence[Segment], url_list: UrlList, tally: Tally) -> None:
+        self._engine, self._folder, self._job, self._segments = engine, engine.folder, job, segments
         self._list, self._tally, self._is_ours = url_list, tally, engine.options.owns
         self._interrupted, self._writing = False, threading.Lock()
         self._rows_per_shard: int = job.setting("number_sample_per_shard")
         self._committed: dict[int, _Committed] = {}
         self._stale_indexes = True
         self.shard_with_samples: int | None = None
-        self._read_markers()
-        self._check_digests()
+        if job.clearing is None:
+            self._read_markers()
+        # If the list may have changed since any shard was committed, compare them before anything is fetched.
+        stamps = set(list_stamps(url_list)) - {None}
+        doubtful = {shard: each.digest for shard, each in self._committed.items() if each.stamp not in stamps}
+        check_digests(self._folder, job, segments, url_list, doubtful)
 
     def tasks(self) -> Iterator[ShardTask]:
         # Now, so that a run that is killed has left retry its network settings.
@@ -53,12 +63,12 @@ class DownloadPlan:
 
     def _tasks(self) -> Iterator[ShardTask]:
         saved_at, own_rows = time.monotonic(), self._tally.rows
-        for part in split_list(self._list, self._segment, self._rows_per_shard, self._has_work):
+        for part in split_list(self._list, self._segments, self._rows_per_shard, self._has_work):
             if not self._is_ours(part.shard):
                 continue
             committed = self._committed.get(part.shard)
-            if committed and not self._list.rereadable:
-                self._check_digest(part)
+            if committed and not self._list.rereadable and not has_digest(part.rows, committed.digest):
+                raise another_list(self._folder, self._job.naming.stem(part.shard))
             if committed is None or not committed.finished:
                 own_rows += part.rows.num_rows
                 yield self._task(part, committed)
@@ -66,21 +76,22 @@ class DownloadPlan:
                 self._save()
                 saved_at = time.monotonic()
         self._tally.total_rows = own_rows
-        self._check_end(self._segment)
+        if beyond := self._committed.keys() - set(shards_of(self._segments, self._committed)):
+            raise another_list(self._folder, self._job.naming.stem(min(beyond)))
         self._save()
 
     def _save(self, *, broken: bool = False) -> None:
         """Note in job.json what has been learnt of the list."""
 
         def note(job: Job) -> None:
-            stored = next(each for each in job.segments if each.first_shard == self._segment.first_shard)
-            if [entry.fingerprint for entry in stored.files] != [entry.fingerprint for entry in self._segment.files]:
-                stored.files = self._segment.files
-            for theirs, ours in zip(stored.files, self._segment.files, strict=True):
-                theirs.rows = theirs.rows if ours.rows is None else ours.rows
-            if self._segment.shard_count is not None:
-                stored.shard_count = self._segment.shard_count
-            stored.source, stored.broken = self._segment.source, broken
+            for stored, ours in zip(job.segments, self._job.segments, strict=False):
+                # Another rank may have been started on a list that has grown since.
+                if any(ours is each for each in self._segments) and _extent(stored) == _extent(ours):
+                    for theirs, entry in zip(stored.files, ours.files, strict=True):
+                        theirs.rows = theirs.rows if entry.rows is None else entry.rows
+                    if ours.shard_count is not None:
+                        stored.shard_count = ours.shard_count
+                    stored.source, stored.broken = ours.source, broken and stored.shard_count is None
             job.remembered, job.base_directory = self._job.remembered, self._job.base_directory
 
         self._write(lambda: update_job(self._folder, note))
@@ -113,11 +124,10 @@ class DownloadPlan:
         )
 
     def _read_markers(self) -> None:
-        inventory, first = Inventory(self._folder, self._job), self._segment.first_shard
-        end = min((each.first_shard for each in self._job.segments if each.first_shard > first), default=math.inf)
+        inventory = Inventory(self._folder, self._job)
         self._stale_indexes = any(name in inventory.listing for name in FOLDER_INDEXES)
         faults: list[str] = []
-        for shard in inventory.shards(self._engine.own(each for each in inventory.marked if first <= each < end)):
+        for shard in inventory.shards(self._engine.own(shards_of(self._segments, inventory.marked))):
             if (marker := shard.marker) is None or marker.digest is None:
                 continue
             faults += shard.faults
@@ -131,29 +141,3 @@ class DownloadPlan:
         if faults:
             more = f", and {len(faults) - 1:,} more files are missing or damaged" if len(faults) > 1 else ""
             self._engine.notice(f"{faults[0]}{more}. What is lost will be fetched again.")
-
-    def _check_digests(self) -> None:
-        """If the list may have changed since any shard was committed, compare them before anything is fetched."""
-        stamps = set(list_stamps(self._list)) - {None}
-        doubtful = {shard for shard, committed in self._committed.items() if committed.stamp not in stamps}
-        if not doubtful or not self._list.rereadable:
-            return
-        scratch = self._segment.copy()
-        for part in split_list(
-            self._list, scratch, self._rows_per_shard, lambda shards: not doubtful.isdisjoint(shards)
-        ):
-            if part.shard in doubtful:
-                self._check_digest(part)
-                doubtful.remove(part.shard)
-                if not doubtful:
-                    return
-        raise another_list(self._folder, self._job.naming.stem(min(doubtful)))
-
-    def _check_digest(self, part: ShardRows) -> None:
-        if not has_digest(part.rows, self._committed[part.shard].digest):
-            raise another_list(self._folder, self._job.naming.stem(part.shard))
-
-    def _check_end(self, segment: Segment) -> None:
-        end = segment.first_shard + (segment.shard_count or 0)
-        if beyond := [shard for shard in self._committed if shard >= end]:
-            raise another_list(self._folder, self._job.naming.stem(min(beyond)))

@@ -1,12 +1,14 @@
 """What retry and repair have in common: they fetch again with a folder's own settings and rows."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, unless_empty
 from img2shards.downloader.open_list import open_url_list
+from img2shards.downloader.overlap import without_existing
 from img2shards.downloader.tally import Tally
 from img2shards.errors import DamageError, ListError, MismatchError, UsageError
 from img2shards.execution.engine import Engine
@@ -15,7 +17,7 @@ from img2shards.options.settings import Settings
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
-from img2shards.store.job.admit import same_files
+from img2shards.store.job.growth import own_segments, shards_of
 from img2shards.store.job.record import Segment
 from img2shards.store.job.sharding import split_list
 from img2shards.store.shard.open_shard import ShardTask
@@ -71,20 +73,20 @@ class Refetch:
             else:
                 yield ShardTask.from_metadata(shard, rows)
         for segment in reversed(self._job.segments):
-            if max(self.rowless, default=-1) >= segment.first_shard and (url_list := self._find_list(segment)):
-                self._open_list = url_list
-                yield from self._tasks_from(url_list, segment)
+            if shards_of([segment], self.rowless) and (found := self._find_list(segment)):
+                self._open_list = found[0]
+                yield from self._tasks_from(*found)
 
-    def _tasks_from(self, url_list: UrlList, segment: Segment) -> Iterator[ShardTask]:
+    def _tasks_from(self, url_list: UrlList, segments: list[Segment]) -> Iterator[ShardTask]:
         wanted, rows_per_shard = self.rowless, self._job.setting("number_sample_per_shard")
-        for part in split_list(url_list, segment, rows_per_shard, lambda shards: not wanted.isdisjoint(shards)):
+        for part in split_list(url_list, segments, rows_per_shard, lambda shards: not wanted.isdisjoint(shards)):
             if part.shard in wanted:
                 wanted.remove(part.shard)
                 yield ShardTask.from_list(part)
             if self._interrupted or max(wanted, default=-1) <= part.shard:
                 return
 
-    def _find_list(self, segment: Segment) -> UrlList | None:
+    def _find_list(self, segment: Segment) -> tuple[UrlList, list[Segment]] | None:
         for source in filter(None, (self._given_list, segment.source)):
             must_match = source == self._given_list and len(self._job.segments) == 1
             try:
@@ -94,8 +96,11 @@ class Refetch:
                 if must_match:
                     raise
                 continue
-            if same_files(segment, url_list):
-                return url_list
+            if segment in (own := [each for each in own_segments(self._job, url_list) if each.limit == segment.limit]):
+                with suppress(DamageError):
+                    if segment.skips_existing:
+                        url_list, _ = without_existing(self._folder, self._job, segment, url_list)
+                    return url_list, own
             if must_match:
                 raise MismatchError(f"{source} is not the list that {self._folder.name} was made from.")
         return None

@@ -1,5 +1,6 @@
 """Count what a run has done, for its progress and its summary."""
 
+import math
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field, fields, replace
@@ -7,6 +8,7 @@ from typing import Protocol
 
 from img2shards.downloader.summary import Progress, Summary
 from img2shards.downloader.worker.status import WorkerStatuses
+from img2shards.errors import DamageError
 from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
 from img2shards.store.progress import LiveProgress, write_progress
@@ -16,6 +18,7 @@ from img2shards.store.shard.open_shard import ShardResult
 _LOG_SECONDS = 60.0
 _PUBLISH_SECONDS = 1.0
 _RATE_WINDOW = 30
+_FIRST_ROWS = 200
 
 
 class DownloadObserver(Observer, Protocol):
@@ -39,6 +42,10 @@ class Tally:
     lost: list[tuple[str, str]] = field(default_factory=list)
     altered: list[str] = field(default_factory=list)
     workers: WorkerStatuses = field(default_factory=WorkerStatuses)
+    if_none_saved: str | None = None
+    """Advice to give once, if the first rows bring no image."""
+    planned: dict[int, int] = field(default_factory=dict)
+    """The rows of each shard that has been handed out and is not committed yet."""
     _fetched: Counter[str] = field(default_factory=Counter)
     _open: dict[int, tuple[int, int]] = field(default_factory=dict)
     """For each open shard, its rows with an outcome and the samples among them."""
@@ -67,6 +74,9 @@ class Tally:
                 self._commit(replace(result, written=True) if resumed else result)
         progress, now = self.progress(), time.monotonic()
         self.observer.progress(progress)
+        if self.if_none_saved and not progress.saved and progress.rows >= min(_FIRST_ROWS, self.total_rows or math.inf):
+            self.engine.notice(self.if_none_saved)
+            self.if_none_saved = None
         if now - self._published > _PUBLISH_SECONDS:
             self._published = now
             self._history.append((now, self._fetched.copy()))
@@ -125,6 +135,11 @@ class Tally:
 
     def _commit(self, result: ShardResult) -> None:
         marker = result.marker
+        if (planned := self.planned.pop(result.number, marker.count)) != marker.count:
+            raise DamageError(
+                f"Shard {result.number} of {self.engine.folder.name} has {marker.count:,} rows, not the {planned:,} "
+                "that were planned. Run: img2shards verify --repair"
+            )
         self._open.pop(result.number, None)
         self.count(marker)
         self.damaged += [result.number] * result.damaged

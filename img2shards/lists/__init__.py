@@ -1,7 +1,8 @@
 """Turn a URL list, of any format and in any place, into a stream of rows."""
 
+from img2shards.lists.chunks import RowStream
 from img2shards.lists.files.source import ListFile
 from img2shards.lists.history import JobHistory
 from img2shards.lists.url_list import UrlList, open_list
 
-__all__ = ["JobHistory", "ListFile", "UrlList", "open_list"]
+__all__ = ["JobHistory", "ListFile", "RowStream", "UrlList", "open_list"]

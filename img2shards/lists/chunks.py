@@ -1,5 +1,6 @@
 """Turn a reader's batches into tables of the job's schema and of an exact size."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -71,11 +72,22 @@ def _row_for_each(table: pa.Table, urls: Sequence[Sequence[str | None]]) -> Iter
     size = rows_per_batch(others.nbytes / len(table))
     for start in range(0, len(pairs), size):
         indexes, cells = zip(*pairs[start : start + size], strict=True)
-        try:
-            rows = others.take(pa.array(indexes))
-        except pa.ArrowNotImplementedError:  # For string views, which polars gives.
-            rows = _join([others.slice(index, 1) for index in indexes])
-        yield rows.add_column(position, URL, string_array(cells))
+        yield take_rows(others, indexes).add_column(position, URL, string_array(cells))
+
+
+def take_rows(table: pa.Table, indexes: Sequence[int]) -> pa.Table:
+    try:
+        return table.take(pa.array(indexes, pa.int64()))
+    except pa.ArrowNotImplementedError:  # For string views, which polars gives.
+        return _join([table.slice(0, 0), *(table.slice(index, 1) for index in indexes)])
+
+
+def masked(tables: Iterable[pa.Table], mask: pa.ChunkedArray) -> Iterator[pa.Table]:
+    """The rows for which the mask is true. They end with the mask."""
+    for table in tables if len(mask) else ():
+        yield take_rows(table, [index for index, kept in enumerate(mask[: len(table)].to_pylist()) if kept])
+        if not len(mask := mask[len(table) :]):
+            return
 
 
 def _typed(column: Any, kind: pa.DataType, name: str, reader: ListReader) -> pa.Array:
@@ -103,20 +115,27 @@ def _hex(digest: bytes) -> str:
     return digest.decode() if spelled_out else digest.hex()
 
 
-def rechunk(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    held: list[pa.Table] = []
-    count = 0
-    for table in tables:
-        rest = table
-        while count + len(rest) >= rows:
-            held.append(rest.slice(0, rows - count))
-            rest, count = rest.slice(rows - count), 0
-            yield _join(held)
-        if len(rest):
-            held.append(rest)
-            count += len(rest)
-    if held:
-        yield _join(held)
+class RowStream:
+    """The rows of some tables, taken in any numbers."""
+
+    def __init__(self, tables: Iterable[pa.Table]) -> None:
+        self._tables = filter(len, tables)
+        self._rest: pa.Table | None = None
+        self.position = 0
+
+    def take(self, rows: int) -> pa.Table | None:
+        """Fewer rows only at the end, and None after it."""
+        parts = list(self._parts(self.position + rows))
+        return _join(parts) if parts else None
+
+    def skip_to(self, position: int) -> None:
+        deque(self._parts(position), maxlen=0)
+
+    def _parts(self, end: int) -> Iterator[pa.Table]:
+        while self.position < end and (table := self._rest or next(self._tables, None)):
+            part = table.slice(0, end - self.position)
+            self._rest, self.position = table.slice(len(part)) or None, self.position + len(part)
+            yield part
 
 
 def _join(parts: list[pa.Table]) -> pa.Table:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from img2shards.errors import ListError
 from img2shards.lists.choosing import choose_files, read_image_folder
-from img2shards.lists.chunks import rechunk, to_tables
+from img2shards.lists.chunks import RowStream, masked, to_tables
 from img2shards.lists.columns import output_names, select_alike
 from img2shards.lists.files.image_folder import SUBFOLDER
 from img2shards.lists.files.locate import NoListFile, locate
@@ -55,12 +55,21 @@ class UrlList:
     _opened: OpenedFiles = field(repr=False)
     _notify: Callable[[str], None] = field(repr=False)
     _closed: threading.Event = field(default_factory=threading.Event, repr=False)
+    _masks: Sequence[pa.ChunkedArray] | None = field(default=None, repr=False)
+
+    def rows(self, file_index: int) -> RowStream:
+        tables = self._tables(file_index)
+        return RowStream(tables if self._masks is None else masked(tables, self._masks[file_index]))
 
     def chunks(self, file_index: int, rows: int) -> Iterator[pa.Table]:
         """The rows of one file, in tables of exactly `rows` rows, except the last."""
         if rows < 1:
             raise ValueError("a chunk needs at least one row")
-        return rechunk(self._tables(file_index), rows)
+        return iter(partial(self.rows(file_index).take, rows), None)
+
+    def keeping(self, masks: Sequence[pa.ChunkedArray], rows: int) -> "UrlList":
+        """The same list with only those of each file's rows for which its mask is true, which are `rows` in all."""
+        return replace(self, _masks=masks, estimated_rows=rows)
 
     def other_image_columns(self) -> list[str]:
         """The columns besides the chosen one whose first rows look like URLs of images, the likeliest first."""

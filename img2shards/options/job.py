@@ -62,7 +62,7 @@ class OutputOptions(Group):
     incremental_mode: str = option(
         "incremental",
         choice("incremental", "overwrite", "extend"),
-        "incremental resumes, overwrite starts again, extend adds a new list after the last shard.",
+        "incremental resumes or adds a grown list's rows, overwrite starts again, extend adds another list.",
     )
 
 

@@ -66,10 +66,19 @@ class ListOptions(Group):
         once=True,
     )
     limit: int | None = option(
-        None, integer(1), "Take only the first N rows.", "Take only the first N rows.", shapes=True
+        None,
+        integer(1),
+        "Take only the first N rows. A later run may raise it.",
+        "Take only the first N rows.",
+        shapes=True,
     )
     split_urls: bool | None = option(
         None, BOOLEAN, "Whether a cell with several URLs becomes a row for each. It does by default.", shapes=True
+    )
+    skip_existing_urls: bool | None = option(
+        None,
+        BOOLEAN,
+        "Extend the folder with only those rows whose URL it lacks. False adds every row, with no look at the folder.",
     )
     columns: tuple[str, ...] = option((), TEXTS, "Names for the columns of a file that has no header.")
     separator: str | None = option(

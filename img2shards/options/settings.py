@@ -124,6 +124,11 @@ class Settings:
                 "shards. Give the ranks a new --output_folder."
             )
 
+    @property
+    def extends(self) -> bool:
+        mode = self.output.incremental_mode
+        return mode == "extend" or (mode != "overwrite" and bool(self.lists.skip_existing_urls))
+
     def shaping(self) -> dict[str, Any]:
         return shaping(self.output, self.images, self.hashes)
 

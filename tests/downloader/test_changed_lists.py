@@ -1,4 +1,4 @@
-"""A list that is damaged, mended, grown or read another way."""
+"""A list that is damaged, replaced or read another way."""
 
 import gzip
 import hashlib
@@ -65,14 +65,3 @@ def test_an_interrupted_overwrite_starts_again_if_the_list_is_now_read_another_w
         Inline({LONG[0]: picture(0)}).download(**flags, incremental_mode="overwrite")
     engine().download(**flags, incremental_mode="overwrite", encoding="windows-1251")
     assert [row["caption"] for row in metadata(tmp_path / "out")] == ["кот", "пёс"]
-
-
-def test_extend_refuses_a_folder_that_repeats_a_file_and_takes_the_new_file(tmp_path):
-    (tmp_path / "lists").mkdir()
-    write_list(tmp_path / "lists/a.tsv", LONG[:2])
-    engine().download(url_list=tmp_path / "lists", output_folder=tmp_path / "out")
-    added, flags = write_list(tmp_path / "lists/b.tsv", LONG[2:4]), {"incremental_mode": "extend"}
-    with pytest.raises(img2shards.UsageError, match=r"a\.tsv too\. To add files, give only the new"):
-        engine().download(url_list=tmp_path / "lists", output_folder=tmp_path / "out", **flags)
-    engine().download(url_list=added, output_folder=tmp_path / "out", **flags)
-    assert [row["url"] for row in metadata(tmp_path / "out")] == LONG[:4]

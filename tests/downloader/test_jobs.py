@@ -111,8 +111,9 @@ def test_extend_adds_a_list_after_the_last_shard_and_resumes(site):
         site.wait_until_held()
     site.hold_after(None)
     assert not (site.out / "sizes.json").exists()
+    third = write_list(site.root / "c.tsv", site.urls[::-1])
     with pytest.raises(img2shards.UsageError, match="cannot be extended before it is complete"):
-        download(site, incremental_mode="extend")
+        download(site, url_list=third, incremental_mode="extend")
     for url_list, rows in ((second, 90), (second, 90), (first, 30)):
         assert download(site, url_list=url_list, incremental_mode="extend").rows == rows
     assert [row["url"] for row in metadata(site.out)] == site.urls

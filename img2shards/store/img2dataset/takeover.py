@@ -1,6 +1,7 @@
 """Begin a job in a folder that has shards but no job.json, after checking all that the shards can show."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import pyarrow as pa
@@ -119,7 +120,7 @@ def _check_captions(folder: Folder, job: Job, part: ShardRows) -> None:
 
 def _check_rows(folder: Folder, job: Job, url_list: UrlList, shards: set[int]) -> None:
     last = max(shards)
-    for part in split_list(url_list, job.segments[0].copy(), job.setting("number_sample_per_shard")):
+    for part in split_list(url_list, deepcopy(job.segments), job.setting("number_sample_per_shard")):
         if part.shard in shards:
             stem = job.naming.stem(part.shard)
             recorded = read_recorded(folder, job, part.shard, part.rows)

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import math
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,13 +29,16 @@ _OTHER_FILES = 10
 
 @dataclass
 class ListEntry:
-    """One file of a list."""
+    """One file of a list or, if the file or --limit has grown, the rows that it had or gained at one time."""
 
     location: str
     size: int | None
     fingerprint: str
     rows: int | None = None
-    """Known once a run has read the file to its end."""
+    """Known once a run has read them all."""
+    start: int = 0
+    stop: int | None = None
+    """Where the entry's rows start and stop in the file. With no stop, they go on to its end or to --limit."""
 
 
 @dataclass
@@ -53,9 +57,14 @@ class Segment:
     list_rules: int = 1
     """The version of the rules by which its files become rows. The first release recorded none."""
 
-    def copy(self) -> "Segment":
-        """For a pass over the list that only checks, and must not note what it learns."""
-        return dataclasses.replace(self, files=[dataclasses.replace(entry) for entry in self.files])
+    @property
+    def limit(self) -> float:
+        return self.settings.get("limit") or math.inf
+
+    @property
+    def skips_existing(self) -> bool:
+        """It has only those of its list's rows whose URL no earlier shard has."""
+        return bool(self.settings.get("skip_existing_urls"))
 
 
 @dataclass

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from img2shards.lists import UrlList
-from img2shards.store.job.record import Segment
+from img2shards.errors import MismatchError
+from img2shards.lists import RowStream, UrlList
+from img2shards.store.job.record import ListEntry, Segment
 
 
 @dataclass(frozen=True)
@@ -40,31 +43,56 @@ def list_stamps(url_list: UrlList) -> list[str | None]:
     ]
 
 
+def list_entries(url_list: UrlList) -> list[ListEntry]:
+    return [ListEntry(file.location, file.size, file.fingerprint) for file in url_list.files]
+
+
+def find_files(segment: Segment, url_list: UrlList) -> list[int] | None:
+    """Where each of the segment's entries is among the list's files, or None if the list lacks one."""
+    copies: dict[str, list[int]] = defaultdict(list)
+    for position, file in enumerate(url_list.files):
+        copies[file.fingerprint].append(position)
+    found = {}
+    for location, fingerprint in dict.fromkeys((entry.location, entry.fingerprint) for entry in segment.files):
+        if not copies[fingerprint]:
+            return None
+        found[location, fingerprint] = copies[fingerprint].pop(0)
+    return [found[entry.location, entry.fingerprint] for entry in segment.files]
+
+
 def split_list(
     url_list: UrlList,
-    segment: Segment,
+    segments: Sequence[Segment],
     rows_per_shard: int,
     needs_reading: Callable[[range], bool] = lambda shards: True,
 ) -> Iterator[ShardRows]:
-    """Notes in the segment each file's rows, and at the end the shard count.
+    """Notes in the list's segments each entry's rows, and at the end of each its shard count.
 
-    A file whose length is known is read only if `needs_reading` says so of its shards.
+    An entry whose length is known is read only if `needs_reading` says so of its shards.
     """
-    shard, remaining = segment.first_shard, url_list.options.limit or math.inf
-    for position, (entry, stamp) in enumerate(zip(segment.files, list_stamps(url_list), strict=True)):
-        if remaining == 0:
-            break
-        if entry.rows is not None:
-            shards = range(shard, shard + math.ceil(entry.rows / rows_per_shard))
-            if not needs_reading(shards):
-                shard, remaining = shards.stop, remaining - entry.rows
-                continue
-        taken = 0
-        for chunk in url_list.chunks(position, int(min(rows_per_shard, url_list.options.limit or math.inf))):
-            rows = chunk if chunk.num_rows <= remaining else chunk.slice(0, int(remaining))
-            yield ShardRows(shard, rows, stamp)
-            shard, taken, remaining = shard + 1, taken + rows.num_rows, remaining - rows.num_rows
+    remaining, stamps = url_list.options.limit or sys.maxsize, list_stamps(url_list)
+    reading, stream = None, RowStream(())
+    for segment in segments:
+        shard = segment.first_shard
+        for entry, position in zip(segment.files, find_files(segment, url_list) or (), strict=True):
             if remaining == 0:
                 break
-        entry.rows = taken
-    segment.shard_count = shard - segment.first_shard
+            if entry.rows is not None:
+                shards = range(shard, shard + math.ceil(entry.rows / rows_per_shard))
+                if not needs_reading(shards):
+                    shard, remaining = shards.stop, remaining - entry.rows
+                    continue
+            if position != reading or stream.position > entry.start:
+                reading, stream = position, url_list.rows(position)
+            stream.skip_to(entry.start)
+            end = entry.start + remaining if entry.stop is None else entry.stop
+            while rows := stream.take(min(rows_per_shard, end - stream.position)):
+                yield ShardRows(shard, rows, stamps[position])
+                shard += 1
+            if stream.position < (entry.stop or entry.start):
+                raise MismatchError(
+                    f"{entry.location} has fewer rows than when its download began. Use the first list."
+                )
+            entry.rows = stream.position - entry.start
+            remaining -= entry.rows
+        segment.shard_count = shard - segment.first_shard
