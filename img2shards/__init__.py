@@ -10,7 +10,7 @@ from img2shards.errors import DamageError, Img2ShardsError, TemporaryError, Usag
 from img2shards.version import __version__
 
 if TYPE_CHECKING:
-    from img2shards.api import annotate, download, index, report, reshard, retry, status, verify
+    from img2shards.api import annotate, download, estimate, index, report, reshard, resume, retry, status, verify
     from img2shards.dataset.annotate.run import AnnotateResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.read.reader import open_dataset
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from img2shards.dataset.rewrite.run import ReshardResult
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
+    from img2shards.downloader.estimate.result import Estimate
     from img2shards.downloader.repair import RepairResult
     from img2shards.downloader.summary import Summary
 
 __all__ = [
     "AnnotateResult",
     "DamageError",
+    "Estimate",
     "Img2ShardsError",
     "IndexResult",
     "RepairResult",
@@ -37,18 +39,21 @@ __all__ = [
     "__version__",
     "annotate",
     "download",
+    "estimate",
     "index",
     "open_dataset",
     "report",
     "reshard",
+    "resume",
     "retry",
     "status",
     "verify",
 ]
 
 # No module of this package may share a name with one of these: importing it would take the name's place.
-_LAZY = dict.fromkeys(("annotate", "download", "index", "report", "reshard", "retry", "status", "verify"), "api") | {
+_LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
     "AnnotateResult": "dataset.annotate.run",
+    "Estimate": "downloader.estimate.result",
     "IndexResult": "dataset.index",
     "RepairResult": "downloader.repair",
     "ReportResult": "dataset.report.result",

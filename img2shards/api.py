@@ -11,18 +11,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
+from img2shards.display.metrics import MetricsFile
 from img2shards.display.preview import tell_preview
 from img2shards.display.progress import Display
 from img2shards.display.summary import tell_summary
 from img2shards.display.terminal import counted, size_text
 from img2shards.display.wandb_log import wandb_log
 from img2shards.downloader.summary import Summary
-from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, RetryOptions, VerifyOptions
+from img2shards.errors import ListError
+from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, EstimateOptions, RetryOptions, VerifyOptions
 from img2shards.options.config_file import read_config
 from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions
-from img2shards.options.job import RunOptions, StorageOptions
+from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
-from img2shards.options.settings import POSITIONAL, REFETCH, Settings, pick, refuse_unknown, with_positional
+from img2shards.options.settings import OPTIONS, POSITIONAL, REFETCH, Settings, pick, refuse_unknown, with_positional
 
 # Each function imports its own machinery, so that --help and the other commands do not wait for it.
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from img2shards.dataset.rewrite.run import ReshardResult
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
+    from img2shards.downloader.estimate.result import Estimate
     from img2shards.downloader.repair import RepairResult
     from img2shards.store.folder import Folder
 
@@ -86,7 +89,10 @@ def download(*args: Any, **options: Any) -> Summary:
     TemporaryError when it stops for now (a full disk, no network, a folder in use). After that, or a
     KeyboardInterrupt, the same call resumes.
     """
-    settings = Settings.of(with_positional(args, options))
+    return _download(Settings.of(with_positional(args, options)))
+
+
+def _download(settings: Settings) -> Summary:
     log_format = settings.run.log_format
     from img2shards.downloader.download import run_download
     from img2shards.downloader.preview import preview
@@ -95,10 +101,38 @@ def download(*args: Any, **options: Any) -> Summary:
         found = preview(settings, Display(log_format))
         tell_preview(found, log_format)
         return Summary(output_folder=settings.output.output_folder, shards=found.shards, rows=found.rows)
-    with wandb_log(settings) as log, Display(log_format, log) as display:
-        summary = run_download(settings, display)
+    metrics = MetricsFile(settings.download.metrics_file, settings.output.output_folder, settings.run)
+    with metrics, wandb_log(settings) as log, Display(log_format, log, metrics.update) as display:
+        summary = metrics.summary = run_download(settings, display)
     tell_summary(summary, log_format)
     return summary
+
+
+@partial(_with_options, positional=POSITIONAL)
+def estimate(*args: Any, **options: Any) -> "Estimate":
+    """Fetch a random sample of a list, and say what `download` would bring with the same options. Nothing is kept."""
+    refuse_unknown(options, _keywords("estimate"))
+    chosen, values = pick(EstimateOptions, options), with_positional(args, options)
+    settings = Settings.of({name: value for name, value in values.items() if name in OPTIONS})
+    from img2shards.downloader.estimate.run import run_estimate
+
+    with Display(settings.run.log_format) as display:
+        return run_estimate(settings, chosen, display)
+
+
+@_with_options
+def resume(folder: Location, **options: Any) -> Summary:
+    """Go on with a folder's download, with the options of its last run apart from those given here."""
+    opened, _ = _open("resume", folder, options | {"rank": None})
+    from img2shards.downloader.resume import resumed_settings
+
+    settings = resumed_settings(opened, {"output_folder": folder} | options)
+    try:
+        return _download(settings)
+    except ListError as error:
+        if options.get("url_list") is not None:
+            raise
+        raise ListError(f"{error} If the list has moved, or its URL has a secret, give it with --url_list.") from error
 
 
 @_with_options
@@ -108,8 +142,9 @@ def retry(folder: Location, **options: Any) -> Summary:
     opened, run = _open("retry", folder, options)
     from img2shards.downloader.retry import run_retry
 
-    with Display(run.log_format) as display:
-        summary = run_retry(opened, reasons, _refetch_values(options), display)
+    metrics = MetricsFile(pick(DownloadOptions, options).metrics_file, os.fspath(folder), run)
+    with metrics, Display(run.log_format, on_progress=metrics.update) as display:
+        summary = metrics.summary = run_retry(opened, reasons, _refetch_values(options), display)
     recovered, rewritten = counted(summary.recovered, "image"), counted(summary.shards_written, "shard")
     tell_summary(summary, run.log_format, f"Recovered {recovered}, and rewrote {rewritten}.")
     return summary

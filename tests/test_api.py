@@ -19,9 +19,10 @@ from img2shards.cli.main import load_command
 from tests.dataset.building import build
 from tests.running import picture, serve_pictures, wait_until, write_list
 
-FUNCTIONS = ("annotate", "download", "index", "report", "reshard", "retry", "status", "verify")
+FUNCTIONS = ("annotate", "download", "estimate", "index", "report", "reshard", "resume", "retry", "status", "verify")
 FIELDS = {
     "AnnotateResult": "step columns samples undecodable shards_written shards_skipped removed",
+    "Estimate": "rows sampled success_rate success_interval reasons download_bytes disk_bytes seconds hosts",
     "IndexResult": "samples notes complete",
     "RepairResult": "before repaired rowless lost short altered",
     "ReportResult": "location problems",

@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from img2shards.options.fetch import FetchOptions
+from img2shards.options.config_file import read_config
+from img2shards.options.settings import Settings
 from tests.running import COMMAND, environment, markers, members, metadata, picture, run
 
 EXAMPLES = Path(__file__).parents[1] / "dataset_examples"
@@ -163,6 +164,7 @@ def command_of(recipe):
 def test_every_page_is_tested_and_listed():
     pages = {path.name for path in EXAMPLES.glob("*.md")} - {"README.md"}
     assert pages == {f"{shape.__name__}.md" for shape in SHAPES}
+    assert pages == {f"{path.stem}.md" for path in EXAMPLES.glob("*.toml")}
     assert pages == set(re.findall(r"\]\((\w+\.md)\)", (EXAMPLES / "README.md").read_text()))
 
 
@@ -170,15 +172,15 @@ def test_every_page_is_tested_and_listed():
 def test_a_recipe_downloads_a_list_of_its_shape(shape, urls, tmp_path):
     program, *words = command_of(shape.__name__)
     assert program == "img2shards"
-    expected = shape(tmp_path / words[0], urls)
+    options = read_config([EXAMPLES / f"{shape.__name__}.toml"], "download")
+    expected = shape(tmp_path / options["url_list"], urls)
+    (tmp_path / EXAMPLES.name).symlink_to(EXAMPLES)
     run(*words, cwd=tmp_path, env={"IMG2SHARDS_PROCESSES_COUNT": 1})
-    assert_holds(tmp_path / words[words.index("--output_folder") + 1], urls, expected)
+    assert_holds(tmp_path / options["output_folder"], urls, expected)
 
 
 def test_the_wit_recipe_keeps_to_wikimedias_robot_policy():
-    words = command_of("wit")
-    names = ("max_per_host", "max_bandwidth", "user_agent")
-    options = FetchOptions(**{name: words[words.index(f"--{name}") + 1] for name in names})
+    options = Settings.of(read_config([EXAMPLES / "wit.toml"], "download")).fetch
     assert options.max_per_host <= 2
     assert options.max_bandwidth * 8 <= 25_000_000
     assert "@" in options.user_agent

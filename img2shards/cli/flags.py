@@ -88,10 +88,11 @@ class Command(click.Command):
                     ctx.params[each.name] = None
         files = ConfigOptions(ctx.params.pop("config", ())).config
         ctx.params = read_config(files, self.name or "") | ctx.params
-        run = pick(RunOptions, ctx.params)
+        # resume takes --world_size from the folder, so the rank cannot be checked yet.
+        run = pick(RunOptions, ctx.params | {"rank": None})
         Command.log_format = run.log_format
-        # Ray, Spark and Weights & Biases need numpy, and so does the work on metadata.
-        uses_numpy = self.name in ("annotate", "query", "report", "reshard")
+        # Ray, Spark and Weights & Biases need numpy, and so does the work on metadata. resume may come to use them.
+        uses_numpy = self.name in ("annotate", "query", "report", "reshard", "resume")
         if run.is_local and not (uses_numpy or pick(DownloadOptions, ctx.params).enable_wandb):
             keep_arrow_small()
         return super().invoke(ctx)

@@ -25,7 +25,7 @@ _RESUME = "Run the same command again to resume."
 class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
-        self.number = number
+        self.exit_code = 128 + number
 
 
 def load_command(name: str) -> Command:
@@ -103,7 +103,7 @@ def _run(words: list[str]) -> int:
     except Img2ShardsError as error:
         return _fail(f"Error: {error}", error.exit_code)
     except Interrupted as signalled:
-        return _fail(f"Stopped by {signalled}. Every visible shard is whole. {_RESUME}", 128 + signalled.number)
+        return _fail(f"Stopped by {signalled}. Every visible shard is whole. {_RESUME}", signalled.exit_code)
     except Exception:  # Also a bug must end with a true exit code, in the chosen log format.
         return _fail(f"{traceback.format_exc()}This is a bug in img2shards; please report it.", 1)
 

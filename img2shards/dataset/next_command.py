@@ -27,17 +27,6 @@ def on_folder(inventory: Inventory, *words: str) -> str:
     return _line(inventory, *words, inventory.folder.name)
 
 
-def download(inventory: Inventory) -> str | None:
-    """None where the list came from a pipe or from Python."""
-    job = inventory.job
-    segment = job.segments[-1]
-    if segment.source is None:
-        return None
-    values = {"url_list": segment.source, "output_folder": inventory.folder.name}
-    values |= {name: value for name, value in segment.settings.items() if name != "url_list"}
-    return _line(inventory, "download", *_flags(values | job.settings | job.remembered, OPTIONS))
-
-
 def reshard(inventory: Inventory) -> str:
     record = inventory.job.resharded or {}
     flags = _flags(record["options"] | record["files"], ReshardOptions.declarations())

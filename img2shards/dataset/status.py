@@ -60,8 +60,9 @@ def _advise(
     if (unfinished or damaged) and job.resharded is not None:
         return "Finish the reshard.", next_command.reshard(inventory)
     if unfinished:
-        command = next_command.download(inventory)
-        return "Resume the download." if command else "Run the same download again: it resumes.", command
+        if job.segments[-1].source is None:
+            return "Run the same download again: it resumes.", None
+        return "Resume the download.", next_command.on_folder(inventory, "resume")
     if damaged:
         return "Repair the damaged shards.", next_command.on_folder(inventory, "verify", "--repair")
     if transient and inventory.has_job and job.format.suffix is not None:

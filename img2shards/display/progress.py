@@ -10,6 +10,8 @@ from typing import Any
 from img2shards.display.terminal import duration_text, err, printable
 from img2shards.downloader.summary import Progress
 
+Listener = Callable[[Progress], None]
+
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.2
 
@@ -45,11 +47,11 @@ def _line(progress: Progress) -> str:
 
 
 class Display:
-    """The run's observer. `on_line` also gets the figures, as often as a line would be printed."""
+    """The run's observer. `on_line` gets the figures as often as a line is printed, and `on_progress` always."""
 
-    def __init__(self, log_format: str, on_line: Callable[[Progress], None] | None = None) -> None:
+    def __init__(self, log_format: str, on_line: Listener | None = None, on_progress: Listener | None = None) -> None:
         self._format = "bar" if log_format == "text" and err.isatty() else log_format
-        self._on_line = on_line
+        self._on_line, self._on_progress = on_line, on_progress
         self._bar: Any = None
         self._stage_bar: Any = None
         self._advised: set[str] = set()
@@ -97,6 +99,8 @@ class Display:
 
     def progress(self, progress: Progress) -> None:
         self._latest, now = progress, time.monotonic()
+        if self._on_progress:
+            self._on_progress(progress)
         if now - self._sampled < _BAR_SECONDS:
             return
         self._sampled, with_line = now, now - self._printed >= _LINE_SECONDS

@@ -45,6 +45,9 @@ def tell_summary(summary: Summary, log_format: str, opening: str = "") -> None:
         f"Saved {summary.saved:,} of {counted(summary.rows, 'row')} ({summary.success_rate:.1%}) in "
         f"{summary.output_folder}: {counted(summary.shards, 'shard')}, {size_text(summary.bytes)}."
     )
+    if summary.reused or summary.not_reused:
+        unfit = f" {summary.not_reused:,} more are there, but blocked, filtered, damaged or made with other settings."
+        out.line(f"This run reused {counted(summary.reused, 'image')}.{unfit * bool(summary.not_reused)}")
     if summary.fetched_rows:
         out.line(
             f"This run fetched {counted(summary.fetched_rows, 'row')} in {duration_text(summary.seconds)}, "

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from img2shards.dataset.sizes import write_sizes
@@ -36,6 +36,10 @@ def check_files_named_by(settings: Settings) -> None:
     """Meet a bad side file now, not in every worker."""
     preflight.check(settings.fetch)
     Hasher(settings.hashes)
+    if settings.download.reuse:
+        from img2shards.downloader.reuse.old_folder import open_old_folder
+
+        open_old_folder(settings.download.reuse, settings)
 
 
 def run_options(settings: Settings) -> RunOptions:
@@ -95,7 +99,13 @@ def fetch_shards(
             host_sampler.start()
 
     try:
-        engine.run(work, TaskStream(map(hand_out, tasks), interrupt), report)
+        with ExitStack() as stack:
+            if settings.download.reuse:
+                from img2shards.downloader.reuse.index import finding_old_samples
+
+                old, with_found = stack.enter_context(finding_old_samples(settings.download.reuse, settings, engine))
+                work, tasks = replace(work, reuse=old), map(with_found, tasks)
+            engine.run(work, TaskStream(map(hand_out, tasks), interrupt), report)
     finally:
         remove_progress(folder, engine.options.rank)
         if host_sampler:

@@ -13,7 +13,7 @@ from img2shards.downloader.tally import Tally
 from img2shards.errors import DamageError, ListError, MismatchError, UsageError
 from img2shards.execution.engine import Engine
 from img2shards.lists import UrlList
-from img2shards.options.settings import Settings
+from img2shards.options.settings import REFETCH_DEFAULTS, Settings
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
@@ -35,7 +35,8 @@ def stored_settings(folder: Folder, values: Mapping[str, Any], command: str, if_
         )
     if inventory.job.resharded is not None:
         raise UsageError(f"{folder.name} was written by reshard. Instead, {if_resharded}")
-    settings = Settings.of(inventory.job.settings | inventory.job.remembered | dict(values))
+    defaults = {name: value for name, value in inventory.job.remembered.items() if name in REFETCH_DEFAULTS}
+    settings = Settings.of(inventory.job.settings | defaults | dict(values))
     check_files_named_by(settings)
     return settings
 

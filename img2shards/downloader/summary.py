@@ -23,6 +23,14 @@ class Progress:
     seconds_left: float | None
     limited_by: str | None
     remedy: str | None
+    bottleneck: str | None
+    """The kind of limit, as `bottlenecks.py` names it."""
+    stored_bytes: int
+    fetched_reasons: dict[str, int]
+    """Failures in this run, those of open shards too."""
+    cpu_seconds: float
+    """What the workers have used since they started up."""
+    reused: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +51,10 @@ class Summary:
     shards_written: int = 0
     recovered: int = 0
     """Rows that had failed in an earlier run and now are samples."""
+    reused: int = 0
+    """Images that this run took from the folder that `reuse` names."""
+    not_reused: int = 0
+    """Rows whose image is there too, but is now blocked or filtered, damaged, or not right under these settings."""
     seconds: float = 0.0
     complete: bool = False
     """Every shard of the folder is committed, those of other ranks too."""

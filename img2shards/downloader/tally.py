@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field, fields, replace
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from img2shards.downloader.worker.status import WorkerStatuses
 from img2shards.errors import DamageError
 from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
+from img2shards.reasons import REASONS
 from img2shards.store.progress import LiveProgress, write_progress
 from img2shards.store.shard.marker import Marker
 from img2shards.store.shard.open_shard import ShardResult
@@ -92,7 +93,8 @@ class Tally:
         rows = self.rows + sum(done for done, _ in self._open.values())
         saved = self.saved + sum(saved for _, saved in self._open.values())
         then, before = self._history[0] if len(self._history) > 1 else (self._start, Counter[str]())
-        rates = {name: (fetched[name] - before[name]) / max(now - then, 1e-6) for name in ("rows", "saved", "bytes")}
+        rates = defaultdict(float, {name: count / max(now - then, 1e-6) for name, count in (fetched - before).items()})
+        rates["rows"] += rates["unfetched_rows"]
         rows_left = (self.total_rows or 0) - rows
         return Progress(
             rows=rows,
@@ -104,12 +106,17 @@ class Tally:
             fetched_bytes=fetched["bytes"],
             seconds=now - self._start,
             reasons=dict(self.reasons),
-            images_per_second=rates["saved"],
+            images_per_second=rates["saved"] + rates["reused"],
             megabytes_per_second=rates["bytes"] / 1e6,
             success_rate=saved / rows if rows else 0,
             seconds_left=rows_left / rates["rows"] if rows_left > 0 and rates["rows"] else None,
             limited_by=bottleneck.name if bottleneck else None,
             remedy=bottleneck.remedy if bottleneck else None,
+            bottleneck=bottleneck.kind if bottleneck else None,
+            stored_bytes=self.size,
+            fetched_reasons={name: count for name, count in fetched.items() if name in REASONS},
+            cpu_seconds=fetched["cpu_microseconds"] / 1e6,
+            reused=fetched["reused"],
         )
 
     def summary(self, output_folder: str, *, complete: bool, min_success_rate: float = 0) -> Summary:
@@ -126,6 +133,8 @@ class Tally:
             fetched_images=self._fetched["saved"],
             shards_written=len(self.written),
             recovered=self.recovered,
+            reused=self._fetched["reused"],
+            not_reused=self._fetched["not_reused"],
             seconds=time.monotonic() - self._start,
             complete=complete,
             limited_by=bottleneck.name if bottleneck else None,

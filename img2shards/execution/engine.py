@@ -47,7 +47,7 @@ class Engine:
         self, folder: Folder, options: RunOptions, observer: Observer, command: str, writes: bool, resources: ExitStack
     ) -> None:
         self.folder, self.options = folder, options
-        self._observer, self._writes, self._resources = observer, writes, resources
+        self.observer, self._writes, self._resources = observer, writes, resources
         self._processes = options.processes_count or usable_cores()
         self._noticed: dict[str, float] = {}
         name = "run.log" if options.world_size == 1 else f"run-{options.rank}.log"
@@ -65,7 +65,7 @@ class Engine:
         self._noticed = {said: then for said, then in self._noticed.items() if now - then < _REPEAT_SECONDS}
         if text not in self._noticed:
             self._noticed[text] = now
-            self._observer.notice(text)
+            self.observer.notice(text)
 
     def map(
         self,
@@ -94,7 +94,7 @@ class Engine:
                 finished.add(event.number)
             elif isinstance(event, Heartbeat):
                 finished.update(event.shards)
-            self._observer.count(stage, len(finished), len(shards))
+            self.observer.count(stage, len(finished), len(shards))
 
         tasks = map(Task, shards, shards if inputs is None else inputs)
         stays_here = self.options.is_local and (light or min(self._processes, len(shards)) == 1)

@@ -26,6 +26,19 @@ _HEADROOM = {"lanczos": 1.5, "cubic": 1.5, "bicubic": 1.5, "area": 2, "linear": 
 leaves. The other filters get every pixel."""
 
 
+def check_size(size: Size, options: ImageOptions) -> None:
+    """Raise Rejection for what a size filter turns down."""
+    shorter, longer = min(size), max(size)
+    if shorter < options.min_image_size:
+        raise Rejection("filtered", "image too small")
+    if shorter * longer > options.max_image_area:
+        raise Rejection("filtered", "image area too large")
+    if longer / shorter > options.max_aspect_ratio:
+        raise Rejection("filtered", "aspect ratio too large")
+    if shorter * longer > options.max_pixels or longer > _LONGEST_INPUT_SIDE:
+        raise oversized()
+
+
 class Pipeline:
     """Safe to share between threads, which together decode at most `pixel_budget` pixels at once."""
 
@@ -53,7 +66,7 @@ class Pipeline:
     def _process(self, body: bytes, boxes: Sequence[Box]) -> Picture:
         options = self._options
         source = open_image(body)
-        self._check_size(source.size)
+        check_size(source.size, options)
         exif = exif_json(source.exif) if options.extract_exif else None
         pixels = source.size[0] * source.size[1]
 
@@ -89,17 +102,6 @@ class Pipeline:
                 else:
                     source.decode((1, 1))
         return Picture(data, source.format, *source.size, *source.size, exif, measures)
-
-    def _check_size(self, size: Size) -> None:
-        options, shorter, longer = self._options, min(size), max(size)
-        if shorter < options.min_image_size:
-            raise Rejection("filtered", "image too small")
-        if shorter * longer > options.max_image_area:
-            raise Rejection("filtered", "image area too large")
-        if longer / shorter > options.max_aspect_ratio:
-            raise Rejection("filtered", "aspect ratio too large")
-        if shorter * longer > options.max_pixels or longer > _LONGEST_INPUT_SIDE:
-            raise oversized()
 
     def _can_keep(self, source: OpenedImage, plan: ResizePlan) -> bool:
         """A reader that ignores profiles and transparency must get the right pixels from the kept bytes."""

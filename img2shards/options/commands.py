@@ -1,14 +1,14 @@
-"""Which options each command takes, and those of retry, verify and demo."""
+"""Which options each command takes, and those of estimate, retry, verify and demo."""
 
 from collections.abc import Container
 from dataclasses import dataclass
 
 from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions, StatusOptions
 from img2shards.options.declare import Group, option
-from img2shards.options.job import RunOptions, StorageOptions
+from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
 from img2shards.options.parsers import BOOLEAN, PATH, TEXTS, Kind, integer
-from img2shards.options.settings import GROUPS, REFETCH
+from img2shards.options.settings import GROUPS, REFETCH, REMEMBERED
 from img2shards.reasons import REASONS, TRANSIENT
 
 
@@ -18,6 +18,15 @@ def _reasons(value: object) -> tuple[str, ...]:
     if not names or not set(names) <= groups.keys() | REASONS.keys():
         raise ValueError("transient, all, or some of " + ", ".join(REASONS))
     return tuple(sorted({reason for name in names for reason in groups.get(name, (name,))}))
+
+
+@dataclass(frozen=True)
+class EstimateOptions(Group):
+    title = "The sample"
+
+    sample_size: int = option(1000, integer(1, 1_000_000), "How many rows to fetch.")
+    seed: int = option(0, integer(0), "Another seed draws other rows.")
+    json: bool = option(False, BOOLEAN, "Print the estimate as one JSON object.")
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,9 @@ _REFETCH = _of(*GROUPS.values(), only=REFETCH)
 
 COMMAND_OPTIONS = {
     "download": _of(*GROUPS.values()),
-    "retry": _of(RetryOptions) | _REFETCH,
+    "estimate": _of(EstimateOptions, *GROUPS.values()),
+    "resume": _of(*GROUPS.values(), only=(*REMEMBERED, "url_list", "rank", "log_format")),
+    "retry": _of(RetryOptions) | _REFETCH | _of(DownloadOptions, only={"metrics_file"}),
     "verify": _of(VerifyOptions) | _REFETCH,
     "status": _of(StatusOptions, StorageOptions),
     "report": _of(ReportOptions) | _of(RunOptions, only={"log_format"}) | _of(StorageOptions),

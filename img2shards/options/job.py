@@ -120,6 +120,15 @@ class DownloadOptions(Group):
         "Show the columns, first rows and shard count, and fetch nothing.",
         "Show how the list is read, and stop.",
     )
+    reuse: str | None = option(
+        None,
+        PATH,
+        "An earlier download, ours or img2dataset's, from which rows take their images by URL. The rest is fetched.",
+        once=True,
+    )
     min_success_rate: float = option(0.0, number(0, 1), "Exit 3 if a smaller share of the rows was saved.")
+    metrics_file: str | None = option(
+        None, PATH, "Keep Prometheus text metrics current in this local file. {rank} in its name stands for the rank."
+    )
     enable_wandb: bool = option(False, BOOLEAN, "Log progress to Weights & Biases.")
     wandb_project: str = option("img2dataset", TEXT, "The Weights & Biases project.")

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from img2shards.errors import OptionError
 from img2shards.options.declare import Group, Option
-from img2shards.options.fetch import FetchOptions
+from img2shards.options.fetch import FetchOptions, split_header
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import DownloadOptions, HashOptions, OutputOptions, RunOptions, StorageOptions
 from img2shards.options.lists import ListOptions
+from img2shards.options.parsers import PATH
+from img2shards.redaction import without_secrets
 
 G = TypeVar("G", bound=Group)
 
@@ -41,8 +43,13 @@ POSITIONAL = (
 
 _ROW_LIMITS = ("max_pixels", "placeholder_hashes")
 
-REMEMBERED = (*(name for name, spec in FetchOptions.declarations().items() if not spec.secret), *_ROW_LIMITS)
-"""Free to change between runs, but noted in job.json as the defaults of retry and repair."""
+REFETCH_DEFAULTS = (*(name for name, spec in FetchOptions.declarations().items() if not spec.secret), *_ROW_LIMITS)
+"""What retry and repair take from the folder's last download."""
+
+_OF_ONE_RUN = ("output_folder", "incremental_mode", "dry_run", "rank", "log_format", *ListOptions.declarations())
+
+REMEMBERED = tuple(name for name, spec in OPTIONS.items() if not spec.shapes and name not in _OF_ONE_RUN)
+"""Free to change between runs, but noted in job.json for resume. How a list is read is noted with that list."""
 
 REFETCH = (*FetchOptions.declarations(), *_ROW_LIMITS, *RunOptions.declarations(), *StorageOptions.declarations())
 """What retry and repair accept. The rest comes from the folder."""
@@ -83,6 +90,17 @@ def storable(value: Any) -> Any:
     return None if value == math.inf else value
 
 
+def _noted(name: str, value: Any) -> Any:
+    """A value that means the same from any directory, and holds no secret: of those, only the names stay."""
+    if name == "header":
+        return [f"{host}={field}:".lstrip("=") for host, field, _ in map(split_header, value)]
+    if OPTIONS[name].secret:
+        return dict.fromkeys(value)
+    if OPTIONS[name].kind is PATH:
+        return without_secrets(value) if "://" in value else os.path.abspath(os.path.expanduser(value))
+    return storable(value)
+
+
 def shaping(*groups: Group) -> dict[str, Any]:
     """The values that shape the output."""
     return {
@@ -105,6 +123,8 @@ class Settings:
     storage: StorageOptions
     given: frozenset[str]
     """The names that the user set, as opposed to defaults."""
+    base_directory: str | None = None
+    """What relative paths in the list are relative to, if not to the working directory."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":
@@ -133,5 +153,6 @@ class Settings:
         return shaping(self.output, self.images, self.hashes)
 
     def remembered(self) -> dict[str, Any]:
-        values = vars(self.fetch) | vars(self.images) | vars(self.hashes)
-        return {name: storable(values[name]) for name in REMEMBERED if values[name] != OPTIONS[name].default}
+        values = {name: value for field in GROUPS for name, value in vars(getattr(self, field)).items()}
+        changed = (name for name in REMEMBERED if values[name] not in (OPTIONS[name].default, {}))
+        return {name: _noted(name, values[name]) for name in changed}

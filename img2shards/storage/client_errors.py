@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from img2shards.redaction import without_secrets
+
 _CREDENTIAL_ERRORS = {
     *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError"),  # botocore
     *("DefaultCredentialsError", "RefreshError", "ClientAuthenticationError"),  # Google, Azure
@@ -10,13 +12,6 @@ _CREDENTIAL_ERRORS = {
 _SETTING_ERRORS = {"ParamValidationError", "ProfileNotFound", "InvalidRegionError", "NoRegionError"}
 # The next attempt may not meet these, since temporary keys are renewed and each request is signed anew.
 _PASSING_CODES = {"ExpiredToken", "RequestTimeTooSkewed"}
-
-
-def without_secrets(url: str) -> str:
-    # In Azure's container@account.dfs.core.windows.net, what looks like a user is the container.
-    if not re.match(r"(abfss?|wasbs?|az)://[^/:@]*@", url):
-        url = re.sub(r"(?<=://)[^/@]*@", "", url)
-    return re.sub(r"\?.*=.*", "", url)
 
 
 def describe(error: BaseException) -> str:

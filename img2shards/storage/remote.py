@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO, cast
 
 from img2shards.errors import UsageError, missing_extra
-from img2shards.storage.client_errors import describe, without_secrets
+from img2shards.redaction import without_secrets
+from img2shards.storage.client_errors import describe
 from img2shards.storage.retry import retrying
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}

@@ -4,9 +4,10 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from img2shards.downloader.worker.hashes import Hasher
 from img2shards.execution.activity import MAX_THREADS
@@ -17,6 +18,8 @@ from img2shards.images.pipeline import Pipeline
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions
 from img2shards.records import Failure, Outcome, Row, Sample
+
+T = TypeVar("T")
 
 
 class FetchedImage(NamedTuple):
@@ -38,6 +41,13 @@ class FetchedImage(NamedTuple):
             groups.setdefault((repr(row.boxes), row.expected_hash), []).append(row)
         first, *later = groups.values()
         return cls(shard, body, first, later)
+
+
+class _Turn(NamedTuple):
+    shard: int
+    row: int
+    work: Callable[[], Any]
+    finished: Callable[[Any], None]
 
 
 class Processor:
@@ -62,7 +72,7 @@ class Decoders:
         self, process: Processor, parent: Parent, finished: Callable[[FetchedImage, Outcome | Exception], None]
     ) -> None:
         self._process, self._parent, self._finished = process, parent, finished
-        self._queue: queue.SimpleQueue[FetchedImage] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Turn] = queue.SimpleQueue()
         self.threads = 0
         self._running: set[int] = set()
         self._resizing = threading.Lock()
@@ -76,7 +86,15 @@ class Decoders:
         return self._queue.qsize()
 
     def submit(self, fetched: FetchedImage) -> None:
-        self._queue.put(fetched)
+        row = fetched.rows[0]
+        finished = partial(self._finished, fetched)
+        self._queue.put(_Turn(fetched.shard, row.index, lambda: self._process(row, fetched.body.read()), finished))
+
+    def call(self, shard: int, row: int, work: Callable[[], T]) -> Future[T | Exception]:
+        """Do other work on a row's image, with the same watch for crashes and stalls."""
+        future = Future[T | Exception]()
+        self._queue.put(_Turn(shard, row, work, future.set_result))
+        return future
 
     def use_threads(self, count: int) -> None:
         with self._resizing:
@@ -98,13 +116,12 @@ class Decoders:
                 self._running.discard(thread)
             return thread not in self._running
 
-    def _decode(self, thread: int, turn: int, fetched: FetchedImage) -> None:
+    def _decode(self, thread: int, number: int, turn: _Turn) -> None:
         with self._alone if self.crashed_rows else nullcontext():
-            self._parent.activity.enter(thread, turn, fetched.shard, fetched.rows[0].index)
-            outcome: Outcome | Exception
+            self._parent.activity.enter(thread, number, turn.shard, turn.row)
             try:
-                outcome = self._process(fetched.rows[0], fetched.body.read())
+                outcome = turn.work()
             except Exception as error:  # What is wrong with an image comes as a Failure, so this is our own fault.
                 outcome = error
             self._parent.activity.leave(thread)
-        self._finished(fetched, outcome)
+        turn.finished(outcome)

@@ -28,11 +28,15 @@ class Hasher:
         )
         self._verified = options.verify_hash[1] if options.verify_hash else None
         names = {options.compute_hash, self._verified, *(HASH_BY_SIZE[len(each)] for each in self._placeholders)}
-        self._names = [name for name in HASH_NAMES if name in names]
+        self.names = [name for name in HASH_NAMES if name in names]
 
     def check(self, body: bytes, expected: str | None) -> tuple[str | None, bool] | Failure:
         """The hash to save and whether to flag a mismatch. A row without an expected hash has none to fail."""
-        digests = {name: hashlib.new(name, body, usedforsecurity=False).digest() for name in self._names}
+        digests = {name: hashlib.new(name, body, usedforsecurity=False).digest() for name in self.names}
+        return self.judge(digests, expected)
+
+    def judge(self, digests: dict[str, bytes], expected: str | None) -> tuple[str | None, bool] | Failure:
+        """The same, from a digest for each of `names`."""
         if not self._placeholders.isdisjoint(digests.values()):
             return Failure("placeholder", "the image's hash is in --placeholder_hashes")
         mismatch = bool(self._verified and expected and decode_hash(expected) != digests[self._verified])

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -79,7 +79,13 @@ class DownloadWorker:
             reserved_files=_OTHER_FILES + _FILES_PER_SHARD * self._most_open,
         )
         self._fetcher.add_saved_urls(work.saved_urls)
-        self._decoders = Decoders(Processor(work.images, work.hashes, self._budget.pixels), parent, self._decoded)
+        process = Processor(work.images, work.hashes, self._budget.pixels)
+        self._decoders = Decoders(process, parent, self._decoded)
+        self._reuser = None
+        if work.reuse:
+            from img2shards.downloader.reuse.taking import Reuser
+
+            self._reuser = Reuser(work.reuse, work, process, self._decoders)
         # Apart, so that a slow upload never delays the next shard's first request.
         self._opening = ThreadPoolExecutor(1, "open")
         self._sealing = ThreadPoolExecutor(1 if self._folder.root else 3, "seal")
@@ -88,7 +94,7 @@ class DownloadWorker:
         self._spooled: deque[tuple[FetchedImage, list[Row | Outcome]]] = deque()
         self._asked = True
         self._writing_seconds, self._beaten_at = 0.0, time.monotonic()
-        self._rows = self._saved = self._bytes = 0
+        self._counts, self._cpu_seconds = Counter[str](), time.process_time()
         self._fault: asyncio.Future[None] = self._loop.create_future()
 
     async def run(self) -> None:
@@ -131,9 +137,13 @@ class DownloadWorker:
         progress = {
             each.number: (each.count - each.pending, each.saved) for each in self._owned.values() if each.counted
         }
-        counts = {"rows": self._rows, "saved": self._saved, "bytes": self._bytes}
+        counts, self._counts = self._counts, Counter()
+        counts.update(self._reuser.new_counts() if self._reuser else ())
+        # Any count tells the supervisor that this worker gets somewhere, so time alone must not make one.
+        if counts:
+            before, self._cpu_seconds = self._cpu_seconds, time.process_time()
+            counts["cpu_microseconds"] = round(1e6 * (self._cpu_seconds - before))
         self._parent.heartbeat(counts, progress, self._status())
-        self._rows = self._saved = self._bytes = 0
 
     def _status(self) -> WorkerStatus:
         fetcher, now = self._fetcher, time.monotonic()
@@ -205,8 +215,11 @@ class DownloadWorker:
             crash_failures(assignment.crashes, partial(self._work.job.naming.key, owned.number)),
         )
         crashed = {row for crash in assignment.crashes for row in crash.rows}
+        reuser, task = self._reuser, assignment.task.payload
         try:
-            step = await self._in_thread(self._opening, shard.advance)
+            step = await self._in_thread(
+                self._opening, partial(reuser.advance, shard, task, crashed) if reuser else shard.advance
+            )
         finally:
             self._asked = False
         while not isinstance(step, ShardResult):
@@ -290,7 +303,7 @@ class DownloadWorker:
             if fetched.later:
                 self._decoders.submit(fetched._replace(rows=fetched.later.pop()))
             else:
-                self._bytes += fetched.body.size
+                self._counts["bytes"] += fetched.body.size
                 self._fetcher.release(fetched.body)
             self._proceed(self._owned[fetched.shard], fetched.rows, steps)
 
@@ -305,8 +318,8 @@ class DownloadWorker:
         saved = isinstance(outcome, Sample)
         owned.unconfirmed |= isinstance(outcome, Failure) and outcome.unconfirmed
         self._decoders.crashed_rows.discard((owned.number, index))
-        self._rows += 1
-        self._saved += saved
+        self._counts["rows"] += 1
+        self._counts[outcome.reason if isinstance(outcome, Failure) else "saved"] += 1
         owned.saved += saved
         owned.pending -= 1
         if owned.pending == 0:

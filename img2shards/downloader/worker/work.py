@@ -3,7 +3,7 @@
 import asyncio
 import gc
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from img2shards.execution.child import Parent
 from img2shards.machine import allow_numpy
@@ -12,6 +12,9 @@ from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions, StorageOptions
 from img2shards.storage.disk import storage_errors
 from img2shards.store.job.record import Job
+
+if TYPE_CHECKING:
+    from img2shards.downloader.reuse.old_folder import OldFolder
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class DownloadWork:
     """URLs that gave a sample in an earlier run, by which to tell whether the network is up."""
     host_sample: str | None = None
     """The file in which the parent puts hosts from all over the list, once a worker wants them."""
+    reuse: "OldFolder | None" = None
+    """With it, each payload is a ReusingTask."""
     uses_numpy: ClassVar[bool] = False
 
     def serve(self, parent: Parent) -> None:

@@ -66,13 +66,11 @@ def _new_job(settings: Settings, url_list: UrlList) -> Job:
         path = remote.local_path(os.fspath(given))
         source = remote.redact(os.fspath(given)) if path is None else os.path.abspath(path)
     remembered = settings.remembered()
-    for name in remembered.keys() & {"blocked_domains", "placeholder_hashes"}:
-        remembered[name] = os.path.abspath(os.path.expanduser(remembered[name]))
     segment = Segment(0, list_entries(url_list), list_settings(url_list), source, list_rules=url_list.rules)
     schema = encode_schema(url_list.schema)
     job = Job(settings.shaping(), [segment], schema, url_list.boxes_column, remembered, resizer=resizer_name())
     job.libraries = library_versions()
-    job.base_directory = os.getcwd() if settings.fetch.allow_local_files else None
+    job.base_directory = (settings.base_directory or os.getcwd()) if settings.fetch.allow_local_files else None
     return job
 
 

@@ -78,7 +78,7 @@ class Job:
     """The Arrow schema of the input rows, in base64. Parquet alone does not keep every type."""
     boxes_column: str | None = None
     remembered: dict[str, Any] = field(default_factory=dict)
-    """Network settings of the last download, as defaults for retry and repair."""
+    """The other options of the last download, for resume, retry and repair. Of secrets it has only the names."""
     base_directory: str | None = None
     """What the list's relative paths are relative to."""
     assumed: list[str] = field(default_factory=list)

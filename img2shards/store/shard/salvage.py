@@ -62,7 +62,7 @@ def read_recorded(folder: Folder, job: Job, shard: int, rows: pa.Table) -> Recor
     return recorded
 
 
-def _as_sample(job: Job, image: bytes, fields: dict[str, Any]) -> Sample:
+def as_sample(job: Job, image: bytes, fields: dict[str, Any]) -> Sample:
     picture = Picture(
         image,
         fields.get("format") or job.setting("encode_format"),
@@ -92,6 +92,6 @@ def sound_samples(
                 if index in recorded.samples and urls[index] and str(fields.get(URL)).strip() != urls[index]:
                     continue
                 _check_url(folder, stored.key, fields.get(URL), urls[index])
-                yield index, _as_sample(job, image, fields)
+                yield index, as_sample(job, image, fields)
     except FileNotFoundError:
         return

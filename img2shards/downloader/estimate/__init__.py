@@ -1,0 +1,1 @@
+"""Foretell a download from a random sample of its list."""
