@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import scale, speed
-from benchmarks.site import build_site, serving
+from benchmarks.site import MIXES, build_site, serving
 from benchmarks.workloads import WORKLOADS
 
 _INSIDE = "IMG2SHARDS_BENCHMARK_ISOLATED"
@@ -19,6 +19,7 @@ def _arguments() -> argparse.Namespace:
     names = [*WORKLOADS, *scale.CHECKS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--photos", type=Path, default=Path("../shared/photos"), help="a folder of JPEG photos")
+    parser.add_argument("--mix", choices=MIXES, default="photos", help="those photos, or the web's sizes and formats")
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     parser.add_argument("--repeats", type=int, default=3, help="runs of each tool; the median is printed")
     parser.add_argument("--threads", type=int, nargs="+", help="img2dataset's thread counts to try")
@@ -40,7 +41,7 @@ def main() -> int:
     model = next((line.partition(": ")[2] for line in cpuinfo if line.startswith("model name")), platform.machine())
     print(f"{len(os.sched_getaffinity(0))} cores of {model}, Python {platform.python_version()}", flush=True)
     with tempfile.TemporaryDirectory(prefix="img2shards-bench-") as scratch:
-        site = build_site(arguments.photos, Path(scratch))
+        site = build_site(arguments.photos, Path(scratch), arguments.mix)
         with serving(site):
             for name in arguments.only:
                 if name in WORKLOADS:

@@ -1,4 +1,4 @@
-"""The web mix of photos, served by nginx under any name that dnsmasq resolves."""
+"""A mix of images, served by nginx under any name that dnsmasq resolves."""
 
 import os
 import random
@@ -15,6 +15,8 @@ from pathlib import Path
 import trustme
 from PIL import Image
 
+from benchmarks.web_mix import write_web_mix
+
 DOMAIN = "bench.test"
 TINY = "tiny.jpg"
 
@@ -30,7 +32,7 @@ http {
     sendfile on;
     keepalive_requests 1000;
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-    types { image/jpeg jpg; image/png png; }
+    types { image/jpeg jpg; image/png png; image/webp webp; }
     server {
         listen 127.0.0.1:80 backlog=4096;
         listen 127.0.0.1:443 ssl backlog=4096;
@@ -59,7 +61,7 @@ class Site:
         return kept | quiet | {"SSL_CERT_FILE": str(self.scratch / "trusted.pem"), "DAFT_PROGRESS_BAR": "0"}
 
 
-def _write_web_mix(photos: Path, www: Path) -> list[str]:
+def _write_photos(photos: Path, www: Path) -> list[str]:
     """Of every 20 photos: 14 as they are, 4 scaled to 1200 px, 1 to 2400 px, and 1 as PNG."""
     paths = sorted(photos.glob("*.jp*g"))
     random.Random(0).shuffle(paths)
@@ -75,19 +77,22 @@ def _write_web_mix(photos: Path, www: Path) -> list[str]:
             factor = (1200 if kind < 18 else 2400) / max(image.size)
             image = image.resize((round(image.width * factor), round(image.height * factor)), Image.Resampling.LANCZOS)
         image.save(www / names[-1], quality=85)
-    Image.open(paths[0]).convert("RGB").resize((32, 32)).save(www / TINY)
     return names
 
 
-def build_site(photos: Path, scratch: Path) -> Site:
+MIXES = {"photos": _write_photos, "web": write_web_mix}
+
+
+def build_site(photos: Path, scratch: Path, mix: str = "photos") -> Site:
     (scratch / "www").mkdir()
+    Image.open(min(photos.glob("*.jp*g"))).convert("RGB").resize((32, 32)).save(scratch / "www" / TINY)
     authority = trustme.CA()
     authority.issue_cert(f"*.{DOMAIN}").private_key_and_cert_chain_pem.write_to_path(str(scratch / "server.pem"))
     system = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
     (scratch / "trusted.pem").write_bytes(Path(system).read_bytes() + authority.cert_pem.bytes())
     (scratch / "nginx.conf").write_text(_NGINX)
     (scratch / "resolv.conf").write_text("nameserver 127.0.0.1\n")
-    return Site(scratch, _write_web_mix(photos, scratch / "www"))
+    return Site(scratch, MIXES[mix](photos, scratch / "www"))
 
 
 def _wait_for_servers() -> None:
