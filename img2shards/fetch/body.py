@@ -3,15 +3,20 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from img2shards.fetch.failures import SHORTAGES
+from img2shards.records import Failure
 from img2shards.storage.disk import storage_errors
 
 _SMALL, _LARGE, _HUGE = 32_000, 256_000, 8_000_000
 _MOST_PIECES = 256
 _MOST_ON_DISK = 4_000_000_000
+
+StartCheck = Callable[[bytes], Failure | bool]
+"""Given a body's first bytes: the failure that they make certain, True to read it all, or False to be shown more."""
 
 
 class BodyStore:

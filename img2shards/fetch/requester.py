@@ -11,6 +11,7 @@ from img2shards.fetch.caps import Caps
 from img2shards.fetch.clock import Clock
 from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.http.attempt import HttpAttempt
+from img2shards.fetch.http.cookies import Cookies
 from img2shards.fetch.http.requests import Requests
 from img2shards.fetch.policy.url_rules import UrlRules
 from img2shards.fetch.scheduling.driver import Room, Wait
@@ -38,6 +39,7 @@ class _Route:
     redirects: int = 0
     seconds: float = 0.0
     fresh: bool = False
+    cookies: Cookies | None = None
 
 
 @dataclass(frozen=True)
@@ -160,9 +162,9 @@ class Requester:
         result = await self.requests.get(attempt)
         self._caps.give_back(slot)
         if isinstance(result, Body):
-            self._finish(
-                row, attempt, result, KnownUrl(route.target.url, False) if route.redirects else KnownUrl(row.url)
-            )
+            # Asked for without its cookies, the last URL might be refused, which would look like a block.
+            direct = route.redirects and not route.cookies
+            self._finish(row, attempt, result, KnownUrl(route.target.url, False) if direct else KnownUrl(row.url))
         elif isinstance(result, urls.Target):
             self._follow(row, route, attempt, result)
         elif not attempt.status and attempt.errno in failures.SHORTAGES:
@@ -182,7 +184,7 @@ class Requester:
             self._finish(row, attempt, failures.REDIRECT_LOOP, None)
             return
         # It queues like any row, so the limits of the host that it leads to hold.
-        route.target, route.redirects = target, route.redirects + 1
+        route.target, route.redirects, route.cookies = target, route.redirects + 1, attempt.cookies
         route.seconds += self._clock.now() - attempt.started - attempt.held
         route.public_only = route.public_only or attempt.public
         self._put_back(row, attempt)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from img2shards.fetch.body import StartCheck
 from img2shards.fetch.clock import Clock
+from img2shards.fetch.http.cookies import Cookies
 from img2shards.fetch.scheduling.work import Attempt
 from img2shards.fetch.urls import Site, Target
 from img2shards.records import Failure
@@ -23,6 +25,9 @@ class HttpAttempt(Attempt):
     """Use a new connection."""
     more_to_come: bool = False
     """Rows wait for this host, so the connection is worth keeping."""
+    cookies: Cookies | None = None
+    """Those that the row's redirects have set so far."""
+    check_start: StartCheck | None = None
     task: "asyncio.Task[None] | None" = None
 
     held: float = 0.0
@@ -36,6 +41,10 @@ class HttpAttempt(Attempt):
     objection: Failure | None = None
     """Why an address was not connected to."""
     errno: int | None = None
+    incomplete_chain: tuple[bytes, ...] = ()
+    """The certificates that the server sent, its own first, if they led to no authority."""
+    added_issuers: tuple[bytes, ...] = ()
+    """The fetched certificates that the handshake had besides."""
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -57,6 +66,9 @@ class HttpAttempt(Attempt):
             self.expired = True
             self.task.cancel()
 
+
+FetchFile = Callable[[Target, HttpAttempt, Site | None, int], Awaitable[bytes | Failure]]
+"""`Requests.fetch_file`."""
 
 CURRENT: ContextVar[HttpAttempt] = ContextVar("attempt")
 """aiohttp passes nothing from a request down to its connector, resolver and sockets."""

@@ -16,13 +16,14 @@ from img2shards.fetch.http import errors
 from img2shards.fetch.http.aiohttp_internals import never_resend
 from img2shards.fetch.http.attempt import CURRENT, HttpAttempt
 from img2shards.fetch.http.connector import Connector
+from img2shards.fetch.http.cookies import Cookies
 from img2shards.fetch.http.dns import Resolver
 from img2shards.fetch.http.headers import PrivateHeaders, common_headers
 from img2shards.fetch.http.protocol import MAX_HEAD
 from img2shards.fetch.http.proxies import Proxies
-from img2shards.fetch.http.reading import BodyReader
+from img2shards.fetch.http.reading import WORTH_READING, BodyReader
 from img2shards.fetch.policy import addresses
-from img2shards.fetch.policy.optout import OPTED_OUT, OptOut
+from img2shards.fetch.policy.optout import OptOut
 from img2shards.fetch.urls import Target, follow
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
@@ -66,7 +67,7 @@ class Client:
         await self._session.close()
 
     async def ask(self, attempt: HttpAttempt, method: str = "GET", *, first_bytes: int | None = None) -> Result:
-        """With `first_bytes` the reply is no image: it is cut at that size, and X-Robots-Tag does not apply."""
+        """With `first_bytes` the reply is no image: it is cut at that size, and no opt-out applies."""
         CURRENT.set(attempt)
         target = attempt.target
         proxy = self._proxies.url_for(target.site)
@@ -74,10 +75,10 @@ class Client:
         try:
             if proxy and self._options.public_only and not target.site.is_address:
                 await self._check_name(attempt)
-            headers = self._private.to_send(target.site, attempt.first)
-            response = await self._session.request(
-                method, _exact(target), headers=headers, proxy=proxy, allow_redirects=False
-            )
+            url, headers = _exact(target), self._private.to_send(target.site, attempt.first)
+            if attempt.cookies:
+                headers = attempt.cookies.add_to(headers or {}, target.url)
+            response = await self._session.request(method, url, headers=headers, proxy=proxy, allow_redirects=False)
             try:
                 return await self._read(response, attempt, first_bytes)
             finally:
@@ -113,8 +114,8 @@ class Client:
         if 200 <= status < 300:
             if first_bytes is not None:
                 return await self._bodies.read(response, attempt, first_bytes, cut=True)
-            if "X-Robots-Tag" in headers and self._opt_out.forbids(headers.getall("X-Robots-Tag")):
-                return OPTED_OUT
+            if objection := self._opt_out.objection(headers.items()):
+                return objection
             body = await self._bodies.read(response, attempt, self._options.max_download_size)
             if status == 206 and not headers.get("Content-Range", "").endswith(f"/{body.size}"):
                 body.close()
@@ -124,6 +125,9 @@ class Client:
         await _drain(response, attempt)
         if status not in _REDIRECTS:
             return failures.for_status(status)
+        if "Set-Cookie" in headers:
+            attempt.cookies = attempt.cookies or Cookies()
+            attempt.cookies.store(headers.getall("Set-Cookie"), attempt.target.url)
         location = next((value for name, value in response.raw_headers if name.lower() == b"location"), b"")
         return follow(attempt.target, location) or failures.BAD_LOCATION
 
@@ -157,7 +161,7 @@ def _exact(target: Target) -> URL:
 
 async def _drain(response: aiohttp.ClientResponse, attempt: HttpAttempt) -> None:
     """A short wait for the rest of a small error page is cheaper than a new connection."""
-    if not response.content.is_eof() and 0 < (response.content_length or 0) <= 32_000:
+    if not response.content.is_eof() and 0 < (response.content_length or 0) <= WORTH_READING:
         with contextlib.suppress(*errors.ERRORS), attempt.hold():
             async with asyncio.timeout(0.05):
                 await response.content.wait_eof()

@@ -14,6 +14,7 @@ from img2shards.fetch.failures import NO_PROXY, SHORTAGES, RowError
 from img2shards.fetch.http.aiohttp_internals import BaseConnector, BaseProtocol, Opened
 from img2shards.fetch.http.attempt import CURRENT
 from img2shards.fetch.http.dns import Resolver
+from img2shards.fetch.http.errors import ISSUER_MISSING, UNKNOWN_AUTHORITY
 from img2shards.fetch.http.protocol import Protocol
 from img2shards.fetch.http.tls import Contexts
 from img2shards.fetch.http.tls_transport import TlsTransport
@@ -79,7 +80,7 @@ class Connector(BaseConnector):
             happy_eyeballs_delay=0.5 if race_addresses else None,
         )
         self._names = resolver
-        self._contexts = Contexts(verify=verify)
+        self.contexts = Contexts(verify=verify)
         self._max_idle = max_idle
         self._wanted: OrderedDict[BaseProtocol, None] = OrderedDict()
         self._spare: OrderedDict[BaseProtocol, None] = OrderedDict()
@@ -131,24 +132,34 @@ class Connector(BaseConnector):
                 self.drop_idle((self._spare or self._wanted).popitem(last=False)[0])
 
     def tls_context(self, request: aiohttp.ClientRequest) -> ssl.SSLContext:
-        return self._contexts.general if CURRENT.get().proxied else self._contexts.for_host(request.url.raw_authority)
+        attempt = CURRENT.get()
+        return self.contexts.general if attempt.proxied else self.contexts.for_host(attempt.target.site.host)
 
     async def open_tls(
         self, request: aiohttp.ClientRequest, name: str, open_plain: Callable[[], Awaitable[Opened]]
     ) -> Opened:
-        context = self.tls_context(request)
+        attempt, secure = CURRENT.get(), None
+        host = attempt.target.site.host
+        context, issuers = self.tls_context(request), self.contexts.issuers.get(host, ())
         plain, protocol = await open_plain()
+        peer = plain.get_extra_info("peername")
         try:
             if plain.is_closing():
                 raise ConnectionResetError
             protocol.transport = secure = TlsTransport(plain, protocol, context, name)
             await secure.handshake()
+            # OpenSSL takes any self-signed certificate that it was given for a root, and a fetched one is none.
+            if issuers and secure.certificates(verified=True)[-1] in issuers:
+                raise RowError(UNKNOWN_AUTHORITY)
         except BaseException as error:
             plain.abort()
             if not isinstance(error, OSError):
                 raise
-            distrusted = isinstance(error, ssl.SSLCertVerificationError)
-            if not distrusted and self._contexts.fall_back(request.url.raw_authority, context):
+            if secure and isinstance(error, ssl.SSLCertVerificationError):
+                if error.verify_code in ISSUER_MISSING:
+                    attempt.incomplete_chain, attempt.added_issuers = secure.certificates(verified=False), issuers
+                    attempt.public = not peer or addresses.is_public(peer[0])
+            elif self.contexts.fall_back(host, context):
                 return await self.open_tls(request, name, open_plain)
             # As this type, it makes aiohttp try the host's next address.
             raise aiohttp.ClientConnectorError(request.connection_key, error) from None

@@ -21,13 +21,16 @@ from img2shards.fetch.failures import (
 from img2shards.fetch.http.attempt import HttpAttempt
 from img2shards.records import Failure
 
+ISSUER_MISSING = (2, 20, 21)
+"""OpenSSL's codes for a chain that ends before a root."""
+UNKNOWN_AUTHORITY = Failure("tls", "The TLS certificate is from an unknown authority")
+
 _CERTIFICATE_FAULTS = {
     9: "is not valid yet",
     10: "has expired",
     18: "is self-signed",
     19: "is from an unknown authority",
-    20: "is from an unknown authority, or its chain is incomplete",
-    21: "is from an unknown authority, or its chain is incomplete",
+    **dict.fromkeys(ISSUER_MISSING, "is from an unknown authority, or its chain is incomplete"),
     62: "is for another host name",
     64: "is for another host name",
 }

@@ -12,7 +12,8 @@ _HEAD_END = re.compile(rb"\n\r?\n")
 _STATUS = re.compile(rb"\s*HTTP/(\d)(?:\.(\d))? +(\d{3})\b", re.IGNORECASE)
 # The parser sees only the fields that we act on. That drops every malformed one, and it is quicker too.
 _FIELD = re.compile(
-    rb"\n(content-(?:length|encoding|range)|transfer-encoding|connection|location|retry-after|x-robots-tag|date)"
+    rb"\n(content-(?:length|encoding|range)|transfer-encoding|connection|location|retry-after|date|set-cookie"
+    rb"|x-robots-tag|tdm-reservation|content-(?:usage|signal))"
     rb"[ \t]*:[ \t]*([^\r\n]*(?:\r?\n[ \t][^\r\n]*)*)",
     re.IGNORECASE,
 )
@@ -37,7 +38,7 @@ def clean_head(head: bytes) -> bytes:
                     framing[b"content-length: " + length.strip()] = None
         elif name == b"transfer-encoding":
             chunked = chunked or b"chunked" in value.lower()
-        else:
+        elif name != b"set-cookie" or status[3].startswith(b"3"):
             lines.append(name + b": " + value)
     # Two different lengths are both passed on, for the parser to refuse.
     lines += [b"transfer-encoding: chunked"] if chunked else framing

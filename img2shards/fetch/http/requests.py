@@ -1,14 +1,18 @@
-"""The requests in flight: for rows, for robots.txt and for probes, each within its time limits."""
+"""The requests in flight: for rows, robots.txt, certificates and probes, each within its time limits."""
 
 import asyncio
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from img2shards.fetch import urls
 from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.clock import Clock
 from img2shards.fetch.descriptors import Descriptors
+from img2shards.fetch.failures import REDIRECT_LOOP
 from img2shards.fetch.http.aiohttp_internals import check_aiohttp
 from img2shards.fetch.http.attempt import HttpAttempt
 from img2shards.fetch.http.client import Client, Result
@@ -20,6 +24,11 @@ from img2shards.fetch.policy.url_rules import UrlRules
 from img2shards.fetch.urls import Site, Target
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
+
+if TYPE_CHECKING:
+    from img2shards.fetch.http.issuers import Issuers
+
+_FILE_REDIRECTS = 5
 
 
 class Requests:
@@ -51,7 +60,7 @@ class Requests:
         if options.respect_robots_txt:
             from img2shards.fetch.policy.robots import Robots
 
-            self._robots = Robots(self._ask_for_robots, options.user_agent_token)
+            self._robots = Robots(self.fetch_file, options.user_agent_token)
 
     async def close(self) -> None:
         await self._client.close()
@@ -90,27 +99,56 @@ class Requests:
             result = await self._ask(attempt, method, first_bytes=0)
         return attempt, result if isinstance(result, Failure) else None
 
+    async def fetch_file(self, target: Target, row: HttpAttempt, first: Site | None, most: int) -> bytes | Failure:
+        """The first bytes of a file that a row's request needs, under that row's address guards."""
+        before = row
+        for _ in range(1 + _FILE_REDIRECTS):
+            public_only = before.public_only or before.public
+            if objection := self._rules.objection(target, public_only=public_only):
+                return objection
+            before = self.new_attempt(target, first, public_only)
+            before.more_to_come = target.site == row.target.site
+            # A file that completes a chain must not need another such file, which could lead back to itself.
+            ask = self._ask_once if row.incomplete_chain else self._ask
+            result = await ask(before, "GET", most)
+            row.errno = before.errno if isinstance(result, Failure) and result.transient else None
+            # This request used the row's turn, so the one after it needs another.
+            await self._caps.wait_turn()
+            if isinstance(result, Body):
+                with contextlib.closing(result):
+                    return result.read()
+            if isinstance(result, Failure):
+                return result
+            target = result
+        return REDIRECT_LOOP
+
+    @functools.cached_property
+    def _issuers(self) -> "Issuers":
+        # Few hosts need it, and its library is large.
+        from img2shards.fetch.http.issuers import Issuers
+
+        return Issuers(self.fetch_file, self._clock)
+
     async def _ask(self, attempt: HttpAttempt, method: str = "GET", first_bytes: int | None = None) -> Result:
+        """Ask again for as long as a certificate that the server has left out can be found."""
+        tried: set[tuple[bytes, ...]] = {()}
+        while isinstance(result := await self._ask_once(attempt, method, first_bytes), Failure):
+            if not attempt.incomplete_chain or attempt.connected or attempt.expired:
+                break
+            issuers = await self._issuers.extend(attempt)
+            if isinstance(issuers, Failure):
+                return issuers
+            if issuers in tried:
+                break
+            tried.add(issuers)
+            self.connector.contexts.issuers[attempt.target.site.host] = issuers
+            attempt.incomplete_chain, attempt.errno = (), None
+        return result
+
+    async def _ask_once(self, attempt: HttpAttempt, method: str, first_bytes: int | None) -> Result:
         attempt.task = asyncio.current_task()
         self._attempts.add(attempt)
         try:
             return await self._client.ask(attempt, method, first_bytes=first_bytes)
         finally:
             self._attempts.remove(attempt)
-
-    async def _ask_for_robots(
-        self, target: Target, before: HttpAttempt, most_bytes: int
-    ) -> tuple[HttpAttempt, bytes | Failure | Target]:
-        public_only = before.public_only or before.public
-        if objection := self._rules.objection(target, public_only=public_only):
-            return before, objection
-        attempt = self.new_attempt(target, before.first, public_only)
-        attempt.more_to_come = True
-        result = await self._ask(attempt, first_bytes=most_bytes)
-        # This request used the row's turn, so the one after it needs another.
-        await self._caps.wait_turn()
-        if not isinstance(result, Body):
-            return attempt, result
-        text = result.read()
-        result.close()
-        return attempt, text

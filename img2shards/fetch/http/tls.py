@@ -16,6 +16,8 @@ _LEGACY_SERVER_CONNECT = 0x4  # Named in the ssl module from Python 3.12.
 _GROUPS, _KEY_SHARE = 10, 51
 _X25519, _COSTLY_CURVES = 29, (24, 25)  # P-384 and P-521.
 _REMEMBERED = 1024
+_CONTEXTS_WITH_ISSUERS = 24
+"""Each has its own copy of the trust store, of about 1 MB."""
 
 
 class Contexts:
@@ -29,8 +31,17 @@ class Contexts:
     def __init__(self, *, verify: bool) -> None:
         self._verify = verify
         self._refused_x25519: LRUCache[str, bool] = LRUCache(_REMEMBERED)
+        self.issuers: LRUCache[str, tuple[bytes, ...]] = LRUCache(_REMEMBERED)
+        """The intermediate certificates that each host leaves out."""
+        self._with_issuers: LRUCache[tuple[bytes, ...], ssl.SSLContext] = LRUCache(_CONTEXTS_WITH_ISSUERS)
 
     def for_host(self, host: str) -> ssl.SSLContext:
+        if issuers := self.issuers.get(host):
+            # A context of their own keeps what one host has named away from the handshakes of others.
+            if issuers not in self._with_issuers:
+                self._with_issuers[issuers] = make_context(verify=True)
+                self._with_issuers[issuers].load_verify_locations(cadata=b"".join(issuers))
+            return self._with_issuers[issuers]
         return self.general if self._refused_x25519.get(host) else self._cheap or self.general
 
     def fall_back(self, host: str, failed: ssl.SSLContext) -> bool:

@@ -7,6 +7,7 @@ which also takes a tenth less CPU (`python -m benchmarks.tls`). A worker holds t
 import asyncio
 import contextlib
 import ssl
+import sys
 from typing import Any
 
 _RECORD = 16_384
@@ -30,6 +31,15 @@ class TlsTransport(asyncio.Transport, asyncio.Protocol):
         self._below.set_protocol(self)
         self.data_received(b"")
         await self._handshake
+
+    def certificates(self, *, verified: bool) -> tuple[bytes, ...]:
+        """The chain as the server sent it, also after a failed handshake, or else as verified up to its root."""
+        # These calls are public from Python 3.13. The earlier versions will not change any more.
+        if sys.version_info >= (3, 13):
+            return tuple(self._tls.get_verified_chain() if verified else self._tls.get_unverified_chain())
+        inner = self._tls._sslobj  # type: ignore[attr-defined]
+        chain = inner.get_verified_chain() if verified else inner.get_unverified_chain()
+        return tuple(ssl.PEM_cert_to_DER_cert(certificate.public_bytes()) for certificate in chain or ())
 
     def data_received(self, data: bytes) -> None:
         pieces: list[bytes] = []

@@ -1,8 +1,10 @@
 import gzip
 import zlib
 
+import brotli
 import pytest
 
+from img2shards.fetch.http.content_encoding import Decompressor, zstd
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
 from tests.running import picture
@@ -36,6 +38,11 @@ SLOPPY = {
     "gzip in two members": encoded("GZIP", gzip.compress(BODY[:99]) + gzip.compress(BODY[99:])),
     "deflate": encoded("deflate", zlib.compress(BODY)),
     "deflate without its header": encoded("deflate", zlib.compress(BODY, wbits=-15)),
+    "br": encoded("br", brotli.compress(BODY)),
+    "zstd": encoded("zstd", zstd.compress(BODY)),
+    "zstd in two frames": encoded("zstd", zstd.compress(BODY[:99]) + zstd.compress(BODY[99:])),
+    "zstd in name only": encoded("zstd", BODY),
+    "gzip with padding": encoded("gzip", gzip.compress(BODY) + bytes(30)),
     "gzip in name only": encoded("gzip", BODY),
     "a meaningless encoding": encoded("UTF-8", BODY),
 }
@@ -45,6 +52,9 @@ BROKEN = {
     "half the chunks": (OK + b"Transfer-Encoding: chunked\r\n\r\n" + CHUNKS[:900], "disconnected"),
     "half a gzip stream": (OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(BODY)[:99], "disconnected"),
     "damaged gzip": (encoded("gzip", gzip.compress(BODY)[:20] + b"\xff" * 400), "bad_response"),
+    "half a br stream": (encoded("br", brotli.compress(BODY)[:99]), "bad_response"),
+    "half a zstd stream": (encoded("zstd", zstd.compress(BODY)[:99]), "bad_response"),
+    "damaged zstd": (encoded("zstd", zstd.compress(BODY)[:8] + b"\xff" * 400), "bad_response"),
     "a bad chunk size": (OK + b"Transfer-Encoding: chunked\r\n\r\nzz\r\nabc\r\n", "bad_response"),
     "another protocol": (b"SSH-2.0-\x1b[31m\r\n", "bad_response"),
     "two lengths": (OK + LENGTH + b"Content-Length: 7\r\n\r\n" + BODY, "bad_response"),
@@ -139,8 +149,31 @@ def test_a_kept_connection_that_the_server_drops_spends_no_retry(web):
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "ICO"])
-def test_an_image_labelled_deflate_arrives_whether_it_is_packed_or_not(web, format):
+def test_an_image_labelled_deflate_or_br_arrives_whether_it_is_packed_or_not(web, format):
     image = picture(1, format=format)
-    bodies = [image, zlib.compress(image, wbits=-15), zlib.compress(image, 0, wbits=-15)]
-    urls = [web.add(f"/{n}", body, headers={"Content-Encoding": "deflate"}) for n, body in enumerate(bodies)]
-    assert fetch(urls) == [image] * 3
+    bodies = [("deflate", body) for body in (image, *(zlib.compress(image, level, wbits=-15) for level in (0, 6)))]
+    bodies += [("br", body) for body in (image, brotli.compress(image, quality=1), brotli.compress(image, lgwin=16))]
+    urls = [web.add(f"/{n}", body, headers={"Content-Encoding": name}) for n, (name, body) in enumerate(bodies)]
+    assert fetch(urls) == [image] * 6
+
+
+PACKERS = {"gzip": gzip.compress, "br": lambda data: brotli.compress(data, quality=4), "zstd": zstd.compress}
+
+
+@pytest.mark.parametrize("name", PACKERS)
+def test_a_packed_body_comes_out_in_small_pieces_however_it_is_split(name):
+    plain = bytes(3_000_000) + BODY
+    packed = PACKERS[name](plain)
+    for step in (1, 100, len(packed)):
+        decompressor, starts = Decompressor.for_header(name), range(0, len(packed), step)
+        pieces = [piece for at in starts for piece in decompressor.feed(packed[at : at + step], last=at == starts[-1])]
+        assert b"".join(pieces) == plain
+        assert decompressor.whole
+        assert max(map(len, pieces)) < 600_000
+
+
+@pytest.mark.parametrize("name", ["br", "zstd"])
+def test_the_cap_counts_a_body_as_unpacked(web, name):
+    bodies = {size: PACKERS[name](bytes(size)) for size in (1_000_000, 1_000_001)}
+    urls = [web.add(f"/{size}", body, headers={"Content-Encoding": name}) for size, body in bodies.items()]
+    assert reasons(fetch(urls, max_download_size=1_000_000)) == ["ok", "too_large"]

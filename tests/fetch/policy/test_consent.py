@@ -1,7 +1,8 @@
 import pytest
 
 from img2shards.fetch.policy import robots
-from img2shards.fetch.policy.optout import OptOut
+from img2shards.fetch.policy.optout import OptOut, agent_names
+from img2shards.fetch.policy.robots_rules import FORBIDDEN, NO_TRAINING, RobotsRules
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
@@ -18,6 +19,7 @@ from tests.servers.web import endless
         ("unavailable_after: Fri, 25 Jun 2030 15:00:00 GMT, noai", True),
         ("Lab: noindex", True),
         ("img2shards: max-snippet: 1, noai", True),
+        ("img2dataset: noai", True),
         ("otherbot: nofollow, lab: noai", True),
         ("otherbot: nofollow, noai", False),
         ("max-image-preview: none", False),
@@ -26,7 +28,7 @@ from tests.servers.web import endless
     ],
 )
 def test_x_robots_tag_is_read_in_all_its_forms(header, forbids):
-    assert OptOut(FetchOptions(user_agent_token="lab")).forbids([header]) == forbids
+    assert OptOut(FetchOptions(user_agent_token="lab")).forbids(header) == forbids
 
 
 def test_any_of_several_headers_opts_out_unless_the_check_is_off(web):
@@ -47,7 +49,7 @@ def test_robots_txt_is_fetched_once_and_obeyed_also_after_a_redirect(web, other)
     assert web.count("/robots.txt") == 1
 
 
-@pytest.mark.parametrize("agent", [b"Lab", b"img2shards", b"IMG2SHARDS/1.0 # us"])
+@pytest.mark.parametrize("agent", [b"Lab", b"img2dataset", b"img2shards", b"IMG2SHARDS/1.0 # us"])
 def test_robots_txt_may_address_the_token_or_this_tool(web, agent):
     web.add("/robots.txt", b"User-agent: %b\nDisallow: /\n" % agent)
     assert reasons(fetch([web.add("/a", BODY)], respect_robots_txt=True, user_agent_token="lab")) == ["robots_txt"]
@@ -83,3 +85,54 @@ def test_the_cache_of_robots_txt_is_bounded(web, other, monkeypatch):
     urls = [web.add("/a", BODY), other.add("/a", BODY), web.url("/a")]
     assert fetch(urls, respect_robots_txt=True, thread_count=1) == [BODY] * 3
     assert web.count("/robots.txt") == 2
+
+
+HEADERS = {
+    ("TDM-Reservation", "1"): "opted_out",
+    ("tdm-reservation", "0"): "ok",
+    ("Content-Usage", "search=y, train-ai=n"): "opted_out",
+    ("Content-Usage", "bots=n"): "opted_out",
+    ("Content-Usage", "train-ai=y, train-genai=n"): "opted_out",
+    ("Content-Usage", "bots=n, train-ai=y"): "ok",
+    ("Content-Usage", "search=n, ai-use=n"): "ok",
+    ("Content-Usage", "train-ai=never"): "ok",
+    ("Content-Signal", "AI-Train = no"): "opted_out",
+    ("Content-Signal", "ai-train=yes, ai-input=no"): "ok",
+}
+
+
+def test_headers_that_rule_out_training_count_as_noai(web):
+    urls = [web.add(f"/{n}", BODY, headers=[header]) for n, header in enumerate(HEADERS)]
+    outcomes = fetch(urls)
+    assert dict(zip(HEADERS, reasons(outcomes), strict=True)) == HEADERS
+    assert outcomes[2].message == "Use of image disallowed by Content-Usage header"
+    for off in ("[]", "[noindex]"):
+        assert fetch(urls, disallowed_header_directives=off) == [BODY] * len(urls)
+
+
+@pytest.mark.parametrize(
+    ("text", "objections"),
+    [
+        ("User-agent: *|Content-Signal: search=yes,ai-train=no|Allow: /", [NO_TRAINING, NO_TRAINING]),
+        ("# ai-train=no|User-agent: *|Content-Signal: search=yes # ai-train=no", [None, None]),
+        ("Content-Signal: ai-train=no|User-agent: other|Disallow: /", [NO_TRAINING, NO_TRAINING]),
+        ("User-agent: other|Content-Signal: ai-train=no|User-agent: *|Allow: /", [None, None]),
+        ("User-agent: img2dataset||User-agent: other|Content-Signal: ai-train=no", [NO_TRAINING, NO_TRAINING]),
+        ("User-agent: *|Content-Signal: /blog/ ai-train=no", [None, NO_TRAINING]),
+        ("User-agent: *|Content-Usage: train-ai=n|Content-Usage: /*/b.jpg$ train-ai=y", [NO_TRAINING, None]),
+        ("User-agent: *|Content-Signal: ai-train=no|Content-Usage: train-ai=y", [NO_TRAINING, NO_TRAINING]),
+        ("User-agent: *|Content-Signal: ai-train=no|User-agent: lab|Content-Signal: ai-train=yes", [None, None]),
+        ("User-agent: *|Content-Signal: ai-train=no|User-agent: lab|Disallow: /a", [FORBIDDEN, NO_TRAINING]),
+        ("User-agent: img2dataset|Disallow: /blog|User-agent: img2shards|Disallow: /a", [FORBIDDEN, FORBIDDEN]),
+    ],
+)
+def test_signals_in_robots_txt_go_by_agent_and_path(text, objections):
+    rules = RobotsRules(text.replace("|", "\r\n"), agent_names("Lab/2.0"))
+    assert [rules.objection(f"http://a.test{path}") for path in ("/a.jpg", "/blog/b.jpg")] == objections
+
+
+def test_a_content_signal_is_obeyed_with_robots_txt_only(web):
+    web.add("/robots.txt", b"User-agent: *\nContent-Signal: search=yes, ai-train=no\nAllow: /\n")
+    url = web.add("/a", BODY)
+    assert (fetch([url], respect_robots_txt=True), web.count("/a")) == ([NO_TRAINING], 0)
+    assert fetch([url]) == [BODY]

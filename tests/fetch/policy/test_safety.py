@@ -93,17 +93,17 @@ def test_a_redirect_to_a_known_stand_in_is_not_followed(web, dns):
     assert dns.queries == []
 
 
-def test_added_headers_stay_with_their_origin_and_cookies_are_not_kept(web, other):
+def test_added_headers_stay_with_their_origin(web, other):
     other.add("/away", BODY)
-    web.add("/near", b"", 302, {"Location": other.url("/away"), "Set-Cookie": "a=b"})
-    url = web.add("/a", b"", 302, {"Location": "/near", "Set-Cookie": "a=b"}).replace("//", "//me:p%40ss@")
+    web.add("/near", b"", 302, {"Location": other.url("/away")})
+    url = web.add("/a", b"", 302, {"Location": "/near"}).replace("//", "//me:p%40ss@")
     header = ["X-All: a, b", "127.0.0.1=X-Here: c=d", "elsewhere.test=X-There: e", "accept: image/png"]
     assert fetch([url], header=header) == [BODY]
-    names = ("X-All", "X-Here", "X-There", "Authorization", "Cookie")
+    names = ("X-All", "X-Here", "X-There", "Authorization")
     for request in web.requests:
-        assert [request.headers[name] for name in names] == ["a, b", "c=d", None, "Basic bWU6cEBzcw==", None]
+        assert [request.headers[name] for name in names] == ["a, b", "c=d", None, "Basic bWU6cEBzcw=="]
         assert request.headers.get_all("Accept") == ["image/png"]
-    assert [other.requests[0].headers[name] for name in names] == [None] * 5
+    assert [other.requests[0].headers[name] for name in names] == [None] * 4
 
 
 @pytest.mark.parametrize(
