@@ -25,7 +25,8 @@ def _image(meaning: str, remedy: str = "") -> Reason:
 REASONS: dict[str, Reason] = {
     "invalid_row": Reason("The list's row is malformed or has no URL.", "Mend the line that error_message names."),
     "invalid_url": Reason(
-        "The text is not an http or https URL.", "Check --url_col. Paths on disk need --allow_local_files."
+        "The text is not an http, https or data URL.",
+        "Check --url_col. Paths on disk need --allow_local_files, and s3:// or gs:// --allow_bucket_urls.",
     ),
     "file_unreadable": Reason("A local file is missing or cannot be read.", "Check the paths in the list."),
     "dns_not_found": Reason("The host name does not exist.", unanswered=True),
@@ -58,8 +59,8 @@ REASONS: dict[str, Reason] = {
     "bad_redirect": Reason("A redirect loops or leads nowhere."),
     "bad_response": Reason("The reply is not valid HTTP, or cannot be decompressed."),
     "too_large": Reason("The body is over the size cap.", "Raise --max_download_size."),
-    "opted_out": Reason("X-Robots-Tag forbids this use."),
-    "robots_txt": Reason("robots.txt forbids the path."),
+    "opted_out": Reason("X-Robots-Tag or another header forbids this use."),
+    "robots_txt": Reason("robots.txt forbids the path, or training on it."),
     "blocked_domain": Reason("The host is in --blocked_domains."),
     "blocked_address": Reason("The address is link-local, or private where that is not allowed."),
     "placeholder": Reason('The reply is a known "image removed" stand-in.'),

@@ -1,5 +1,7 @@
 """The values that pass between stages, and the names of their columns."""
 
+import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,6 +43,19 @@ class Measures(NamedTuple):
 MEASURES = Measures._fields
 
 Box = Sequence[float]
+
+_SHORT_FORM = re.compile(r"data:[^,]*,sha256:[0-9a-f]{64}")
+
+
+def short_form(url: str) -> str:
+    """A sample's URL as its metadata has it. A data: URL would repeat the image, so its hash stands for its data."""
+    if url[:5].lower() != "data:" or is_short_form(url):
+        return url
+    return f"data:{url[5:80].partition(',')[0]},sha256:{hashlib.sha256(url.encode()).hexdigest()}"
+
+
+def is_short_form(url: str) -> bool:
+    return _SHORT_FORM.fullmatch(url) is not None
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from img2shards.errors import DamageError, ListError, MismatchError, UsageError
 from img2shards.execution.engine import Engine
 from img2shards.lists import UrlList
 from img2shards.options.settings import REFETCH_DEFAULTS, Settings
+from img2shards.records import URL, is_short_form
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
@@ -54,7 +55,7 @@ class Refetch:
 
     def run(self, counts: Mapping[int, int | None], tally: Tally, shard_with_samples: int | None, **how: Any) -> bool:
         """`counts` has each shard's rows by its marker, and `how` fields of ShardTask. Says if the folder is whole."""
-        if tasks := unless_empty(map(partial(replace, **how), self._tasks(counts))):
+        if tasks := unless_empty(map(partial(replace, **how), self._tasks(counts, how.get("rebuild", False)))):
             fetch_shards(self._engine, self._job, self._settings, tasks, tally, shard_with_samples, self._interrupt)
         return close_folder(self._engine, tally)
 
@@ -63,7 +64,8 @@ class Refetch:
         if self._open_list:
             self._open_list.close()
 
-    def _tasks(self, counts: Mapping[int, int | None]) -> Iterator[ShardTask]:
+    def _tasks(self, counts: Mapping[int, int | None], rebuild: bool) -> Iterator[ShardTask]:
+        better_from_list = set()
         for shard in sorted(counts):
             if self._interrupted:
                 return
@@ -71,12 +73,20 @@ class Refetch:
                 rows = stored_rows(self._folder, self._job, shard, counts[shard])
             except (DamageError, FileNotFoundError):
                 self.rowless.add(shard)
+                continue
+            # The metadata has only the hash of a sample's data: URL.
+            if rebuild and any(url and is_short_form(url) for url in rows[URL].to_pylist()):
+                self.rowless.add(shard)
+                better_from_list.add(shard)
             else:
                 yield ShardTask.from_metadata(shard, rows)
         for segment in reversed(self._job.segments):
             if shards_of([segment], self.rowless) and (found := self._find_list(segment)):
                 self._open_list = found[0]
                 yield from self._tasks_from(*found)
+        for shard in sorted(better_from_list & self.rowless):
+            self.rowless.remove(shard)
+            yield ShardTask.from_metadata(shard, stored_rows(self._folder, self._job, shard, counts[shard]))
 
     def _tasks_from(self, url_list: UrlList, segments: list[Segment]) -> Iterator[ShardTask]:
         wanted, rows_per_shard = self.rowless, self._job.setting("number_sample_per_shard")

@@ -5,7 +5,7 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -39,12 +39,14 @@ class Fetcher(Generic[T]):
         deliver: Callable[[T, Body | Failure], None],
         notify: Callable[[str], None],
         wants_more: Callable[[], None],
+        check_start: Callable[[T, bytes], Failure | bool] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         shared_dir: Path | None = None,
         spill_dir: Path | None = None,
         workers: int = 1,
         reserved_files: int = 48,
     ) -> None:
-        """`workers` run on this machine, and meet in `shared_dir`."""
+        """`workers` run on this machine, and meet in `shared_dir`. `check_start` is a `StartCheck` with a ticket."""
         self._options, self._on_outcome, self._wants_more = options, deliver, wants_more
         self._loop, self._clock = asyncio.get_running_loop(), Clock()
         budget = MemoryBudget.of(options.max_memory, workers)
@@ -57,7 +59,8 @@ class Fetcher(Generic[T]):
             Caps(options, self._shared),
             Descriptors(reserved_files, options.outage_patience),
             budget.connections,
-            Callbacks(self._deliver, notify, self._spawn, self._wake),
+            Callbacks(self._deliver, notify, self._spawn, self._wake, check_start),
+            storage_options,
         )
         rules = Rules(
             options.timeout, options.attempt_seconds, options.retries, options.outage_patience, options.thread_count
@@ -127,7 +130,7 @@ class Fetcher(Generic[T]):
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             with contextlib.closing(self._shared):
-                await self._requester.requests.close()
+                await self._requester.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)

@@ -1,11 +1,12 @@
 """Carry out the scheduler's decisions on the event loop, and tell it what came of them."""
 
 import errno
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from img2shards.fetch import failures, local, urls
+from img2shards.fetch import buckets, data_urls, failures, local, urls
 from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.clock import Clock
@@ -25,7 +26,7 @@ MAX_REDIRECTS = 20
 """As in browsers."""
 
 _NO_HOST = ""
-"""The key under which rows queue that need no HTTP request."""
+"""The key under which rows queue that need no request."""
 _NO_ROUTE = (errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
 
 
@@ -48,6 +49,8 @@ class Callbacks:
     notify: Callable[[str], None]
     spawn: Callable[[Coroutine[Any, Any, None]], None]
     wake: Callable[[], None]
+    check_start: Callable[[Any, bytes], Failure | bool] | None
+    """A `StartCheck` that is given the row's ticket first."""
 
 
 class Requester:
@@ -64,19 +67,23 @@ class Requester:
         descriptors: Descriptors,
         most_connections: int,
         callbacks: Callbacks,
+        storage_options: Mapping[str, Any] | None,
     ) -> None:
         self._options, self._clock, self._bodies, self._caps = options, clock, bodies, caps
         self._descriptors, self._most_connections, self._callbacks = descriptors, most_connections, callbacks
         self._rules = UrlRules(options)
         self.requests = Requests(options, clock, bodies, caps, descriptors, self._rules, self._replied)
+        self._buckets = buckets.Buckets(options, storage_options, bodies, caps.bandwidth)
         self._slot: int | None = None
+
+    async def close(self) -> None:
+        self._buckets.close()
+        await self.requests.close()
 
     def host_of(self, row: QueuedRow) -> str | Failure:
         if row.route is None:
-            if self._options.allow_local_files and local.local_path(row.url):
-                return _NO_HOST
             if (target := urls.parse(row.url)) is None:
-                return failures.INVALID_URL
+                return self._host_without_http(row.url)
             row.route = _Route(target, target.site, self._options.public_only)
         route: _Route = row.route
         objection = self._rules.objection(route.target, public_only=route.public_only, redirected=route.redirects > 0)
@@ -101,10 +108,13 @@ class Requester:
         if (route := row.route) is None:
             now = self._clock.now()
             reading = Attempt(started=now, deadline=now, heard=now, replied=now)
-            self._callbacks.spawn(self._read_file(row, reading))
+            self._callbacks.spawn(self._read_without_http(row, reading, self._slot))
             return reading
         attempt = self.requests.new_attempt(route.target, route.first, route.public_only, route.seconds)
         attempt.fresh, attempt.more_to_come = route.fresh or fresh, bool(host.rows or host.active > 1)
+        attempt.cookies = route.cookies
+        if self._callbacks.check_start:
+            attempt.check_start = partial(self._callbacks.check_start, row.ticket)
         self._callbacks.spawn(self._get(row, route, attempt, self._slot))
         return attempt
 
@@ -149,13 +159,26 @@ class Requester:
         url = attempt.target.url if attempt.status == 200 else site.origin + "/"
         self.scheduler.replied(attempt, site.host, url, self._clock.now())
 
-    async def _read_file(self, row: QueuedRow, attempt: Attempt) -> None:
-        path, cap = local.local_path(row.url) or "", self._options.max_download_size
-        try:
-            result = await local.read(path, cap, self._bodies)
-        except OSError:
-            self._ran_short(row, attempt)
-            return
+    def _host_without_http(self, url: str) -> str | Failure:
+        if stored := buckets.parse(url):
+            return stored.host if self._options.allow_bucket_urls else buckets.NOT_ALLOWED
+        if data_urls.is_data_url(url) or (self._options.allow_local_files and local.local_path(url)):
+            return _NO_HOST
+        return failures.INVALID_URL
+
+    async def _read_without_http(self, row: QueuedRow, attempt: Attempt, slot: int | None) -> None:
+        cap = self._options.max_download_size
+        if stored := buckets.parse(row.url):
+            result = await self._buckets.read(stored, attempt)
+            self._caps.give_back(slot)
+        elif path := local.local_path(row.url):
+            try:
+                result = await local.read(path, cap, self._bodies)
+            except OSError:
+                self._ran_short(row, attempt)
+                return
+        else:
+            result = data_urls.read(row.url, cap, self._bodies)
         self._finish(row, attempt, result, None)
 
     async def _get(self, row: QueuedRow, route: _Route, attempt: HttpAttempt, slot: int | None) -> None:

@@ -6,7 +6,9 @@ from PIL import Image
 
 from img2shards.images.budget import PixelBudget
 from img2shards.images.decoding.decoders import allow_pixels, open_image, silence_pillow
+from img2shards.images.decoding.early_size import SIZE_COMES_FIRST, early_size
 from img2shards.images.decoding.opened import OpenedImage, Size
+from img2shards.images.decoding.signatures import TELLING_BYTES, identify
 from img2shards.images.editing.boxes import blur_boxes, parse_boxes
 from img2shards.images.editing.geometry import ResizePlan, plan_resize, source_box
 from img2shards.images.editing.profiles import conversion, to_srgb
@@ -62,6 +64,20 @@ class Pipeline:
             return self._process(body, parse_boxes(boxes))
         except Rejection as rejection:
             return Failure(rejection.reason, rejection.message)
+
+    def check_start(self, start: bytes, boxes: object = None) -> Failure | bool:
+        """The failure that `process` would give any body that starts so. Otherwise, whether more could show none."""
+        if len(start) < TELLING_BYTES:
+            return False
+        try:
+            parse_boxes(boxes)
+            if (format := identify(start)) not in SIZE_COMES_FIRST:
+                return True
+            if size := early_size(format, start):
+                check_size(size, self._options)
+        except Rejection as rejection:
+            return Failure(rejection.reason, rejection.message)
+        return size is not None
 
     def _process(self, body: bytes, boxes: Sequence[Box]) -> Picture:
         options = self._options

@@ -93,12 +93,13 @@ class FetchOptions(Group):
     )
     public_only: bool = option(False, BOOLEAN, "Refuse every address that is not public.")
     allow_local_files: bool = option(False, BOOLEAN, "Read file:// URLs and paths from disk.")
+    allow_bucket_urls: bool = option(False, BOOLEAN, "Read s3:// and gs:// image URLs, with your own credentials.")
     user_agent: str | None = option(None, TEXT, "Replaces the User-Agent.")
     user_agent_token: str | None = option(None, TEXT, "Added to the User-Agent, and matched in X-Robots-Tag.")
     disallowed_header_directives: tuple[str, ...] = option(
         ("noai", "noimageai", "noindex", "noimageindex"),
         TEXTS,
-        "X-Robots-Tag directives that opt an image out. '[]' turns the check off.",
+        "X-Robots-Tag directives that opt an image out. Other opt-out headers count as noai. '[]' turns the check off.",
     )
     respect_robots_txt: bool = option(False, BOOLEAN, "Fetch and obey each origin's robots.txt.")
     header: tuple[str, ...] = option(

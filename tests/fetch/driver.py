@@ -15,14 +15,15 @@ BODY = bytes(range(256)) * 20
 class Driver:
     """An async context manager. Outcomes are kept by the order of submission."""
 
-    def __init__(self, *, release=True, shared_dir=None, reserved_files=48, **options):
+    def __init__(self, *, release=True, shared_dir=None, reserved_files=48, check_start=None, **options):
         self.outcomes: dict[int, bytes | Failure] = {}
         self.notices: list[str] = []
         self.unreleased: list[Body] = []
         self.appetites = 0
         self.submitted = 0
         self.releasing = release
-        self._settings = FetchOptions(**options), {"shared_dir": shared_dir, "reserved_files": reserved_files}
+        named = {"shared_dir": shared_dir, "reserved_files": reserved_files, "check_start": check_start}
+        self._settings = FetchOptions(**options), named
 
     async def __aenter__(self):
         options, named = self._settings

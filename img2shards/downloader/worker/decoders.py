@@ -64,6 +64,12 @@ class Processor:
         picture = self._pipeline.process(data, row.boxes)
         return picture if isinstance(picture, Failure) else Sample(picture, *hashed)
 
+    def check_start(self, rows: list[Row], start: bytes) -> Failure | bool:
+        """A `StartCheck` for the rows that share a body. A hash is judged before the image, and needs every byte."""
+        if any(self._hasher.may_reject(row.expected_hash) or row.boxes != rows[0].boxes for row in rows):
+            return True
+        return self._pipeline.check_start(start, rows[0].boxes)
+
 
 class Decoders:
     """`finished` gets each outcome, on the decoder's thread. An exception in its place is a fault of the run."""

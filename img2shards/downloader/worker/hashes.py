@@ -30,6 +30,9 @@ class Hasher:
         names = {options.compute_hash, self._verified, *(HASH_BY_SIZE[len(each)] for each in self._placeholders)}
         self.names = [name for name in HASH_NAMES if name in names]
 
+    def may_reject(self, expected: str | None) -> bool:
+        return bool(self._placeholders or (self._verified and expected and not self._options.keep_hash_mismatches))
+
     def check(self, body: bytes, expected: str | None) -> tuple[str | None, bool] | Failure:
         """The hash to save and whether to flag a mismatch. A row without an expected hash has none to fail."""
         digests = {name: hashlib.new(name, body, usedforsecurity=False).digest() for name in self.names}

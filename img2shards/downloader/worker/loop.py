@@ -68,18 +68,20 @@ class DownloadWorker:
         self._folder = Folder(work.url, work.storage)
         self._budget = MemoryBudget.of(work.fetch.max_memory, parent.machine_workers)
         self._most_open = max(2, min(_MOST_SHARDS, raise_file_limit() // 32))
+        process = Processor(work.images, work.hashes, self._budget.pixels)
         self._fetcher: Fetcher[tuple[_ShardProgress, str]] = Fetcher(
             work.fetch,
             deliver=self._fetched,
             notify=lambda text: parent.send(Notice(text)),
             wants_more=self._ask_for_shard,
+            check_start=lambda ticket, start: process.check_start(ticket[0].requested[ticket[1]], start),
+            storage_options=work.storage.storage_options,
             shared_dir=self._folder.shared_by_workers,
             spill_dir=self._folder.spools,
             workers=parent.machine_workers,
             reserved_files=_OTHER_FILES + _FILES_PER_SHARD * self._most_open,
         )
         self._fetcher.add_saved_urls(work.saved_urls)
-        process = Processor(work.images, work.hashes, self._budget.pixels)
         self._decoders = Decoders(process, parent, self._decoded)
         self._reuser = None
         if work.reuse:

@@ -4,6 +4,8 @@ import re
 
 from img2shards.images.rejection import Rejection
 
+TELLING_BYTES = 2048
+
 _DECODED = {
     "png": rb"\x89PNG\r\n\x1a\n",
     "gif": rb"GIF8[79]a",
@@ -37,7 +39,7 @@ def identify(body: bytes) -> str:
     """The format, as an extension. Rejects what no decoder here takes."""
     if body.startswith(b"\xff\xd8\xff"):
         return "jpg"
-    head = body[:2048]
+    head = body[:TELLING_BYTES]
     if format := _first_match(_DECODED, head):
         return format
     if name := _first_match(_UNSUPPORTED, head):

@@ -10,7 +10,7 @@ from img2shards.errors import DamageError, MismatchError
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.samples import ignore_damage
 from img2shards.reasons import REASONS
-from img2shards.records import MEASURES, SERVED_URL, URL, Failure, Measures, Picture, Sample
+from img2shards.records import MEASURES, SERVED_URL, URL, Failure, Measures, Picture, Sample, short_form
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.error_messages import reason_for_message
 from img2shards.store.job.record import Job
@@ -28,9 +28,14 @@ class RecordedOutcomes:
     """Each sample's CRC, where one was recorded."""
 
 
+def _same_url(stored: str, listed: str) -> bool:
+    # img2dataset keeps the spaces around a URL.
+    return short_form(stored.strip()) == short_form(listed)
+
+
 def _check_url(folder: Folder, key: str, stored: object, listed: str | None) -> None:
-    # img2dataset keeps the spaces around a URL, and has a row for one that we cannot read.
-    if listed is not None and isinstance(stored, str) and stored.strip() != listed:
+    # img2dataset has a row for a URL that we cannot read.
+    if listed is not None and isinstance(stored, str) and not _same_url(stored, listed):
         raise MismatchError(
             f"{folder.name} was made from another list: its sample {key} is {stored!r}, where this list has "
             f"{listed!r}. {_REMEDY}"
@@ -89,7 +94,7 @@ def sound_samples(
                 continue
             if fields.get("key") == stored.key and not image_fault(stored, recorded.samples.get(index)):
                 # Where the parquet file confirms the row's URL, another one here is damage and not another list.
-                if index in recorded.samples and urls[index] and str(fields.get(URL)).strip() != urls[index]:
+                if index in recorded.samples and urls[index] and not _same_url(str(fields.get(URL)), urls[index]):
                     continue
                 _check_url(folder, stored.key, fields.get(URL), urls[index])
                 yield index, as_sample(job, image, fields)

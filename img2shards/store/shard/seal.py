@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.reasons import UNANSWERED
-from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample
+from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample, short_form
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
 from img2shards.store.shard.commit import Staging
@@ -27,7 +27,11 @@ def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outc
         return pa.array([value(each) if isinstance(each, Failure) else otherwise for each in outcomes], pa.string())
 
     naming = job.naming
+    # A failed row keeps the whole of a data: URL, for `retry`.
+    pairs = zip(outcomes, rows[URL].to_pylist(), strict=True)
+    urls = [short_form(url) if url and isinstance(each, Sample) else url for each, url in pairs]
     columns = {name: rows[name] for name in rows.column_names if name != PROBLEM} | {
+        URL: pa.array(urls, rows[URL].type),
         "key": pa.array([naming.key(shard, index) for index in range(rows.num_rows)], pa.string()),
         "status": of_failures(lambda failure: failure.status, "success"),
         "error_message": of_failures(lambda failure: failure.message),
@@ -43,8 +47,8 @@ def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outc
     if job.setting("keep_hash_mismatches"):
         columns["hash_mismatch"] = of_samples(lambda sample: sample.hash_mismatch, pa.bool_())
     if job.input_schema and fallback_columns(job.schema):
-        pairs = zip(outcomes, rows[URL].to_pylist(), strict=True)
-        served = [each.served_url or url if isinstance(each, Sample) else None for each, url in pairs]
+        pairs = zip(outcomes, urls, strict=True)
+        served = [short_form(each.served_url or url) if isinstance(each, Sample) else None for each, url in pairs]
         columns[SERVED_URL] = pa.array(served, pa.string())
     columns["reason"] = of_failures(lambda failure: failure.reason)
     columns["format"] = of_samples(lambda sample: sample.picture.format, pa.string())
