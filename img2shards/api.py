@@ -21,9 +21,10 @@ from img2shards.downloader.summary import Summary
 from img2shards.errors import ListError
 from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, EstimateOptions, RetryOptions, VerifyOptions
 from img2shards.options.config_file import read_config
-from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions
+from img2shards.options.dataset import IndexOptions, ReportOptions
 from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
+from img2shards.options.reshard import ReshardOptions
 from img2shards.options.settings import OPTIONS, POSITIONAL, REFETCH, Settings, pick, refuse_unknown, with_positional
 
 # Each function imports its own machinery, so that --help and the other commands do not wait for it.
@@ -201,13 +202,14 @@ def annotate(folder: Location, **options: Any) -> "AnnotateResult":
 
 
 @_with_options
-def reshard(source: Location, destination: Location, **options: Any) -> "ReshardResult":
-    """Copy a folder's samples into even shards: shuffled, filtered or in another format. The source is only read."""
+def reshard(source: Location | Sequence[Location], destination: Location, **options: Any) -> "ReshardResult":
+    """Write a new set of even shards from one folder or a list of them: filtered, split, shuffled or resized."""
     chosen, (opened, run) = pick(ReshardOptions, options), _open("reshard", destination, options)
     from img2shards.dataset.rewrite.run import run_reshard
 
+    sources = [source] if isinstance(source, str | os.PathLike) else source
     with Display(run.log_format) as display:
-        return run_reshard(os.fspath(source), opened, chosen, run, display)
+        return run_reshard([os.fspath(each) for each in sources], opened, chosen, run, display)
 
 
 @_with_options

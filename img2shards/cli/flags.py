@@ -10,7 +10,7 @@ from click.core import ParameterSource
 from img2shards.cli.help import help_record, write_examples
 from img2shards.display.terminal import out
 from img2shards.machine import keep_arrow_small
-from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions
+from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, VerifyOptions, is_namesake
 from img2shards.options.config_file import read_config
 from img2shards.options.declare import Group
 from img2shards.options.job import DownloadOptions, RunOptions
@@ -21,10 +21,10 @@ ENVIRONMENT_PREFIX = "IMG2SHARDS_"
 
 
 class Flag(click.Option):
-    def __init__(self, name: str, group: type[Group]) -> None:
+    def __init__(self, name: str, group: type[Group], command: str) -> None:
         self.declared = declared = group.declarations()[name]
         self.section = group.title
-        variable = ENVIRONMENT_PREFIX + name.upper()
+        variable = ENVIRONMENT_PREFIX + (f"{command}_{name}" if is_namesake(command, name) else name).upper()
         super().__init__([f"--{name}"], multiple=declared.repeatable, envvar=variable, help=declared.help)
 
     def value_from_envvar(self, ctx: click.Context) -> Any:
@@ -92,7 +92,8 @@ class Command(click.Command):
         run = pick(RunOptions, ctx.params | {"rank": None})
         Command.log_format = run.log_format
         # Ray, Spark and Weights & Biases need numpy, and so does the work on metadata. resume may come to use them.
-        uses_numpy = self.name in ("annotate", "query", "report", "reshard", "resume")
+        on_metadata = self.name in ("annotate", "query", "report", "reshard", "resume")
+        uses_numpy = on_metadata or pick(VerifyOptions, ctx.params).repair
         if run.is_local and not (uses_numpy or pick(DownloadOptions, ctx.params).enable_wandb):
             keep_arrow_small()
         return super().invoke(ctx)
@@ -132,10 +133,10 @@ def command(
     def make(function: Callable[..., int]) -> Command:
         parameters: list[click.Parameter] = [
             *(click.Argument([each]) if isinstance(each, str) else each for each in arguments),
-            *(Flag(option, group) for option, group in COMMAND_OPTIONS[name].items()),
+            *(Flag(option, group, name) for option, group in COMMAND_OPTIONS[name].items()),
         ]
         if COMMAND_OPTIONS[name]:
-            parameters.append(Flag("config", ConfigOptions))
+            parameters.append(Flag("config", ConfigOptions, name))
         made = Command(name, callback=function, params=parameters, help=inspect.getdoc(function))
         made.examples = tuple(examples)
         return made

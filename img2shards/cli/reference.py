@@ -16,7 +16,9 @@ _OPENING = """# Options
 - Of a repeated flag the last counts, except that `--header` adds up, and a second input file or list of columns
   or reasons is refused.
 - Every flag can come from a variable, such as `IMG2SHARDS_IMAGE_SIZE`, or from a
-  [`--config` file](jobs.md#options-in-a-file). The flag wins, and then the variable.
+  [`--config` file](jobs.md#options-in-a-file). The flag wins, and then the variable. For `reshard`, the variables
+  of `--where`, the column flags and the image flags begin with `IMG2SHARDS_RESHARD_`, and those options are not taken
+  from a file that also has options which only a download takes.
 - The options of `download` are also the keywords of `img2shards.download()`, which reads no variables.
 - A **fixed** option shapes the output: a folder refuses a run that changes it.
 """

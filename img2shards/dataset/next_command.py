@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from img2shards.options.dataset import ReshardOptions
+from img2shards.dataset.rewrite.provenance import Provenance
 from img2shards.options.declare import Option
+from img2shards.options.reshard import ReshardOptions
 from img2shards.options.settings import OPTIONS, storable
+from img2shards.storage import remote
 from img2shards.store.inventory import Inventory
 
 
@@ -28,6 +30,10 @@ def on_folder(inventory: Inventory, *words: str) -> str:
 
 
 def reshard(inventory: Inventory) -> str:
-    record = inventory.job.resharded or {}
-    flags = _flags(record["options"] | record["files"], ReshardOptions.declarations())
-    return _line(inventory, "reshard", record["source"], inventory.folder.name, *flags)
+    record, name = Provenance.decode(inventory.job.resharded or {}, inventory.folder.name), inventory.folder.name
+    destination = inventory.folder.url.rpartition("/")[0] if record.side else name
+    sources, flags = (
+        (source.location for source in record.sources),
+        _flags(record.options, ReshardOptions.declarations()),
+    )
+    return _line(inventory, "reshard", *sources, remote.redact(destination), *flags)

@@ -12,8 +12,6 @@ from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory, Shard
 from img2shards.store.shard.soundness import Depth, check_shard
 
-RESHARD_ADVICE = "delete the _stats.json file of each shard that verify names, and run the reshard command again."
-
 # About what one process checks in the time that it takes to start more.
 _LIGHT_HASHED_BYTES, _LIGHT_PARSED_BYTES = 512 << 20, 32 << 20
 _GUESSED_SAMPLE_BYTES = 30_000
@@ -60,8 +58,6 @@ def _is_light(inventory: Inventory, depth: Depth) -> bool:
 def _advice(inventory: Inventory) -> str:
     if not inventory.has_job:
         return "run the command that made the folder, with img2shards in place of img2dataset."
-    if inventory.job.resharded is not None:
-        return RESHARD_ADVICE
     return f"img2shards verify --repair {shlex.quote(inventory.folder.name)}"
 
 

@@ -25,7 +25,7 @@ from img2shards.store.shard.open_shard import ShardTask
 from img2shards.store.shard.rows import stored_rows
 
 
-def stored_settings(folder: Folder, values: Mapping[str, Any], command: str, if_resharded: str) -> Settings:
+def stored_settings(folder: Folder, values: Mapping[str, Any], command: str) -> Settings:
     """The settings of the folder's download, with `values` in place of those that they name."""
     with storage_errors(folder.name):
         inventory = Inventory.open(folder)
@@ -35,7 +35,9 @@ def stored_settings(folder: Folder, values: Mapping[str, Any], command: str, if_
             "img2shards in place of img2dataset: that takes the folder over, and repairs its damaged shards."
         )
     if inventory.job.resharded is not None:
-        raise UsageError(f"{folder.name} was written by reshard. Instead, {if_resharded}")
+        raise UsageError(
+            f"{folder.name} was written by reshard. Instead, {command} its source, and reshard that into a new folder."
+        )
     defaults = {name: value for name, value in inventory.job.remembered.items() if name in REFETCH_DEFAULTS}
     settings = Settings.of(inventory.job.settings | defaults | dict(values))
     check_files_named_by(settings)

@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from img2shards.dataset.verify import RESHARD_ADVICE, VerifyResult, check_shards
+from img2shards.dataset.verify import VerifyResult, check_shards
 from img2shards.downloader.fetching import run_options
 from img2shards.downloader.refetch import Refetch, stored_settings
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.execution.engine import open_engine
 from img2shards.options.commands import VerifyOptions
+from img2shards.options.job import RunOptions
+from img2shards.options.settings import pick
 from img2shards.storage import disk
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
+from img2shards.store.job.record import read_job
 from img2shards.store.locks import shard_lock
 from img2shards.store.shard.soundness import Depth
 from img2shards.store.shard.spool import read_header
@@ -48,14 +51,31 @@ def _remove_stale_spools(inventory: Inventory, sound: set[int]) -> None:
                 disk.remove(path)
 
 
+def _repair_resharded(folder: Folder, depth: Depth, run: RunOptions, observer: DownloadObserver) -> RepairResult:
+    from img2shards.dataset.rewrite.run import rebuild
+
+    with open_engine(folder, "repair", run, observer) as engine:
+        inventory = Inventory.open(folder)
+        found = check_shards(engine, inventory, engine.own(inventory.expected), depth)
+        broken = list(inventory.shards(sorted(map(int, (*found.damaged, *found.missing)))))
+        if broken:
+            rebuild(engine, inventory, broken, observer)
+    return RepairResult(found, [shard.stem for shard in broken], [], [], {}, [])
+
+
 def run_repair(
     folder: Folder, options: VerifyOptions, values: Mapping[str, Any], observer: DownloadObserver
 ) -> RepairResult:
-    settings = stored_settings(folder, values, "repair", RESHARD_ADVICE)
+    depth = Depth.SIZES if options.quick else Depth.BYTES
+    with disk.storage_errors(folder.name):
+        job = read_job(folder)
+    if job is not None and job.resharded is not None:
+        return _repair_resharded(folder, depth, pick(RunOptions, values), observer)
+    settings = stored_settings(folder, values, "repair")
     with open_engine(folder, "repair", run_options(settings), observer) as engine:
         inventory, tally = Inventory.open(folder), Tally(observer, engine)
         own = engine.own(inventory.expected)
-        found = check_shards(engine, inventory, own, Depth.SIZES if options.quick else Depth.BYTES)
+        found = check_shards(engine, inventory, own, depth)
         broken = list(inventory.shards(sorted(map(int, (*found.damaged, *found.missing)))))
         counts = {shard.number: shard.marker.count if shard.marker else None for shard in broken}
         sound = set(own) - counts.keys()

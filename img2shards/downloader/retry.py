@@ -16,7 +16,7 @@ from img2shards.store.inventory import Inventory, ShardState
 def run_retry(
     folder: Folder, reasons: frozenset[str], values: Mapping[str, Any], observer: DownloadObserver
 ) -> Summary:
-    settings = stored_settings(folder, values, "retry", "retry its source, and reshard that into a new folder.")
+    settings = stored_settings(folder, values, "retry")
     if settings.output.output_format == "dummy":
         raise UsageError(f"{folder.name} has the dummy format, which keeps no rows to retry.")
     with open_engine(folder, "retry", run_options(settings), observer) as engine:

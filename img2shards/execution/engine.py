@@ -139,13 +139,17 @@ class Engine:
         return self._resources.enter_context(spark_cluster(self._processes, self.options.subjob_size, self.notice))
 
 
+def require_distributor(options: RunOptions) -> None:
+    if extra := _EXTRAS.get(options.distributor):
+        import_extra(options.distributor, extra, f"--distributor {options.distributor}")
+
+
 @contextmanager
 def open_engine(
     folder: Folder, command: str, options: RunOptions, observer: Observer, *, writes: bool = True
 ) -> Iterator[Engine]:
     """Begin a command's run. One that `writes` holds the folder's lock, which ranks share, and keeps a log there."""
-    if extra := _EXTRAS.get(options.distributor):
-        import_extra(options.distributor, extra, f"--distributor {options.distributor}")
+    require_distributor(options)
     with storage_errors(folder.name), ExitStack() as resources:
         if writes:
             folder.prepare()

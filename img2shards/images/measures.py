@@ -9,6 +9,7 @@ from PIL import Image
 
 from img2shards.images.decoding.decoders import open_image
 from img2shards.images.decoding.opened import OpenedImage, Size
+from img2shards.images.editing.padding import without_padding
 from img2shards.images.editing.profiles import to_srgb
 from img2shards.images.exif import read_orientation
 from img2shards.images.orientation import turn_upright
@@ -22,8 +23,6 @@ SIDE = 256
 _HASH_SIDE, _FREQUENCIES = 32, 8
 _COLOR_SAMPLES = (32, 32)
 _OPPONENT_COLORS = np.array([[1, -1, 0], [0.5, 0.5, -1]])
-_PADDING_NOISE = 10
-"""The standard deviation that lossy coding can leave along an edge of one colour."""
 
 _resize = make_resizer()
 
@@ -45,7 +44,7 @@ def measure_opened(source: OpenedImage, unpadded_shape: Size | None = None, *, u
     width, height = (math.ceil(side * 1.5 * SIDE / max(source.size)) for side in source.size)
     image = to_srgb(source.decode((width, height))[0], source.profile)
     image = turn_upright(image, read_orientation(source.exif) if upright else 1)
-    return measure(_without_padding(image, unpadded_shape) if unpadded_shape else image)
+    return measure(without_padding(image, unpadded_shape) if unpadded_shape else image)
 
 
 def measure_stored(data: bytes, unpadded_shape: Size | None, *, upright: bool) -> Measures | None:
@@ -93,20 +92,3 @@ def _colorfulness(image: Image.Image) -> float:
     colors = np.asarray(image.resize(_COLOR_SAMPLES, Image.Resampling.NEAREST)).reshape(-1, 3)
     means, variances = zip(*map(_moments, _OPPONENT_COLORS @ colors.T), strict=True)
     return math.sqrt(sum(variances)) + 0.3 * math.hypot(*means)
-
-
-def _without_padding(image: Image.Image, original: Size) -> Image.Image:
-    """Cut a stored square down to the shape of its original, if both edges beyond that shape are of one colour.
-
-    That needs no settings, which img2dataset's folders lack and a merged folder has several of.
-    """
-    side, shorter = image.width, max(1, round(image.width * min(original) / max(original)))
-    if image.height != side or side - shorter < 2:
-        return image
-    start, wide = (side - shorter) // 2, original[0] > original[1]
-
-    def band(first: int, stop: int) -> Image.Image:
-        return image.crop((0, first, side, stop) if wide else (first, 0, stop, side))
-
-    padded = all(np.std(band(at, at + 1).convert("L")) <= _PADDING_NOISE for at in (0, side - 1))
-    return band(start, start + shorter) if padded else image

@@ -11,6 +11,7 @@ from img2shards.images.decoding.opened import OpenedImage, Size
 from img2shards.images.decoding.signatures import TELLING_BYTES, identify
 from img2shards.images.editing.boxes import blur_boxes, parse_boxes
 from img2shards.images.editing.geometry import ResizePlan, plan_resize, source_box
+from img2shards.images.editing.padding import Unpadded, may_be_padded
 from img2shards.images.editing.profiles import conversion, to_srgb
 from img2shards.images.encoders import encode
 from img2shards.images.exif import exif_json, read_orientation
@@ -79,9 +80,18 @@ class Pipeline:
             return Failure(rejection.reason, rejection.message)
         return size is not None
 
-    def _process(self, body: bytes, boxes: Sequence[Box]) -> Picture:
+    def convert(self, stored: bytes, original: Size | None) -> Picture | Failure:
+        """Process a shard's image again. Given the size that it was downloaded at, its padding comes off first."""
+        try:
+            return self._process(stored, (), original)
+        except Rejection as rejection:
+            return Failure(rejection.reason, rejection.message)
+
+    def _process(self, body: bytes, boxes: Sequence[Box], original: Size | None = None) -> Picture:
         options = self._options
         source = open_image(body)
+        if original and may_be_padded(source.size, original):
+            source = Unpadded(source, original)
         check_size(source.size, options)
         exif = exif_json(source.exif) if options.extract_exif else None
         pixels = source.size[0] * source.size[1]

@@ -3,11 +3,12 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from img2shards.options.dataset import IndexOptions, ReportOptions, ReshardOptions, StatusOptions
+from img2shards.options.dataset import IndexOptions, ReportOptions, StatusOptions
 from img2shards.options.declare import Group, option
 from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
 from img2shards.options.parsers import BOOLEAN, PATH, TEXTS, Kind, integer
+from img2shards.options.reshard import NAMESAKES, ReshardOptions
 from img2shards.options.settings import GROUPS, REFETCH, REMEMBERED
 from img2shards.reasons import REASONS, TRANSIENT
 
@@ -47,7 +48,7 @@ class VerifyOptions(Group):
 
     quick: bool = option(False, BOOLEAN, "Check sizes only.")
     json: bool = option(False, BOOLEAN, "Print the result as one JSON object.")
-    repair: bool = option(False, BOOLEAN, "Keep every sound sample of a damaged shard, and fetch the rest.")
+    repair: bool = option(False, BOOLEAN, "Keep every sound sample of a damaged shard, and fetch or reshard the rest.")
     url_list: str | None = option(
         None, PATH, "For repair: the list, if it has moved. Needed only for a shard that has lost its parquet file."
     )
@@ -96,3 +97,8 @@ COMMAND_OPTIONS = {
     "completion": {},
 }
 """Each command's options, with the group that declares each. They are its flags and its function's keywords."""
+
+
+def is_namesake(command: str, name: str) -> bool:
+    """Whether an option only shares its name with a download's, which would mean something else to this command."""
+    return command == "reshard" and name in NAMESAKES

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from img2shards.errors import OptionError
-from img2shards.options.commands import COMMAND_OPTIONS
+from img2shards.options.commands import COMMAND_OPTIONS, is_namesake
 from img2shards.options.parsers import NOTHING
 from img2shards.options.settings import OPTIONS, refuse_unknown
 from img2shards.saved_text import decode_blocks
@@ -50,10 +50,12 @@ def read_config(paths: Iterable[str], command: str) -> dict[str, Any]:
     groups, values = COMMAND_OPTIONS[command], {}
     for path in paths:
         try:
-            for name, value in _named_values(_load(path)):
+            named = dict(_named_values(_load(path)))
+            is_downloads = not named.keys() <= groups.keys()
+            for name, value in named.items():
                 refuse_unknown([name], groups.keys() | OPTIONS.keys())
                 (groups[name].declarations() if name in groups else OPTIONS)[name].parse(name, value)
-                if name in groups:
+                if name in groups and not (is_downloads and is_namesake(command, name)):
                     values[name] = value
         except OptionError as error:
             raise OptionError(f"--config {path}: {error}") from None

@@ -87,6 +87,9 @@ class SidecarIndex:
         stamps = {step: own[position] for step, own in self.own_stamps.items()}
         return [Sidecar(step, stem, self.shard_stamps[position], own) for step, own in stamps.items() if own]
 
+    def only(self, steps: Iterable[str]) -> "SidecarIndex":
+        return SidecarIndex(self.shard_stamps, {step: own for step, own in self.own_stamps.items() if step in steps})
+
     def lacking(self, step: str) -> list[int]:
         """The positions of the shards that have samples and no current side-car of this step."""
         own = self.own_stamps.get(step)

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from img2shards.dataset.rewrite.run import run_reshard
-from img2shards.options.dataset import ReshardOptions
 from img2shards.options.job import RunOptions, StorageOptions
+from img2shards.options.reshard import ReshardOptions
 from img2shards.records import Failure, Picture, Sample
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job, Segment, write_job
@@ -104,7 +104,8 @@ def overwrite_bytes(path, found, replacement=None):
     path.write_bytes(data)
 
 
-def reshard(source, destination, count=lambda stage, done, total: None, work_dir=None, **options):
+def reshard(source, destination, count=lambda stage, done, total: None, work_dir=None, notice=print, **options):
     """In this process, which is quicker than the command."""
+    sources = list(map(str, source if isinstance(source, list) else [source]))
     folder, run = Folder(destination, StorageOptions(work_dir=work_dir)), RunOptions(processes_count=1)
-    return run_reshard(str(source), folder, ReshardOptions(**options), run, SimpleNamespace(count=count))
+    return run_reshard(sources, folder, ReshardOptions(**options), run, SimpleNamespace(count=count, notice=notice))

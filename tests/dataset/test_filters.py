@@ -57,7 +57,10 @@ def test_drop_beats_keep_and_lines_that_match_nothing_are_counted(tmp_path, sour
     done = run("reshard", folder, tmp_path / "new", stdin=gone, **flags)
     assert keys(open_dataset(tmp_path / "new")) == keys(samples[1:5])
     assert done.stderr == "1 line of the --drop file matched no sample.\n"
-    assert done.stdout.splitlines()[1:] == ["Left out by --keep: 3 samples.", "Left out by --drop: 1 sample."]
+    assert done.stdout.splitlines()[1:] == [
+        *("Matched 5 of 5 lines of the --keep file.", "Matched 2 of 3 lines of the --drop file."),
+        *("Left out by --keep: 3 samples.", "Left out by --drop: 1 sample."),
+    ]
 
 
 def test_an_empty_drop_file_drops_nothing(tmp_path, source):
@@ -87,7 +90,7 @@ def test_a_changed_file_is_another_reshard(tmp_path, source):
         (b"http://host0.test/00000000.jpg,dmca\n", "seems to mean 'http://host0.test/00000000.jpg'"),
         (b"00000000.jpg\n", "seems to mean '00000000'"),
         (b"abcdef" * 5 + b"ab", "has md5 hashes, but .* records sha256"),
-        (b"99999999\n", "none is left"),
+        (b"99999999\n", "Nothing in the --keep file matches"),
     ],
 )
 def test_a_file_that_cannot_work_is_refused_before_anything_is_written(tmp_path, source, content, message):

@@ -4,6 +4,7 @@ import shutil
 import signal
 import tracemalloc
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -79,7 +80,7 @@ def test_keys_images_and_metadata_survive_any_change_of_format(tmp_path, make, o
     assert by_key(read) == by_key(samples)
     assert {each["key"]: each["metadata"]["url"] for each in read} == {each["key"]: each["url"] for each in samples}
     assert snapshot(tmp_path / "old") == before
-    assert not list((tmp_path / "new/_img2shards/spools").iterdir())
+    assert not list(tmp_path.glob("new/_img2shards/spools/*"))
 
 
 def test_the_members_of_a_tar_are_the_same_bytes(tmp_path):
@@ -135,7 +136,7 @@ def test_a_shuffle_mixes_every_shard_and_depends_on_the_seed_alone(tmp_path):
     for name, seed in (("a", 1), ("other", 2)):
         reshard(tmp_path / "old", tmp_path / name, shuffle=True, seed=seed)
     done = run("reshard", tmp_path / "old", tmp_path / "b", "--shuffle", seed=1, processes_count=2)
-    assert done.text == f"{tmp_path / 'b'} has 160 samples in 4 shards of 40.\n"
+    assert done.stdout == f"{tmp_path / 'b'} has 160 samples in 4 shards of 40.\n"
     assert fingerprints(tmp_path / "a") == fingerprints(tmp_path / "b") != fingerprints(tmp_path / "other")
     order = keys(open_dataset(tmp_path / "a"))
     assert sorted(order) == keys(samples)
@@ -144,11 +145,11 @@ def test_a_shuffle_mixes_every_shard_and_depends_on_the_seed_alone(tmp_path):
 
 @pytest.mark.parametrize("count", [1, 2, 255, 256, 257, 1000])
 def test_the_permutation_is_one(count):
-    assert sorted(map(Permutation(count, 3), range(count))) == list(range(count))
+    assert sorted(Permutation(count, 3).positions(np.arange(count))) == list(range(count))
 
 
 def test_the_permutation_shows_no_pattern():
-    order = list(map(Permutation(10_000, 0), range(10_000)))
+    order = Permutation(10_000, 0).positions(np.arange(10_000)).tolist()
     for pairs in (enumerate(order), zip(order, order[1:] + order[:1], strict=True)):
         cells = [0] * 100
         for first, second in pairs:
@@ -158,13 +159,15 @@ def test_the_permutation_shows_no_pattern():
 
 
 @pytest.mark.parametrize("format", ["webdataset", "parquet"])
-def test_a_remote_source_is_read_once_and_a_remote_destination_is_written(tmp_path, store, format):
+def test_a_remote_source_is_read_once_and_a_remote_destination_is_written(tmp_path, store, monkeypatch, format):
+    # As large as real ones, beside which the passes over the metadata are small.
+    monkeypatch.setattr(building, "image", lambda seed: seed.to_bytes(4) * 5_000)
     samples = build(tmp_path / "old", [150, 150], format)
     reshard(tmp_path / "old", tmp_path / "local", shard_count=10, shuffle=True, output_format="webdataset")
     reshard(f"store://{tmp_path}/old", tmp_path / "new", shard_count=10, shuffle=True, output_format="webdataset")
     assert fingerprints(tmp_path / "new") == fingerprints(tmp_path / "local")
     name = "00000.tar" if format == "webdataset" else "00000.parquet"
-    assert store.bytes_read[name] < 3 * (tmp_path / "old" / name).stat().st_size
+    assert store.bytes_read[name] < 1.5 * (tmp_path / "old" / name).stat().st_size
     reshard(tmp_path / "old", f"store://{tmp_path}/up", work_dir=tmp_path / "work", shard_count=2, shuffle=True)
     assert sizes(tmp_path / "up") == [150, 150]
     assert by_key(open_dataset(tmp_path / "up")) == by_key(samples)
@@ -213,7 +216,7 @@ def test_a_damaged_working_copy_is_made_again(tmp_path):
     samples = build(tmp_path / "old", format="parquet")
     with pytest.raises(Stop):
         reshard(tmp_path / "old", tmp_path / "new", stopping("Reading", 1), shuffle=True)
-    overwrite_bytes(next(tmp_path.glob("new/_img2shards/spools/*/0.images")), samples[0]["image"])
+    overwrite_bytes(next(tmp_path.glob("new/_img2shards/spools/*/0.copy")), samples[0]["image"])
     with pytest.raises(TemporaryError, match="working copy of shard 00000"):
         reshard(tmp_path / "old", tmp_path / "new", shuffle=True)
     reshard(tmp_path / "old", tmp_path / "new", shuffle=True)
@@ -279,9 +282,7 @@ def test_the_advice_on_damage_in_the_source_or_the_copy_leads_to_a_sound_copy(tm
     assert reshard(old, new).written == 1
 
     overwrite_bytes(new / "00001.tar", image)
-    assert "delete the _stats.json file" in run("verify", new, repair=True, expect=2).text
-    (new / "00001_stats.json").unlink()
-    assert reshard(old, new).written == 1
+    assert "Repaired 1 shard: 00001." in run("verify", new, repair=True).text
     run("verify", new)
 
 

@@ -29,6 +29,7 @@ def test_a_finished_folder_is_counted_and_left_untouched(tmp_path, make, advice,
     assert json.loads(run("status", tmp_path, "--json").stdout) == {
         "folder": str(tmp_path),
         "format": "webdataset",
+        "progress": None,
         "complete": True,
         "shards": 5,
         "shards_done": 5,

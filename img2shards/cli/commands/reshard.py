@@ -1,7 +1,7 @@
 """img2shards reshard"""
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -10,38 +10,54 @@ from img2shards import api
 from img2shards.cli.flags import command
 from img2shards.display.terminal import counted, err, out
 from img2shards.options.job import RunOptions
+from img2shards.options.reshard import ReshardOptions
 from img2shards.options.settings import pick
+
+if TYPE_CHECKING:
+    from img2shards.dataset.rewrite.run import ReshardResult
+
+
+def _tell_rules(result: "ReshardResult") -> None:
+    for flag, matched in result.matched.items():
+        unmatched, noun = result.unmatched[flag], "row" if flag == "join" else "line"
+        joined = f", and {counted(result.joined, 'sample')} got its columns" if flag == "join" else ""
+        out.line(f"Matched {matched:,} of {counted(matched + unmatched, noun)} of the --{flag} file{joined}.")
+        if unmatched and flag != "join":
+            err.line(f"{counted(unmatched, noun)} of the --{flag} file matched no sample.")
+    for flag, count in result.left_out.items():
+        kinds = ", ".join(f"{number:,} {rule}" for rule, number in result.junk.items())
+        out.line(f"Left out by --{flag}: {counted(count, 'sample')}{f' ({kinds})' if flag == 'drop_junk' else ''}.")
 
 
 @command(
     "reshard",
-    ["source", "destination"],
+    [click.Argument(["sources"], nargs=-1, required=True), "destination"],
     examples=(
         "img2shards reshard cc3m cc3m-even --number_sample_per_shard 5000 --multiple_of 32 --shuffle",
-        "img2shards reshard cc3m cc3m-clean --drop takedowns.txt --drop_duplicates",
-        "img2shards reshard cc3m cc3m-parquet --output_format parquet",
+        'img2shards reshard cc3m cc3m-clean --where "original_width >= 256" --drop takedowns.txt --dry_run',
+        "img2shards reshard cc3m cc12m both --drop_junk --drop_near_duplicates --split train=0.98,val=0.02",
     ),
 )
-def reshard(source: str, destination: str, **options: Any) -> int:
-    """Copy a folder's samples into even shards: shuffled, filtered or in another format.
+def reshard(sources: tuple[str, ...], destination: str, **options: Any) -> int:
+    """Write a new set of even shards: filtered, merged, split, shuffled, resized or in another format.
 
-    Keys are kept and images are not re-encoded. The source is only read, and the same command resumes.
+    The sources are only read, and the same command resumes.
     """
     source_of = click.get_current_context().get_parameter_source
     # Both set the size, and the variable may be there for the download.
     for flag, variable in itertools.permutations(("shard_count", "number_sample_per_shard")):
         if (source_of(flag), source_of(variable)) == (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT):
             del options[variable]
-    result = api.reshard(source, destination, **options)
-    for flag, count in result.unmatched.items():
-        if count:
-            err.line(f"{counted(count, 'line')} of the --{flag} file matched no sample.")
-    sizes = f"{result.smallest:,}" + (f" or {result.largest:,}" if result.largest > result.smallest else "")
-    contents = f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')} of {sizes}"
-    out.line(f"{result.destination} {'has' if result.complete else 'will have'} {contents}.")
-    for why, count in result.left_out.items():
-        out.line(f"Left out by --{why}: {counted(count, 'sample')}.")
-    if pick(RunOptions, options).world_size > 1:
+    result, dry_run = api.reshard(sources, destination, **options), pick(ReshardOptions, options).dry_run
+    for each in result.splits.values() or [result]:
+        sizes = f"{each.smallest:,}" + (f" or {each.largest:,}" if each.largest > each.smallest else "")
+        verb = "would have" if dry_run else "has" if each.complete else "will have"
+        contents = f"{counted(each.samples, 'sample')} in {counted(each.shards, 'shard')} of {sizes}"
+        out.line(f"{each.destination} {verb} {contents}.")
+    _tell_rules(result)
+    if dry_run:
+        out.line("Nothing was written.")
+    elif pick(RunOptions, options).world_size > 1:
         others = "" if result.complete else " Those of other ranks are unfinished."
         out.line(f"This rank wrote {counted(result.written, 'shard')}.{others}")
     elif result.written < result.shards:

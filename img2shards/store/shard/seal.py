@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from img2shards.errors import Img2ShardsError
 from img2shards.reasons import UNANSWERED
 from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample, short_form
 from img2shards.store.folder import Folder
@@ -72,6 +73,19 @@ def count_outcomes(count: int, failures: Sequence[Failure], digest: str, list_st
     return Marker(count, count - len(failures), reasons, digest=digest, list_stamp=list_stamp, unanswered=unanswered)
 
 
+def _counted(images: Iterable[bytes | None], rows: int, marker: Marker, shard: int) -> Iterator[bytes | None]:
+    """No shard is committed with other counts than its marker's, whichever command planned it."""
+    seen = Counter[bool]()
+    for image in images:
+        seen[image is not None] += 1
+        yield image
+    if (rows, seen.total(), seen[True]) != (marker.count, marker.count, marker.successes):
+        raise Img2ShardsError(
+            f"Shard {shard} would have {rows:,} rows and {seen[True]:,} images, where {marker.count:,} and "
+            f"{marker.successes:,} were planned, so it was not committed. Please report this bug."
+        )
+
+
 def seal(
     folder: Folder,
     job: Job,
@@ -87,7 +101,9 @@ def seal(
 ) -> Marker:
     """Write and commit one shard. The caller holds its lock, and says if any of its files exist already."""
     with Staging(folder, job.format, job.naming.stem(shard)) as staging:
-        job.format.write(metadata, images, job.setting("encode_format"), staging)
+        job.format.write(
+            metadata, _counted(images, metadata.num_rows, marker, shard), job.setting("encode_format"), staging
+        )
         marker = replace(marker, files=staging.finish())
         before_commit()
         staging.commit(encode_marker(marker, failures, start_time, time.time()), replacing=replacing)
