@@ -15,7 +15,6 @@ from dataclasses import dataclass
 _LEAST_USUAL_SHARE = 0.005
 _TELLING_FAILURES = 4
 """Fewer may tell only about their URLs."""
-_HARMLESS_LOAD = 32
 _HEADROOM = 0.9
 _ROUNDS_KEPT = 128
 _ROUNDS_TO_RECOVER = 16
@@ -42,11 +41,6 @@ class Round:
     def share(self) -> float:
         """That failed, if those still in flight succeed."""
         return self.failed / max(1, self.counted)
-
-    @property
-    def may_have_silenced(self) -> bool:
-        """Much of it went unanswered, at a load that could be the cause."""
-        return self.load > _HARMLESS_LOAD and self.unanswered >= max(_TELLING_FAILURES, self.started / 4)
 
 
 def _pooled(rounds: Iterable[Round]) -> Round:
@@ -89,7 +83,7 @@ class AdaptiveLimit:
         self.value, self.least, self._most, self._most_usual = first, least, most, most_usual
         self._rounds = [Round()]
 
-    def start(self, in_flight: int) -> Round:
+    def start(self, in_flight: float) -> Round:
         current = self._rounds[-1]
         if current.started >= max(2, min(self.value, in_flight)) or current.overloaded:
             self._rounds.append(current := Round())

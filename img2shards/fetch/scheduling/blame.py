@@ -2,7 +2,7 @@
 
 import math
 
-from img2shards.fetch.scheduling.adaptive_limit import AdaptiveLimit
+from img2shards.fetch.scheduling.adaptive_limit import AdaptiveLimit, Round
 from img2shards.fetch.scheduling.driver import Rules
 from img2shards.fetch.scheduling.host import FIRST_LIMIT, Host, HostState
 from img2shards.fetch.scheduling.host_health import HostHealth
@@ -10,6 +10,8 @@ from img2shards.fetch.scheduling.work import Attempt, FailedAttempt, QueuedRow
 from img2shards.reasons import UNANSWERED
 
 _LEAST_CONNECTIONS = 4
+_HARMLESS_LOAD = 32
+_LEAST_CHARGE = 1 / 64
 _BAD_LUCK = 1e-5
 """A row is excused until so many failures in a row would be this unlikely for a sound URL."""
 
@@ -21,16 +23,19 @@ class Blame:
         self._rules, self._health, self._most = rules, health, most_connections
         self.stalled_at = -1.0
         """When our own process last stood still. The requests of that time may have suffered from it."""
+        self._harmless = Round()
+        """Requests begun at a load that any network can take. Silence counts as their failure."""
         self.reset_network()
 
     def reset_network(self) -> None:
         self.network = AdaptiveLimit(self._most, min(self._most, _LEAST_CONNECTIONS), self._most, most_usual=0.1)
         """Connections over all hosts, which a router or a resolver may drop past some count."""
 
-    def started(self, attempt: Attempt, host: Host, connections: int) -> None:
-        attempt.host_round = host.limit.start(host.active)
+    def started(self, attempt: Attempt, host: Host, load: float) -> None:
+        attempt.load, attempt.host_round = load, host.limit.start(host.active)
+        self._harmless.started += load <= _HARMLESS_LOAD
         if host.state is HostState.OPEN:
-            attempt.network_round = self.network.start(connections)
+            attempt.network_round = self.network.start(load)
 
     def answered(self, attempt: Attempt, row: QueuedRow, host: Host, now: float) -> None:
         """The host did not fail this request."""
@@ -56,12 +61,14 @@ class Blame:
     def failed(self, failed: FailedAttempt, attempt: Attempt, now: float) -> None:
         row, host, failure = failed.row, failed.host, failed.failure
         # A row that has failed before by its own fault is likely to again, whatever the load.
-        telling = (not row.failures or (row.refused and host.relents)) and row.unanswered_in is None
+        silent_again = failure.reason in UNANSWERED and row.unanswered_in is not None
+        telling = (not row.failures or (row.refused and host.relents)) and not silent_again
         _still_unanswered(row)
         if failure.transient and failure.reason not in UNANSWERED:
             row.refused, host.refused_at = True, now
             host.refusal_streak += 1
         if telling and failure.reason in UNANSWERED:
+            self._harmless.failed += attempt.load <= _HARMLESS_LOAD
             # Silence at a load that any host can take points to our own network.
             own = attempt.host_round if attempt.host_round and attempt.host_round.load > FIRST_LIMIT else None
             rounds = ((host.limit, own), (self.network, attempt.network_round))
@@ -95,12 +102,21 @@ class Blame:
             return attempt.hindered or restarted or self._was_strained(failed) or host.state is not HostState.OPEN
         if host.state is HostState.PAUSED or host.pauses_in_a_row or host.relents:
             return True
-        if reason == "rate_limited" and (host.state is HostState.SLOWED or self._health.has_served(host)):
-            return True
+        if reason == "rate_limited":
+            # Some hosts say so to every robot. One that has served nobody yet gets the benefit of the doubt twice.
+            doubted = self._rules.retries and failed.row.excused < 2 * _LEAST_CHARGE
+            if doubted or host.state is HostState.SLOWED or self._health.has_served(host):
+                return True
         # Refusals come sooner than images, and other processes may be getting all of those.
         unserved = host.replied_at < host.failing_since <= failed.ended or not host.served
         crowded = host.state is HostState.SLOWED or host.active > 0 or self._health.serves_only_others(host)
         return bool(self._rules.retries and attempt.status) and unserved and crowded
+
+    def may_have_silenced(self, failed: FailedAttempt) -> bool:
+        """Whether it went unanswered with many others, where few do at a harmless load."""
+        if not failed.attempt or failed.attempt.load <= _HARMLESS_LOAD or self._harmless.share > 0.2:
+            return False
+        return any(round.unanswered >= max(4, round.started / 4) for _, round in failed.row.unanswered_in or ())
 
     def excuse(self, failed: FailedAttempt) -> bool:
         """Charge the failure to the row's allowance, if any is left. It ends, or a bad URL's requests never would."""
@@ -110,7 +126,7 @@ class Blame:
         # A failure tells of its URL only if the host was serving others meanwhile.
         alone = host.replied_at >= failed.started
         if failed.attempt is None or failed.ended - failed.started < self._rules.timeout / 2:
-            row.excused += max(1 / 64, alone * _charge(max(host.limit.recent_share, 0.3)))
+            row.excused += max(_LEAST_CHARGE, alone * _charge(max(host.limit.recent_share, 0.3)))
         elif host.state is HostState.SLOWED or host.limit.value < FIRST_LIMIT / 2:
             row.excused += 1 / 32 if host.good_url and not alone else 1 / 12
         else:

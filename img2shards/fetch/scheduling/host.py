@@ -77,6 +77,8 @@ class Host:
     failure_streak = refusal_streak = 0
     failing_since = 0.0
     pauses_in_a_row = 0
+    has_hanging_urls = False
+    """It has answered promptly while older requests stayed silent, so those were not in a queue."""
     down_with: Failure | None = None
     down_through = 0
     """Rows up to this number fail with `down_with`, and no request is made for them."""
@@ -175,6 +177,8 @@ class Host:
         strained = waited > max(LINGER_SECONDS, timeout / 4, min(2 * self._quickest_reply, 0.7 * timeout)) or (
             lasts > total_timeout / 4 and speed < self._best_speed / 2
         )
+        overtook = self.lingering > 0 and waited < LINGER_SECONDS
+        self.has_hanging_urls = not strained and (self.has_hanging_urls or overtook)
         if strained:
             self.strained_at = now
             self.limit.ease(0.25, floor=1 if waited > timeout / 2 else 2)

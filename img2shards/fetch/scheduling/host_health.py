@@ -1,11 +1,12 @@
 """Move hosts between their states, on the evidence of this process's requests and of the others' notes."""
 
 import random
+from typing import NamedTuple
 
 from img2shards.fetch.scheduling.driver import Driver, Rules
 from img2shards.fetch.scheduling.host import FIRST_LIMIT, Host, HostEvent, HostState
 from img2shards.fetch.scheduling.host_queue import HostQueue
-from img2shards.fetch.scheduling.peers import Note, Peers
+from img2shards.fetch.scheduling.peers import Peers
 from img2shards.fetch.scheduling.work import Attempt, KnownUrl
 from img2shards.reasons import UNANSWERED
 from img2shards.records import Failure
@@ -24,6 +25,16 @@ _NOTABLE_PAUSE = 10.0
 _TOLD_TO_WAIT = Failure("rate_limited", "HTTP Error 429: Too Many Requests")
 
 
+class _Service(NamedTuple):
+    """The last image that a host gave any process, and how that process was faring there."""
+
+    url: KnownUrl
+    failure_share: float
+    since_strain: float
+    age: float
+    this_run: bool
+
+
 class HostHealth:
     def __init__(self, rules: Rules, driver: Driver, peers: Peers, queue: HostQueue, chance: random.Random) -> None:
         self._rules, self._driver, self._peers, self._queue, self._chance = rules, driver, peers, queue, chance
@@ -37,13 +48,13 @@ class HostHealth:
         host.good_url, host.served = url, host.served + 1
         if host.rows_seen > 1 and now - host.shared_at > _NOTE_SECONDS:
             host.shared_at = now
-            self._peers.put(f"served {host.key}", (url, host.limit.recent_share))
+            self._peers.put(f"served {host.key}", (url, host.limit.recent_share, now - host.strained_at))
 
     def has_served(self, host: Host) -> bool:
         """Whether it has given an image to any process, in this run or an earlier one."""
         if host.good_url is None:
             note = self._last_served(host)
-            host.good_url = KnownUrl(*note.value[0]) if note else self._served_earlier.get(host.key)
+            host.good_url = KnownUrl(*note.url) if note else self._served_earlier.get(host.key)
         return host.good_url is not None
 
     def serves_only_others(self, host: Host) -> bool:
@@ -53,7 +64,7 @@ class HostHealth:
 
     def failure_share_of_others(self, host: Host) -> float:
         note = self._last_served(host)
-        return note.value[1] if note and note.age < _FRESH_NOTE_SECONDS else 1.0
+        return note.failure_share if note and note.age < _FRESH_NOTE_SECONDS else 1.0
 
     def paused_elsewhere(self, host: Host, now: float) -> bool:
         """Another process has been told to stay away from the host, and so this one does now."""
@@ -65,8 +76,9 @@ class HostHealth:
         return False
 
     def failed(self, host: Host, attempt: Attempt, failure: Failure, now: float) -> None:
-        silent = failure.reason == "timeout" and attempt.started >= host.replied_at
-        if silent and (host.failure_streak > 2 or host.limit.value < 2) and self.has_served(host):
+        silent = failure.reason == "timeout" and attempt.started >= host.replied_at and not host.has_hanging_urls
+        swamped = host.failure_streak > 2 or host.limit.value < 2 or self._strains_others(host)
+        if silent and swamped and self.has_served(host):
             # Its queue may have grown past our timeout, and then no reply comes to show the strain.
             host.strained_at = now
             host.limit.ease(host.limit.value / 8, floor=1)
@@ -90,8 +102,13 @@ class HostHealth:
                 host.reset()
                 self._queue.review(host, now)
 
-    def _last_served(self, host: Host) -> Note | None:
-        return self._peers.get(f"served {host.key}")
+    def _last_served(self, host: Host) -> _Service | None:
+        note = self._peers.get(f"served {host.key}")
+        return note and _Service._make((*note.value, note.age, note.this_run))
+
+    def _strains_others(self, host: Host) -> bool:
+        note = self._last_served(host)
+        return note is not None and note.age + note.since_strain < 4 * self._rules.timeout
 
     def _is_major(self, host: Host) -> bool:
         return host.rows_seen >= _MAJOR_SHARE * self._queue.newest

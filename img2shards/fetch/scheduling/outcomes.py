@@ -115,7 +115,7 @@ class Outcomes:
         row = failed.row
         if not failed.failure.transient:
             self._driver.fail(row, failed.failure)
-        elif self._rules.retries or not any(round.may_have_silenced for _, round in row.unanswered_in or ()):
+        elif self._rules.retries or not self._blame.may_have_silenced(failed):
             self._retries.add(failed, min(_own_wait(failed), LONGEST_WAIT) if self._has_retry(failed) else 0)
         elif row.number % 4 or row.excused:
             self._retries.add(failed, TRIAL_SECONDS)

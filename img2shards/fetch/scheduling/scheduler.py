@@ -23,6 +23,7 @@ _BATCH = 500
 _UNDER_WAY_SECONDS = 0.25
 _LOOK_AHEAD_SECONDS = 1.0
 _CLOCK_ON_FULL_LINK = 1 / 8
+_LATELY_SECONDS = 3.0
 _FOREVER = float("inf")
 
 
@@ -45,6 +46,7 @@ class Scheduler:
         self._capped_until = self._ticked = self._scouted_at = self._spare_since = 0.0
         self._reply_seconds = self._request_seconds = 0.0
         self._has_room = True
+        self._lately_overdue, self._lately_late = 1.0, 0.0
 
     def add(self, url: str, ticket: object, now: float) -> None:
         self.queue.add(url, ticket)
@@ -103,6 +105,7 @@ class Scheduler:
         attempt.replied = now
         self.outage.note_reply(attempt, host, url, now)
         if attempt in self.in_flight:
+            self._lately_late += attempt.overdue
             self._end_silence(attempt, self.in_flight[attempt][1])
             self._reply_seconds = towards_median(self._reply_seconds, now - attempt.started)
 
@@ -128,7 +131,9 @@ class Scheduler:
         """Call this about ten times a second. It raises NetworkError if our own network stays down."""
         elapsed, self._ticked = max(now - self._ticked, 1e-3), now
         receiving = self._watch_requests(now, elapsed)
-        load, held_back = len(self.in_flight) - self._overdue, self.limited_by == "link" and self.queue.any_ready
+        kept = 0.5 ** (elapsed / _LATELY_SECONDS)
+        self._lately_overdue, self._lately_late = max(1, self._lately_overdue * kept), self._lately_late * kept
+        load, held_back = self._load, self.limited_by == "link" and self.queue.any_ready
         self.link.tick(now, LinkReport(self._received / elapsed, load, receiving, held_back, self._reply_seconds))
         self._received = 0
         self.cpu.tick(now, elapsed, load, self._reply_seconds, self._request_seconds)
@@ -156,9 +161,13 @@ class Scheduler:
             return None
         return host
 
+    @property
+    def _load(self) -> int:
+        """Requests that use the network, or will. Overdue ones count as far as such requests get a reply after all."""
+        return len(self.in_flight) - int(self._overdue * max(0, 1 - self._lately_late / self._lately_overdue))
+
     def _room(self) -> tuple[int, str]:
-        in_flight = len(self.in_flight)
-        load = in_flight - self._overdue
+        in_flight, load = len(self.in_flight), self._load
         if self.outage.paused:
             # All that answered before may have died while the network is fine, so a few rows go on being tried.
             return min(self._scouts, self._most - in_flight), "outage"
@@ -166,7 +175,7 @@ class Scheduler:
             (self.cpu.room(load), "cpu" if self.cpu.pressure >= 0.25 else "ramp_up"),
             (int(self.link.share) - load, "link"),
             (self._most - in_flight, "thread_count" if self._rules.thread_count else "connections"),
-            (int(self.blame.network.value) - in_flight, "router"),
+            (int(self.blame.network.value) - load, "router"),
             self._driver.room(in_flight),
         )
 
@@ -177,7 +186,7 @@ class Scheduler:
         attempt = self._driver.start(row, host, fresh=paused)
         self.in_flight[attempt] = row, host
         if not paused:
-            self.blame.started(attempt, host, len(self.in_flight))
+            self.blame.started(attempt, host, self._load)
 
     def _free_place(self, host: Host, now: float) -> None:
         host.active -= 1
@@ -211,4 +220,5 @@ class Scheduler:
                 if attempt.started < overdue_before:
                     attempt.overdue = True
                     self._overdue += 1
+                    self._lately_overdue += 1
         return receiving
