@@ -15,6 +15,7 @@ import psutil
 from benchmarks.site import Site
 
 IMG2SHARDS = str(Path(sys.executable).with_name("img2shards"))
+IMG2DATASET = Path(__file__).parents[1] / ".venv-img2dataset/bin/img2dataset"
 _SAMPLE_SECONDS = 0.25
 _LONGEST_RUN = 600
 

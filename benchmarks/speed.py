@@ -17,12 +17,11 @@ import pyarrow.parquet as pq
 from PIL import Image, ImageChops, ImageOps, ImageStat
 
 from benchmarks.floor import floor_milliseconds
-from benchmarks.measure import IMG2SHARDS, Usage, measure
+from benchmarks.measure import IMG2DATASET, IMG2SHARDS, Usage, measure
 from benchmarks.site import Site
 from benchmarks.workloads import Workload, urls
 
 _ROOT = Path(__file__).parents[1]
-_IMG2DATASET = _ROOT / ".venv-img2dataset/bin/img2dataset"
 _DAFT = (_ROOT / ".venv-daft/bin/python", _ROOT / "benchmarks/daft_job.py")
 # Shards of 1,000 rows, so that both of img2dataset's processes have work.
 _FLAGS = (
@@ -109,10 +108,10 @@ def compare(site: Site, workload: Workload, arguments: argparse.Namespace) -> No
     runs: dict[str, list[Run]] = {}
     if not arguments.alone:
         counts = arguments.threads or workload.thread_counts
-        trials = {count: _run(site, (_IMG2DATASET, *flags, "--thread_count", count)) for count in counts}
+        trials = {count: _run(site, (IMG2DATASET, *flags, "--thread_count", count)) for count in counts}
         print("img2dataset by thread count:", ", ".join(f"{n}: {run.rate:.0f} images/s" for n, run in trials.items()))
         best = max(trials, key=lambda count: trials[count].rate)
-        commands["img2dataset"], runs["img2dataset"] = (_IMG2DATASET, *flags, "--thread_count", best), [trials[best]]
+        commands["img2dataset"], runs["img2dataset"] = (IMG2DATASET, *flags, "--thread_count", best), [trials[best]]
         if workload.with_daft:
             # Daft trusts only its built-in authorities, so it gets the same URLs without TLS, which favours it.
             plain = site.scratch / "plain-urls.txt"
