@@ -2,7 +2,7 @@
 
 import math
 
-from img2shards.fetch.scheduling.adaptive_limit import AdaptiveLimit, Round
+from img2shards.fetch.scheduling.adaptive_limit import AdaptiveLimit
 from img2shards.fetch.scheduling.driver import Rules
 from img2shards.fetch.scheduling.host import FIRST_LIMIT, Host, HostState
 from img2shards.fetch.scheduling.host_health import HostHealth
@@ -10,7 +10,8 @@ from img2shards.fetch.scheduling.work import Attempt, FailedAttempt, QueuedRow
 from img2shards.reasons import UNANSWERED
 
 _LEAST_CONNECTIONS = 4
-_HARMLESS_LOAD = 32
+HARMLESS_LOAD = 32
+"""So many requests from one machine are too few to fill any router's or resolver's table."""
 _LEAST_CHARGE = 1 / 64
 _BAD_LUCK = 1e-5
 """A row is excused until so many failures in a row would be this unlikely for a sound URL."""
@@ -23,17 +24,17 @@ class Blame:
         self._rules, self._health, self._most = rules, health, most_connections
         self.stalled_at = -1.0
         """When our own process last stood still. The requests of that time may have suffered from it."""
-        self._harmless = Round()
-        """Requests begun at a load that any network can take. Silence counts as their failure."""
+        self.late_reply_at = -1.0
+        """When an overdue request last got a reply after all, as one does whose first packets were dropped."""
+        self._mass_silence_at = -1.0
         self.reset_network()
 
     def reset_network(self) -> None:
         self.network = AdaptiveLimit(self._most, min(self._most, _LEAST_CONNECTIONS), self._most, most_usual=0.1)
         """Connections over all hosts, which a router or a resolver may drop past some count."""
 
-    def started(self, attempt: Attempt, host: Host, load: float) -> None:
-        attempt.load, attempt.host_round = load, host.limit.start(host.active)
-        self._harmless.started += load <= _HARMLESS_LOAD
+    def started(self, attempt: Attempt, host: Host, load: float, machine_load: float) -> None:
+        attempt.load, attempt.host_round = machine_load, host.limit.start(host.active)
         if host.state is HostState.OPEN:
             attempt.network_round = self.network.start(load)
 
@@ -68,13 +69,14 @@ class Blame:
             row.refused, host.refused_at = True, now
             host.refusal_streak += 1
         if telling and failure.reason in UNANSWERED:
-            self._harmless.failed += attempt.load <= _HARMLESS_LOAD
             # Silence at a load that any host can take points to our own network.
             own = attempt.host_round if attempt.host_round and attempt.host_round.load > FIRST_LIMIT else None
             rounds = ((host.limit, own), (self.network, attempt.network_round))
             row.unanswered_in = [(limit, round) for limit, round in rounds if round]
             for limit, round in row.unanswered_in:
                 limit.unanswered(round)
+                if round.unanswered >= max(4, round.started / 4):
+                    self._mass_silence_at = now
             attempt.host_round, attempt.network_round = None if own else attempt.host_round, None
         elif telling and failure.transient and attempt.host_round:
             host.limit.failed(attempt.host_round, 1, self._health.failure_share_of_others(host))
@@ -92,7 +94,7 @@ class Blame:
         attempt, host, reason = failed.attempt, failed.host, failed.failure.reason
         if failed.failure.unconfirmed:
             return False
-        if reason in UNANSWERED and (failed.link_full or self.network.slowed or failed.started < self.stalled_at):
+        if reason in UNANSWERED and (failed.link_full or failed.started < self.stalled_at or self._was_crowded(failed)):
             return True
         if attempt is None or host.state is HostState.DOWN:
             return False
@@ -104,19 +106,13 @@ class Blame:
             return True
         if reason == "rate_limited":
             # Some hosts say so to every robot. One that has served nobody yet gets the benefit of the doubt twice.
-            doubted = self._rules.retries and failed.row.excused < 2 * _LEAST_CHARGE
+            doubted = self._rules.retries and attempt.load > 1 and failed.row.excused < 2 * _LEAST_CHARGE
             if doubted or host.state is HostState.SLOWED or self._health.has_served(host):
                 return True
         # Refusals come sooner than images, and other processes may be getting all of those.
         unserved = host.replied_at < host.failing_since <= failed.ended or not host.served
         crowded = host.state is HostState.SLOWED or host.active > 0 or self._health.serves_only_others(host)
         return bool(self._rules.retries and attempt.status) and unserved and crowded
-
-    def may_have_silenced(self, failed: FailedAttempt) -> bool:
-        """Whether it went unanswered with many others, where few do at a harmless load."""
-        if not failed.attempt or failed.attempt.load <= _HARMLESS_LOAD or self._harmless.share > 0.2:
-            return False
-        return any(round.unanswered >= max(4, round.started / 4) for _, round in failed.row.unanswered_in or ())
 
     def excuse(self, failed: FailedAttempt) -> bool:
         """Charge the failure to the row's allowance, if any is left. It ends, or a bad URL's requests never would."""
@@ -132,6 +128,13 @@ class Blame:
         else:
             row.excused += max(1 / 12, _charge(max(self.network.recent_share, 0.02)))
         return True
+
+    def _was_crowded(self, failed: FailedAttempt) -> bool:
+        """Whether our own router may have dropped it. Only asking again can tell, even with no retries."""
+        if self.network.slowed and failed.attempt and failed.attempt.load > HARMLESS_LOAD:
+            return True
+        suspicious = min(self._mass_silence_at, self.late_reply_at) > failed.started
+        return suspicious and not self._rules.retries and bool(failed.row.unanswered_in)
 
     def _was_strained(self, failed: FailedAttempt) -> bool:
         return failed.host.strained_at > failed.started - 2 * self._rules.timeout

@@ -21,6 +21,10 @@ class CpuLimit:
         """The backlog, where 1 is ample to keep the CPU busy."""
         return max(self.bodies / _AMPLE_BODIES, self.bytes / _AMPLE_BYTES if self.bodies > 2 else 0)
 
+    @property
+    def busy(self) -> bool:
+        return self.pressure >= 0.25
+
     def add(self, size: int) -> None:
         self.bodies, self.bytes = self.bodies + 1, self.bytes + size
 
@@ -32,7 +36,7 @@ class CpuLimit:
 
     def tick(self, now: float, elapsed: float, load: int, reply_seconds: float, request_seconds: float) -> None:
         pressure = self.pressure
-        if pressure < 0.25 and self.room(load) < self._window / 8:
+        if not self.busy and self.room(load) < self._window / 8:
             self._window = min(self._most, self._window * 2 ** (elapsed / max(0.15, reply_seconds)))
         self._least_surplus = min(self._least_surplus, self.bodies * (1 - 1 / pressure) if pressure > 1 else 0)
         if now - self._since > max(0.3, request_seconds):

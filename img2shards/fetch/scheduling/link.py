@@ -23,6 +23,8 @@ class LinkLimit:
         self.share: float = _FIRST_LIMIT
         """How much of the load this process may have."""
         self.full = False
+        self.others = LinkReport()
+        """The sum of the other processes' reports."""
         self._peers = peers
         self._limit: float = _FIRST_LIMIT
         self._plateau = False
@@ -36,10 +38,11 @@ class LinkLimit:
 
     def tick(self, now: float, own: LinkReport) -> None:
         reports, leading = self._peers.exchange(own._replace(limit=self._limit, share=self.share, full=self.full))
+        total = LinkReport(*map(sum, zip(*reports, strict=True)))
+        self.others = LinkReport(*(all_ - ours for all_, ours in zip(total, own, strict=True)))
         if not leading:
             self._limit, self.share, self.full = reports[0].limit, reports[0].share, bool(reports[0].full)
             return
-        total = LinkReport(*map(sum, zip(*reports, strict=True)))
         replying = [report.reply_seconds for report in reports if report.reply_seconds]
         if replying:
             self._measure(now, total, sum(replying) / len(replying), len(reports))

@@ -11,7 +11,7 @@ from img2shards.fetch.scheduling.blame import Blame
 from img2shards.fetch.scheduling.blocking import BLOCKED, DENIALS, BlockDetector
 from img2shards.fetch.scheduling.driver import Driver, Rules
 from img2shards.fetch.scheduling.host import Host
-from img2shards.fetch.scheduling.host_health import SHORT_WAIT, TRIAL_SECONDS, HostHealth
+from img2shards.fetch.scheduling.host_health import SHORT_WAIT, HostHealth
 from img2shards.fetch.scheduling.host_queue import HostQueue
 from img2shards.fetch.scheduling.outage import OutageDetector
 from img2shards.fetch.scheduling.retries import LONGEST_WAIT, RetryQueue
@@ -112,16 +112,10 @@ class Outcomes:
                 self._back_off(failed if network_was_up else failed._replace(failure=unconfirmed), now)
 
     def _back_off(self, failed: FailedAttempt, now: float) -> None:
-        row = failed.row
         if not failed.failure.transient:
-            self._driver.fail(row, failed.failure)
-        elif self._rules.retries or not self._blame.may_have_silenced(failed):
-            self._retries.add(failed, min(_own_wait(failed), LONGEST_WAIT) if self._has_retry(failed) else 0)
-        elif row.number % 4 or row.excused:
-            self._retries.add(failed, TRIAL_SECONDS)
+            self._driver.fail(failed.row, failed.failure)
         else:
-            # Only asking again can show that so much silence was our own doing, so a few rows are, retries or not.
-            self._excuse(failed, now)
+            self._retries.add(failed, min(_own_wait(failed), LONGEST_WAIT) if self._has_retry(failed) else 0)
 
     def _has_retry(self, failed: FailedAttempt) -> bool:
         return failed.row.failures < self._rules.retries and _own_wait(failed) <= SHORT_WAIT

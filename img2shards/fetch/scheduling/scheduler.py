@@ -3,7 +3,7 @@
 import heapq
 import random
 
-from img2shards.fetch.scheduling.blame import Blame
+from img2shards.fetch.scheduling.blame import HARMLESS_LOAD, Blame
 from img2shards.fetch.scheduling.cpu import CpuLimit
 from img2shards.fetch.scheduling.driver import Driver, Rules
 from img2shards.fetch.scheduling.host import LINGER_SECONDS, MOST_PER_HOST, Host, HostState
@@ -105,7 +105,8 @@ class Scheduler:
         attempt.replied = now
         self.outage.note_reply(attempt, host, url, now)
         if attempt in self.in_flight:
-            self._lately_late += attempt.overdue
+            if attempt.overdue:
+                self._lately_late, self.blame.late_reply_at = self._lately_late + 1, now
             self._end_silence(attempt, self.in_flight[attempt][1])
             self._reply_seconds = towards_median(self._reply_seconds, now - attempt.started)
 
@@ -137,7 +138,7 @@ class Scheduler:
         self.link.tick(now, LinkReport(self._received / elapsed, load, receiving, held_back, self._reply_seconds))
         self._received = 0
         self.cpu.tick(now, elapsed, load, self._reply_seconds, self._request_seconds)
-        if self.queue.any_ready or not self._has_room:
+        if self.queue.any_ready or not self._has_room or self.cpu.busy:
             self._spare_since = now
         if now - self._scouted_at > 1:
             self._scouts, self._scouted_at = 2, now
@@ -172,10 +173,10 @@ class Scheduler:
             # All that answered before may have died while the network is fine, so a few rows go on being tried.
             return min(self._scouts, self._most - in_flight), "outage"
         return min(
-            (self.cpu.room(load), "cpu" if self.cpu.pressure >= 0.25 else "ramp_up"),
+            (self.cpu.room(load), "cpu" if self.cpu.busy else "ramp_up"),
             (int(self.link.share) - load, "link"),
             (self._most - in_flight, "thread_count" if self._rules.thread_count else "connections"),
-            (int(self.blame.network.value) - load, "router"),
+            (int(max(self.blame.network.value, HARMLESS_LOAD - self.link.others.load)) - load, "router"),
             self._driver.room(in_flight),
         )
 
@@ -186,7 +187,7 @@ class Scheduler:
         attempt = self._driver.start(row, host, fresh=paused)
         self.in_flight[attempt] = row, host
         if not paused:
-            self.blame.started(attempt, host, self._load)
+            self.blame.started(attempt, host, self._load, self._load + self.link.others.load)
 
     def _free_place(self, host: Host, now: float) -> None:
         host.active -= 1

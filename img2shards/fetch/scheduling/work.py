@@ -58,7 +58,7 @@ class Attempt:
     retry_after: float | None = None
 
     load: float = 0.0
-    """The process's load when it began."""
+    """The requests that the machine had in flight when it began."""
     replied: float | None = None
     overdue: bool = False
     """It has been silent for longer than replies usually take, so it probably uses nothing but a socket."""
