@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Without cached bytecode, every worker process compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format docs test-slow soak bench docker-demo clean
+.PHONY: demo test lint format docs test-slow simulate soak bench docker-demo clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/img2shards demo
@@ -28,6 +28,11 @@ docs: .venv/ready
 SLOW ?= tests/slow
 test-slow: .venv-slow/ready .venv-img2dataset/ready .venv-petastorm/ready
 	.venv-slow/bin/pytest -q --timeout 900 $(SLOW)
+
+# Thousands of random networks, in simulated time. WORLDS=200 is quicker.
+WORLDS ?= 2000
+simulate: .venv/ready
+	.venv/bin/python -m tests.fetch.simulator --worlds $(WORLDS)
 
 soak: .venv/ready
 	.venv/bin/python -m tests.soak

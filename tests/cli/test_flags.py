@@ -13,7 +13,7 @@ from img2shards.cli.main import COMMANDS
 from img2shards.cli.reference import reference
 from img2shards.display.terminal import printable
 from img2shards.downloader.summary import Summary
-from img2shards.machine import usable_cores
+from img2shards.machine import usable_cores, usable_memory
 from img2shards.options.settings import OPTIONS, Settings, with_positional
 from tests.running import run
 
@@ -165,3 +165,14 @@ def test_the_default_process_count_follows_the_cpu_quota(tmp_path, monkeypatch, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"), [("0::/jobs/one", "jobs/memory.max"), ("4:memory:/one", "memory/one/memory.limit_in_bytes")]
+)
+def test_the_memory_is_that_of_the_tightest_control_group(tmp_path, membership, file):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("300000000\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "membership").write_text(membership)
+    assert usable_memory(tmp_path, tmp_path / "membership") == 300_000_000

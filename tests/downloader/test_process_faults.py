@@ -103,7 +103,7 @@ def test_workers_end_with_their_parent_even_when_frozen(site):
 
 
 SABOTAGE = """
-import ctypes, sys, time
+import ctypes, os, sys, time
 
 if "img2shards.execution.child" in " ".join(sys.orig_argv):
     from img2shards.images.pipeline import Pipeline
@@ -113,6 +113,8 @@ if "img2shards.execution.child" in " ".join(sys.orig_argv):
     def sabotaged(self, body, boxes=None):
         if body == b"crash":
             ctypes.string_at(0)
+        if body == b"out of memory":
+            os.kill(os.getpid(), 9)
         if body == b"bug":
             raise TypeError("a changed argument")
         if body == b"no descriptors":
@@ -150,6 +152,14 @@ def test_an_exception_in_the_decoder_stops_the_run_and_is_no_rows_failure(site, 
     assert "the image of row 0000108" in output
     assert words in output
     site.server.add("/33.jpg", picture(33))
+    assert "Saved 120 of 120" in run(**site.flags()).text
+
+
+def test_a_worker_that_the_kernel_kills_for_memory_is_no_rows_failure(site, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    site.server.add("/3.jpg", b"out of memory")
+    assert "lack of memory" in run(**site.flags(processes_count=1), env={"PYTHONPATH": tmp_path}, expect=75).text
+    site.server.add("/3.jpg", picture(3))
     assert "Saved 120 of 120" in run(**site.flags()).text
 
 

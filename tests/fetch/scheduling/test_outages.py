@@ -101,7 +101,7 @@ def test_the_run_stops_when_its_patience_ends(web):
 
 def test_the_death_of_the_only_host_that_answered_is_no_outage_if_other_hosts_answer(web, other):
     async def main():
-        async with Driver(retries=0, thread_count=2) as driver:
+        async with Driver(retries=0, thread_count=2, timeout=1) as driver:
             await driver.fetch([web.add("/a", BODY)])
             web.stop()
             lost = driver.submit([web.url("/a")] * 5)

@@ -138,6 +138,7 @@ class _Scheduled(_Process):
     def step(self):
         now, scheduler, run = self.network.now, self.scheduler, self.run
         scheduler.tick(now)
+        self._start_rows()
         # Like the supervisor, it gives a shard to an idle process first.
         idle_peer = self._waiting and any(not process._waiting for process in run.processes)
         if run.shards and self._waiting < 50_000 and not idle_peer and (not self._waiting or scheduler.wants_rows(now)):

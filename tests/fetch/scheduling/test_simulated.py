@@ -1,0 +1,132 @@
+"""Troubles that take minutes on real sockets, in simulated time."""
+
+import dataclasses
+import random
+import statistics
+from collections import Counter
+
+import pytest
+
+from img2shards.errors import NetworkError
+from tests.fetch.simulator.runs import best_fixed, scheduled
+from tests.fetch.simulator.verdicts import LEAST_MEDIAN, LEAST_OF_WORST_HUNDREDTH, faults_of, judge
+from tests.fetch.simulator.worlds import Site, World, random_world, urls_of
+
+
+def run(world, **named):
+    result = scheduled(world, **named)
+    assert faults_of(result) == []
+    return result
+
+
+def outcomes(result):
+    return Counter(result.outcomes.values())
+
+
+def over_hosts(rows, hosts=40, delay=0.1, size=100_000, **traits):
+    sites = [Site(f"h{n}.test", delay, **traits) for n in range(hosts)]
+    return [url for row in range(rows) for url in urls_of(sites[row % hosts], 1, size)]
+
+
+def shuffled(urls):
+    return random.Random(0).sample(urls, len(urls))
+
+
+def test_a_slice_of_the_random_worlds():
+    verdicts = [judge(seed) for seed in range(1000, 1004)]
+    assert [verdict for verdict in verdicts if verdict.faults] == []
+    ratios = [verdict.ratio for verdict in verdicts if verdict.ratio]
+    assert statistics.median(ratios) >= LEAST_MEDIAN
+    assert min(ratios) >= LEAST_OF_WORST_HUNDREDTH
+
+
+def test_a_seed_always_gives_the_same_run():
+    assert scheduled(random_world(3)) == scheduled(random_world(3))
+
+
+def test_a_few_slow_bodies_hold_up_no_other():
+    quick = urls_of(Site("a.test", 0.3), 3000)
+    slow = [url if n % 50 else dataclasses.replace(url, size=3_000_000, speed=150_000) for n, url in enumerate(quick)]
+    assert run(World(slow, 2)).goodput > 0.9 * run(World(quick, 2)).goodput
+
+
+def test_an_old_list_goes_nearly_as_fast_as_one_with_no_delay():
+    sites = [Site(f"h{n}.test", 0.8, dead=None if n % 10 else "timeout") for n in range(6000)]
+    old = World([url for site in sites for url in urls_of(site, 1)], 2, cpu=150)
+    assert run(old).goodput > 0.8 * 300
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_eight_processes_fill_a_thin_link_and_lose_no_row(retries):
+    result = run(World(over_hosts(1200, size=200_000), 8, link=2e6, shard=150, retries=retries))
+    assert outcomes(result) == {"ok": 1200}
+    assert 1200 * 200_000 / result.seconds > 0.85 * 2e6
+
+
+def test_refusals_that_come_whatever_the_load_do_not_slow_a_host():
+    sound, flaky = (World(urls_of(Site("a.test", 0.2, flaky=share, refusal=503), 5000), 2, 250) for share in (0, 0.05))
+    assert run(flaky).seconds < 1.5 * run(sound).seconds
+
+
+def test_a_host_whose_urls_often_hang_goes_as_fast_as_at_the_best_fixed_concurrency():
+    world = World(urls_of(Site("a.test", 0.1, hanging=0.3), 2000))
+    assert run(world).goodput > 0.9 * best_fixed(world)
+
+
+@pytest.mark.parametrize("how", ["tls", "disconnected"])
+def test_a_broken_host_with_many_rows_does_not_slow_the_others(how):
+    urls = shuffled(over_hosts(2100) + urls_of(Site("broken.test", 0.1, dead=how), 900))
+    result = run(World(urls))
+    assert outcomes(result) == {"ok": 2100, how: 900}
+    assert result.goodput > 0.9 * 100
+
+
+@pytest.mark.parametrize("how", ["connect", "timeout"])
+def test_a_sorted_list_outlives_its_second_host(how):
+    first, second, third = Site("a.test", 0.1), Site("b.test", 0.1, dead=how, dies_at=5), Site("c.test", 0.1)
+    result = run(World(urls_of(first, 200) + urls_of(second, 8000) + urls_of(third, 200), shard=1000))
+    assert {result.outcomes[row] for row in (*range(200), *range(8200, 8400))} == {"ok"}
+    assert set(outcomes(result)) == {"ok", how}
+
+
+def test_a_list_that_opens_with_dead_names_is_no_outage():
+    urls = over_hosts(3000, hosts=3000, dead="dns_not_found") + urls_of(Site("live.test", 0.1), 200)
+    assert outcomes(run(World(urls, 2))) == {"dns_not_found": 3000, "ok": 200}
+
+
+def test_a_list_on_one_host_that_goes_down_stops_the_run():
+    with pytest.raises(NetworkError, match="has been down"):
+        scheduled(World(urls_of(Site("a.test", 0.1, dead="connect", dies_at=3), 2000), patience=60))
+
+
+def test_an_outage_loses_no_row():
+    assert outcomes(run(World(over_hosts(2000), 2, cpu=50, outage=(5, 100), retries=0))) == {"ok": 2000}
+
+
+def test_a_host_that_asks_for_ten_minutes_gets_them_while_the_others_go_on():
+    strict = Site("strict.test", 0.1, rate=3, retry_after=600)
+    world = World(shuffled(urls_of(strict, 8) + over_hosts(1000)), patience=700)
+    result = run(world)
+    assert outcomes(result) == {"ok": 1008}
+    assert result.saved_at[1000] < 20 < 600 < result.seconds
+    impatient = scheduled(dataclasses.replace(world, patience=60))
+    assert impatient.stranded
+    assert set(outcomes(impatient)) == {"ok"}
+
+
+def test_a_host_that_turns_to_403_leaves_no_permanent_failure():
+    result = run(World(urls_of(Site("a.test", 0.1, dead="http_403", dies_at=3), 3000), 2))
+    assert set(outcomes(result)) == {"ok", "blocked_by_host"}
+
+
+@pytest.mark.parametrize("traits", [{"capacity": 10}, {"rate": 20}, {"workers": 2}, {"uplink": 500_000}], ids=str)
+def test_an_overloaded_host_gets_less_and_loses_no_row(traits):
+    result = run(World(urls_of(Site("a.test", 0.2, **traits), 1000), 4))
+    assert outcomes(result) == {"ok": 1000}
+    assert result.sites["a.test"].requests < 1300
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_a_router_that_drops_connections_costs_no_row(retries):
+    world = World(over_hosts(3000, hosts=3000, delay=1), 2, router=60, retries=retries)
+    assert outcomes(run(world)) == {"ok": 3000}
