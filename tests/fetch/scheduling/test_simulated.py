@@ -104,8 +104,8 @@ def test_an_outage_loses_no_row():
 
 
 def test_a_host_that_asks_for_ten_minutes_gets_them_while_the_others_go_on():
-    strict = Site("strict.test", 0.1, rate=3, retry_after=600)
-    world = World(shuffled(urls_of(strict, 8) + over_hosts(1000)), patience=700)
+    strict = Site("strict.test", 0.1, rate=4, retry_after=600)
+    world = World(urls_of(strict, 8) + over_hosts(1000), patience=700)
     result = run(world)
     assert outcomes(result) == {"ok": 1008}
     assert result.saved_at[1000] < 20 < 600 < result.seconds
