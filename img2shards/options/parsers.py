@@ -30,7 +30,17 @@ BOOLEAN_WORDS = {
 }
 NOTHING = ("None", "null")
 """How a flag or a file says that an option has no value."""
-_SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_SIZE_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
 
 
 def _boolean(value: object) -> bool:
@@ -75,7 +85,7 @@ def _as_float(value: Any) -> float:
 
 
 def _size(value: object) -> int:
-    match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*((?:[kmg]i?)?)b?(?:/s)?", str(value).strip().lower())
+    match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*((?:[kmgt]i?)?)b?(?:/s)?", str(value).strip().lower())
     amount = _as_float(match[1]) * _SIZE_UNITS[match[2]] if match else math.nan
     if not 1 <= amount < math.inf:
         raise ValueError("a number of bytes, such as 500000, 500kB or 100MB")

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TypeVar
 from img2shards.errors import DamageError, ListError, StorageError, UsageError
 from img2shards.storage import remote
 from img2shards.storage.client_errors import describe, http_status
-from img2shards.storage.interface import Listing
+from img2shards.storage.interface import Listing, Storage
 from img2shards.storage.objects import ObjectStorage
 from img2shards.storage.outbox import Change, Outbox
 
@@ -67,6 +67,11 @@ class HubStorage(ObjectStorage):
         return self._open_waiting(name) or remote.open_object(
             self, name, self._size(name), f"{self.location}/{name}", 8 << 20 if sequential else 64 << 10
         )
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        if self._waiting(name) is not None:
+            return Storage.read_range(self, name, start, stop)
+        return self._request("read", name, lambda: remote.whole_range(self, name, start, stop))
 
     def cat_file(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         """The Hub's fsspec file system would list the whole folder first, to learn the file's size."""

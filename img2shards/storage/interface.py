@@ -28,6 +28,12 @@ class Storage(Protocol):
     def open(self, name: str, *, sequential: bool = True) -> BinaryIO:
         """Give a seekable reader, or raise FileNotFoundError."""
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """Read bytes that the file is known to have. In an object store that is one request."""
+        with self.open(name, sequential=False) as file:
+            file.seek(start)
+            return file.read(stop - start)
+
     def publish(self, finished: Path, name: str, *, exclusive: bool = False) -> None:
         """Give a finished local file its name, atomically. If `exclusive`, a taken name raises FileExistsError."""
 

@@ -61,6 +61,9 @@ class ObjectStorage(Storage):
         label, buffer_size = f"{self.location}/{name}", 8 << 20 if sequential else 64 << 10
         return remote.open_object(self._filesystem, self._path(name), self._size(name), label, buffer_size)
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        return self._request("read", name, lambda: remote.whole_range(self._filesystem, self._path(name), start, stop))
+
     def publish(self, finished: Path, name: str, *, exclusive: bool = False) -> None:
         try:
             # Some stores ignore a conditional write, so look first.

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, BinaryIO, cast
 
 from img2shards.errors import UsageError, missing_extra
@@ -93,6 +94,13 @@ def _for_s3(settings: dict[str, Any]) -> dict[str, Any]:
     return {"max_concurrency": 1} | settings | {"config_kwargs": config}
 
 
+def whole_range(filesystem: Any, path: str, start: int, end: int) -> bytes:
+    data: bytes = filesystem.cat_file(path, start=start, end=end)
+    if len(data) != end - start:
+        raise OSError(f"got {len(data)} of {end - start} bytes")
+    return data
+
+
 class Cursor(io.RawIOBase):
     """The position of a reader that fetches its bytes by offset."""
 
@@ -131,12 +139,7 @@ class _RangeReader(Cursor):
         if start >= end:
             return b""
 
-        def read() -> bytes:
-            data: bytes = self._filesystem.cat_file(self._path, start=start, end=end)
-            if len(data) != end - start:
-                raise OSError(f"got {len(data)} of {end - start} bytes")
-            return data
-
+        read = partial(whole_range, self._filesystem, self._path, start, end)
         data = retrying(read, f"read {self._label}", allowed_before=self._has_read)
         self._has_read = True
         self._position = end
