@@ -42,8 +42,8 @@ def keys(samples):
     return [sample["key"] for sample in samples]
 
 
-def build(path, counts=UNEVEN, format="webdataset", *, copies=None, caption=None, **settings):
-    """Gives the samples in stored order."""
+def build(path, counts=UNEVEN, format="webdataset", *, copies=None, caption=None, size=None, **settings):
+    """Gives the samples in stored order. `size` maps a key to the width and height that are recorded."""
     folder, samples = Folder(path), []
     folder.prepare()
     settings = {"output_format": format, "number_sample_per_shard": 1000} | settings
@@ -51,7 +51,12 @@ def build(path, counts=UNEVEN, format="webdataset", *, copies=None, caption=None
     write_job(folder, job)
     for shard, count in enumerate(counts):
         rows = [sample_of(shard, row, copies) | ({"caption": caption} if caption else {}) for row in range(count + 1)]
-        outcomes = [Sample(Picture(row["image"], "jpg", 96, 64, 300, 200, "{}"), row["sha256"]) for row in rows]
+        outcomes = [
+            Sample(
+                Picture(row["image"], "jpg", *(size(row["key"]) if size else (96, 64)), 300, 200, "{}"), row["sha256"]
+            )
+            for row in rows
+        ]
         failed = min(1, count)
         outcomes[failed] = failure = Failure("http_404", "HTTP 404")
         table = pa.table({name: [row[name] for row in rows] for name in ("caption", "url")})

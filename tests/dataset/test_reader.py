@@ -7,11 +7,14 @@ import subprocess
 import sys
 from collections import Counter
 
+import pyarrow as pa
 import pytest
 from PIL import Image
 
 from img2shards import DamageError, TemporaryError, UsageError, open_dataset
+from img2shards.dataset.read.reader import open_for_reading
 from img2shards.storage.local import LocalStorage
+from img2shards.store.sidecars import write_sidecar
 from tests.dataset.building import FORMATS, build, build_foreign, keys, overwrite_bytes, plain
 from tests.running import members
 from tests.shared_data import SHARED, needs_shared
@@ -49,6 +52,24 @@ def test_metadata_decoding_and_a_transform_come_on_request(tmp_path, make, forma
     assert {name: sample["metadata"][name] for name in ("url", "width")} == {"url": first["url"], "width": 96}
     assert not {"crc32", "jpg"} & sample["metadata"].keys()
     assert open_dataset(tmp_path, transform=lambda sample: sample["key"])[0] == first["key"]
+
+
+@every_kind
+def test_a_list_of_names_picks_the_metadata(tmp_path, make, format):
+    expected = [{"width": 96, "url": sample["url"]} for sample in make(tmp_path, [2, 3], format)]
+    dataset = open_dataset(tmp_path, metadata=["width", "url"], transform=lambda sample: sample["metadata"])
+    assert list(dataset) == [dataset[index] for index in range(5)] == expected
+
+
+@pytest.mark.parametrize("format", ["webdataset", "parquet"])
+def test_annotated_columns_are_metadata_and_null_in_a_shard_that_lacks_them(tmp_path, format):
+    first = keys(build(tmp_path, [2, 1], format))[:2]
+    manifest = open_for_reading(tmp_path, False, None)
+    table = pa.table({"key": first, "score": [0.25, 0.5]})
+    write_sidecar(manifest.folder, "scores", "00000", manifest.sidecars.shard_stamps[0], table)
+    for metadata in (True, ["score"]):
+        dataset = open_dataset(tmp_path, metadata=metadata, transform=lambda sample: sample["metadata"]["score"])
+        assert list(dataset) == [dataset[index] for index in range(3)] == [0.25, 0.5, None]
 
 
 @needs_shared

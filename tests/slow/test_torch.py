@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 import json
 import os
 import pickle
@@ -15,13 +16,16 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from img2shards import DamageError, UsageError, open_dataset
+from img2shards.dataset.read.presentation import Metadata
 from tests.dataset.building import build, build_foreign, keys, overwrite_bytes, plain
 from tests.running import environment
 from tests.slow.readers import ROOT, require
 
-require("torch")
+require("torch", "torchdata")
 DataLoader = importlib.import_module("torch.utils.data").DataLoader
 ShardStream = importlib.import_module("img2shards.torch").ShardStream
+ShardLoader = importlib.import_module("img2shards.torch").ShardLoader
+StatefulDataLoader = importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create:UserWarning"),
@@ -168,3 +172,137 @@ def test_arguments_that_cannot_work_are_refused(tmp_path, options, position, mes
     build(tmp_path, [3])
     with pytest.raises(UsageError, match=message):
         ShardStream(tmp_path, **options).set_epoch(0, **position)
+
+
+def test_the_loader_resumes_at_any_step_on_other_ranks_workers_and_batch_sizes(tmp_path):
+    stored = keys(build(tmp_path, [17, 2, 11, 6]))
+
+    def loaders(ranks, batch_size, workers):
+        options = {"shuffle": True, "buffer_size": 4, "world_size": ranks}
+        streams = [ShardStream(tmp_path, rank=rank, **options) for rank in range(ranks)]
+        return [
+            ShardLoader(each, batch_size, num_workers=workers, persistent_workers=bool(workers)) for each in streams
+        ]
+
+    before, after, seen = loaders(2, 3, 2), loaders(3, 2, 0) + loaders(1, 4, 3), []
+    for step in zip(*before, strict=True):
+        seen += [key for batch in step for key in batch["key"]]
+        state = json.loads(json.dumps(before[0].state_dict()))
+        assert state == before[1].state_dict() == before[1].dataset.state_dict()
+        for loader in after:
+            loader.load_state_dict(state)
+            loader.set_epoch(0)
+        for ranks in (after[:3], after[3:]):
+            assert sorted(seen + [key for loader in ranks for batch in batches(loader) for key in batch]) == stored
+    assert [loader.epoch for loader in before + after] == [1] * 6
+    assert sorted(key for batch in batches(after[3]) for key in batch) == stored
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_whole_pass_of_the_loader_ends_the_epoch_and_a_look_at_one_batch_does_not(tmp_path, drop_last):
+    build(tmp_path)
+    loader, other = (ShardLoader(ShardStream(tmp_path, shuffle=True), 4, drop_last=drop_last) for _ in range(2))
+    next(iter(loader))
+    assert (loader.epoch, loader.step) == (0, 1)
+    epochs = [batches(loader) for _ in range(3)]
+    assert list(map(len, epochs)) == [len(loader)] * 3 == [8 - drop_last] * 3
+    for epoch in (2, 0, 0):
+        other.set_epoch(epoch)
+        assert batches(other) == epochs[epoch]
+    loader.load_state_dict(other.state_dict())
+    assert (loader.epoch, loader.step, batches(loader)) == (1, 0, epochs[1])
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_torchdatas_loader_resumes_at_any_step_and_after_the_last(tmp_path, workers, persistent):
+    build(tmp_path, [9, 5])
+
+    def open_loader():
+        stream = ShardStream(tmp_path, batch_size=4, shuffle=True, buffer_size=3)
+        return StatefulDataLoader(stream, 4, num_workers=workers, persistent_workers=persistent)
+
+    def epoch(loader, number):
+        loader.dataset.set_epoch(number)
+        return batches(loader)
+
+    loader = open_loader()
+    first, second = epoch(loader, 1), epoch(loader, 2)
+    loader.dataset.set_epoch(1)
+    states = [copy.deepcopy(loader.state_dict()) for _ in loader]
+    for step, state in enumerate(states, 1):
+        resumed = open_loader()
+        resumed.load_state_dict(state)
+        assert (epoch(resumed, 1), epoch(resumed, 2)) == (first[step:], second)
+    resumed.load_state_dict(loader.state_dict())
+    assert epoch(resumed, 2) == second
+
+
+def test_torchdatas_workers_are_not_resumed_on_other_ranks(tmp_path):
+    build(tmp_path)
+    two, three = (
+        StatefulDataLoader(ShardStream(tmp_path, batch_size=2, rank=0, world_size=ranks), 2, num_workers=2)
+        for ranks in (2, 3)
+    )
+    next(iter(two))
+    three.load_state_dict(two.state_dict())
+    with pytest.raises(UsageError, match="ShardLoader resumes on any"):
+        batches(three)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_streams_own_state_needs_the_step_only_where_workers_read_ahead(tmp_path, workers):
+    stored = keys(build(tmp_path))
+    stream, resumed = (ShardStream(tmp_path, batch_size=3, shuffle=True, buffer_size=4) for _ in range(2))
+    seen = batches(itertools.islice(DataLoader(stream, 3, num_workers=workers), 4))
+    if workers:
+        with pytest.raises(UsageError, match=r"state_dict\(step=batches\)"):
+            stream.state_dict()
+    resumed.load_state_dict(stream.state_dict(step=4 if workers else None))
+    seen += batches(DataLoader(resumed, 3, num_workers=3))
+    assert sorted(key for batch in seen for key in batch) == stored
+
+
+def test_setting_the_epoch_again_keeps_a_step_that_has_not_been_used(tmp_path):
+    stored = keys(build(tmp_path))
+    stream = ShardStream(tmp_path, batch_size=1)
+    stream.set_epoch(2, step=20)
+    stream.set_epoch(2)
+    assert keys(stream) == stored[20:]
+    stream.set_epoch(2, step=20)
+    stream.set_epoch(2, step=0)
+    assert keys(stream) == stored
+
+
+@pytest.mark.parametrize("make", [build, build_foreign])
+def test_metadata_goes_through_the_default_collation(tmp_path, make):
+    stored = make(tmp_path, [4])
+    for dataset in (ShardStream(tmp_path, metadata=True), open_dataset(tmp_path, metadata=True)):
+        [batch] = DataLoader(dataset, 4, num_workers=1)
+        assert batch["metadata"]["width"].tolist() == [96] * 4
+        assert batch["metadata"]["url"] == [sample["url"] for sample in stored]
+        assert batch["metadata"]["error_message"] == [None] * 4
+    awkward = [{"tags": ["a"], "score": None, "id": 1 << 63}, {"tags": [], "score": 0.5, "id": 1, "late": 1}]
+    collated = importlib.import_module("torch.utils.data").default_collate(list(map(Metadata, awkward)))
+    assert collated == {"tags": [["a"], []], "score": [None, 0.5], "id": [1 << 63, 1], "late": [None, 1]}
+
+
+def test_buckets_a_mix_a_subset_and_a_cache_reach_spawned_workers(tmp_path):
+    for name in "ab":
+        build(tmp_path / name, [24], size=lambda key: (40, 20 + 30 * (int(key) % 2)))
+    stream = ShardStream(
+        {tmp_path / "a": 2, tmp_path / "b": 1},
+        where={tmp_path / "b": "height = 50"},
+        epoch_size=18,
+        buckets=[(64, 32), (32, 40)],
+        batch_size=3,
+        metadata=["height"],
+        cache_dir=tmp_path,
+    )
+    found = list(ShardLoader(stream, num_workers=1, multiprocessing_context="spawn"))
+    kinds = Counter(
+        (*batch["source"].unique().tolist(), *batch["metadata"]["height"].unique().tolist(), int(batch["bucket"][0][0]))
+        for batch in found
+    )
+    assert kinds == {(0, 20, 64): 2, (0, 50, 32): 2, (1, 50, 32): 2}
+    with pytest.raises(UsageError, match="same batch_size"):
+        ShardLoader(stream, 4)

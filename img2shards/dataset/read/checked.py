@@ -8,6 +8,7 @@ from img2shards.errors import DamageError
 from img2shards.formats.protocol import Found
 from img2shards.formats.samples import Entry, StoredSample
 from img2shards.records import CAPTION
+from img2shards.storage.interface import Storage
 from img2shards.storage.retry import reread
 from img2shards.store.shard.soundness import sample_fault
 
@@ -25,7 +26,9 @@ def _checked(stored: StoredSample | None, entry: Entry) -> StoredSample:
     return stored
 
 
-def read_samples(manifest: Manifest, shard: int, wanted: Iterable[Entry]) -> Generator[StoredSample, None, None]:
+def read_samples(
+    manifest: Manifest, shard: int, wanted: Iterable[Entry], storage: Storage | None = None
+) -> Generator[StoredSample, None, None]:
     """The entries must be in stored order. After a bad read it opens the file anew, and goes on where it was."""
     entries, stem, format = list(wanted), manifest.stem(shard), manifest.job.format
     name, extension = f"{manifest.folder.name}/{stem}{format.suffix}", manifest.job.setting("encode_format")
@@ -35,7 +38,7 @@ def read_samples(manifest: Manifest, shard: int, wanted: Iterable[Entry]) -> Gen
     def read(position: int) -> StoredSample:
         nonlocal found, following
         if found is None or following != position:
-            found = format.find(manifest.folder.storage, stem, entries[position:], extension)
+            found = format.find(storage or manifest.folder.storage, stem, entries[position:], extension)
         following = position + 1
         return _checked(next(found), entries[position])
 

@@ -7,15 +7,15 @@ from contextlib import suppress
 import pyarrow as pa
 from cachetools import LRUCache
 
-from img2shards.dataset.read.checked import read_samples
-from img2shards.dataset.read.entries import ENTRY_COLUMNS, ROW, entries_of, sample_rows
+from img2shards.dataset.read.entries import ROW
 from img2shards.dataset.read.manifest import Manifest, locate
+from img2shards.dataset.read.presentation import Presentation, Record
 from img2shards.errors import DamageError, StorageError
 from img2shards.formats.builtin.parquet import GROUP_ROWS
-from img2shards.formats.samples import StoredSample, ignore_damage
+from img2shards.formats.samples import ignore_damage
 
-# About 45 bytes each.
-_MOST_ENTRIES = 4_000_000
+# A sample takes about 45, and more with columns of metadata.
+_MOST_BYTES = 180_000_000
 
 
 def _with_ranges(manifest: Manifest, shard: int, rows: pa.Table) -> pa.Table:
@@ -35,42 +35,42 @@ def _with_ranges(manifest: Manifest, shard: int, rows: pa.Table) -> pa.Table:
 class SampleLookup:
     """Reads samples by their number. Threads may share it, but a forked process needs its own."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        capacity = max(1, _MOST_ENTRIES * len(manifest.shards) // max(manifest.total, 1))
-        self._tables: LRUCache[int, pa.Table] = LRUCache(capacity)
+    def __init__(self, present: Presentation) -> None:
+        self._present, self._manifest = present, present.manifest
+        self._tables: LRUCache[int, pa.Table] = LRUCache(_MOST_BYTES, lambda rows: min(rows.nbytes, _MOST_BYTES))
         self._lock = threading.Lock()
-        self._neighbours: dict[int, StoredSample] = {}
+        self._neighbours: dict[int, Record] = {}
 
-    def sample(self, number: int) -> StoredSample:
-        if (stored := self._neighbours.get(number)) is not None:
-            return stored
+    def sample(self, number: int) -> Record:
+        if (record := self._neighbours.get(number)) is not None:
+            return record
         manifest = self._manifest
         shard, index = locate(manifest.starts, number)
         rows = self._rows(shard)
         if manifest.job.format.name == "parquet":
             self._neighbours = neighbours = self._group(shard, index, rows)
             return neighbours[number]
-        [entry] = entries_of(rows.slice(index, 1))
+        row = rows.slice(index, 1)
         try:
-            [stored] = read_samples(manifest, shard, [entry])
+            [record] = self._present.records(shard, row)
         except DamageError:
-            if entry.crc is not None or entry.offset is None:
+            if not row["crc32"].null_count or row["sample_offset"].null_count:
                 raise
             # The range was ours, and may itself have come from a short read.
-            [stored] = read_samples(manifest, shard, [entry._replace(offset=None)])
-        return stored
+            row = row.drop_columns("sample_offset").append_column("sample_offset", pa.nulls(1))
+            [record] = self._present.records(shard, row)
+        return record
 
-    def _group(self, shard: int, index: int, rows: pa.Table) -> dict[int, StoredSample]:
+    def _group(self, shard: int, index: int, rows: pa.Table) -> dict[int, Record]:
         """The rest of the sample's row group, which is read anyway, for a caller who is counting upwards."""
         first = self._manifest.starts[shard] + index
         count = 1
         if first - 1 in self._neighbours:
             places = rows[ROW].slice(index, GROUP_ROWS).to_pylist()
             count = bisect.bisect_left(places, places[0] - places[0] % GROUP_ROWS + GROUP_ROWS)
-        group: dict[int, StoredSample] = {}
+        group: dict[int, Record] = {}
         try:
-            group.update(enumerate(read_samples(self._manifest, shard, entries_of(rows.slice(index, count))), first))
+            group.update(enumerate(self._present.records(shard, rows.slice(index, count)), first))
         except DamageError:
             # A damaged neighbour is an error only for whoever asks for it.
             if not group:
@@ -80,7 +80,7 @@ class SampleLookup:
     def _rows(self, shard: int) -> pa.Table:
         with self._lock, suppress(KeyError):
             return self._tables[shard]
-        rows = sample_rows(self._manifest, shard).select(ENTRY_COLUMNS).combine_chunks()
+        rows = self._present.rows(shard).combine_chunks()
         if self._manifest.job.format.has_ranges and rows["sample_offset"].null_count:
             rows = _with_ranges(self._manifest, shard, rows)
         with self._lock:

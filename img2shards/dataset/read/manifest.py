@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from img2shards.errors import UsageError
@@ -45,13 +45,13 @@ class Manifest:
         return self.starts[shard + 1] - self.starts[shard]
 
 
-def locate(starts: "array[int]", number: int) -> tuple[int, int]:
+def locate(starts: Sequence[int], number: int) -> tuple[int, int]:
     """Of runs that begin at `starts`, the one that holds a number, and the number's place in it."""
     run = bisect.bisect_right(starts, number) - 1
     return run, number - starts[run]
 
 
-def spans(starts: "array[int]", start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+def spans(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Cut a range of numbers at the borders of runs: each run, with a start and a stop within it."""
     while start < stop:
         run, within = locate(starts, start)

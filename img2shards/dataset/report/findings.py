@@ -10,7 +10,7 @@ import pyarrow as pa
 from img2shards.dataset.read.checked import read_samples
 from img2shards.dataset.read.entries import entries_of, sample_rows
 from img2shards.dataset.read.manifest import Manifest, locate, make_manifest, running_total
-from img2shards.dataset.read.reader import caption_of
+from img2shards.dataset.read.presentation import caption_of
 from img2shards.dataset.report.counts import COLUMNS, RowCounts
 from img2shards.dataset.status import Status, read_status
 from img2shards.errors import DamageError

@@ -1,0 +1,1 @@
+"""Plan and read the epochs of a training stream. Nothing here imports torch."""
