@@ -14,6 +14,7 @@ from tests.running import environment
 
 ROOT = Path(__file__).resolve().parents[2]
 OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_DATASETS_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "DO_NOT_TRACK": 1}
+OFFLINE |= {"WANDB_MODE": "disabled"}
 
 
 def unavailable(what):

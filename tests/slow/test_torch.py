@@ -28,6 +28,7 @@ ShardLoader = importlib.import_module("img2shards.torch").ShardLoader
 StatefulDataLoader = importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader
 
 pytestmark = [
+    pytest.mark.filterwarnings("ignore:.set_vital. is deprecated"),  # torchdata calls it.
     pytest.mark.filterwarnings("ignore:This DataLoader will create:UserWarning"),
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"),
 ]
