@@ -13,6 +13,13 @@ HASH_NAMES = tuple(HASH_BY_SIZE.values())
 
 URL = "url"
 CAPTION = "caption"
+LABEL = "label"
+"""The name of a row's class, or null. Only a job with `label_col` gives this column and the next a meaning."""
+CLASS_INDEX = "class_index"
+"""The label's place among the job's classes, or NO_CLASS."""
+NO_CLASS = -1
+IS_CLASS = b"is_class"
+"""In the metadata of that field, which tells it from a list's own column of the same name."""
 EXPECTED_HASH = "expected_hash"
 """The list's hash for `verify_hash`, kept so that `retry` needs no list."""
 SERVED_URL = "served_url"

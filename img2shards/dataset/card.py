@@ -14,7 +14,7 @@ from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import common_schema
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
-from img2shards.records import CAPTION
+from img2shards.records import CAPTION, CLASS_INDEX
 from img2shards.store.folder import Folder
 
 CARD = "README.md"
@@ -94,6 +94,10 @@ def _front_matter(manifest: Manifest) -> dict[str, Any]:
         texts = ["txt"] * (CAPTION in schema.names) + ["__key__", "__url__"]
         features.append({"name": "json", "struct": _features(fields, in_json=True)})
         features += [{"name": name, "dtype": "string"} for name in texts]
+        features += [{"name": "cls", "dtype": "int64"}] * (manifest.job.classes is not None)
+    for feature in features if manifest.job.classes else ():
+        if feature["name"] == (CLASS_INDEX if suffix == ".parquet" else "cls"):
+            feature["dtype"] = {"class_label": {"names": manifest.job.classes}}
     return {"configs": [config], "dataset_info": {"features": features}}
 
 

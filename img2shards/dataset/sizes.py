@@ -1,8 +1,13 @@
-"""sizes.json: samples per shard, as open_clip reads it."""
+"""What a finished folder gets for other readers: sizes.json for open_clip, its classes, and a card for parquet."""
 
 import json
+from contextlib import suppress
 
+from img2shards.errors import DamageError, UsageError
+from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
+from img2shards.store.job.classes import write_classes
+from img2shards.store.job.record import Job
 from img2shards.store.names import SIZES
 
 
@@ -16,7 +21,22 @@ def write_sizes(inventory: Inventory) -> bool:
     sizes = {shard.stem + suffix: shard.marker.successes for shard in inventory.shards() if shard.marker}
     if len(sizes) != len(inventory.expected):
         return False
+    if inventory.job.classes is not None:
+        write_classes(inventory.folder, inventory.job.classes)
     document = json.dumps(sizes, indent=2).encode()
     if SIZES not in inventory.listing or inventory.folder.storage.read(SIZES) != document:
         inventory.folder.write(SIZES, document)
     return True
+
+
+def describe_parquet(folder: Folder, job: Job) -> None:
+    """Only the card can tell Hugging Face `datasets` that a column of bytes holds images."""
+    if job.format.name != "parquet":
+        return
+    # The card's module loads pyarrow.compute, which other downloads need not wait for.
+    from img2shards.dataset.card import write_card
+    from img2shards.dataset.read.manifest import make_manifest
+
+    # Shards that are damaged, or whose columns disagree, are for `verify` and `index` to name.
+    with suppress(DamageError, UsageError):
+        write_card(make_manifest(Inventory(folder, job)))

@@ -14,6 +14,7 @@ from img2shards.lists import UrlList
 from img2shards.options.settings import Settings
 from img2shards.store.folder import Folder
 from img2shards.store.job.admit import Admission, admit
+from img2shards.store.job.classes import add_classes
 
 
 def _require_writable(folder: Folder) -> None:
@@ -47,4 +48,8 @@ def open_download(settings: Settings, observer: Observer) -> Iterator[tuple[Engi
 def check_download(engine: Engine, settings: Settings, url_list: UrlList) -> tuple[Admission, UrlList]:
     """Fit the list into the folder's job. The list that it gives is without the rows that are skipped."""
     admission = admit(engine.folder, settings, url_list)
-    return admission, check_overlap(engine, admission, url_list)
+    url_list, job, stored = check_overlap(engine, admission, url_list), admission.job, admission.stored
+    if job.classes is not None and (stored is None or (job.job_id, job.segments) != (stored.job_id, stored.segments)):
+        engine.notice("Reading the list once to number its classes.")
+        add_classes(job, url_list)
+    return admission, url_list

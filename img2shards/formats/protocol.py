@@ -11,6 +11,7 @@ from img2shards.errors import DamageError
 from img2shards.formats import parquet
 from img2shards.formats.plain import plain_rows
 from img2shards.formats.samples import Destination, Entry, Location, NewSample, OnDamage, StoredSample, ignore_damage
+from img2shards.records import CLASS_INDEX, IS_CLASS
 from img2shards.storage.interface import Storage
 
 Found = Generator[StoredSample | None, None, None]
@@ -63,12 +64,13 @@ def write_with_metadata(
 ) -> None:
     """Write the samples, and then the parquet file that records where they are."""
     is_sample = []
+    has_classes = any(IS_CLASS in (field.metadata or ()) for field in metadata.schema if field.name == CLASS_INDEX)
 
     def samples() -> Iterator[NewSample]:
         for fields, image in zip(plain_rows(metadata), images, strict=True):
             is_sample.append(image is not None)
             if image is not None:
-                yield NewSample(fields["key"], extension, image, fields)
+                yield NewSample(fields["key"], extension, image, fields, fields[CLASS_INDEX] if has_classes else None)
 
     written = iter(list(write_samples(samples())))
     parquet.write_metadata(metadata, [next(written) if sample else None for sample in is_sample], has_ranges, to)

@@ -56,6 +56,7 @@ class NewSample:
     extension: str
     image: bytes
     fields: dict[str, Any]
+    class_index: int | None = None
 
     def members(self) -> dict[str, bytes]:
         """Its files by extension, in the order they are stored."""

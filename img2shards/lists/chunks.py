@@ -1,5 +1,6 @@
 """Turn a reader's batches into tables of the job's schema and of an exact size."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from img2shards.lists.readers.json.values import JsonColumn
 from img2shards.lists.readers.reader import ListReader, RowBatch, rows_per_batch
 from img2shards.lists.urls import split_cells
 from img2shards.records import URL
+
+_WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 
 
 def to_tables(
@@ -36,6 +39,8 @@ def to_tables(
     try:
         if chosen.caption is not None:
             arrays.append(text_array(columns[chosen.caption], errors))
+        if chosen.label is not None:
+            arrays.append(string_array(list(map(_class_name, texts_of(columns[chosen.label], errors)))))
         if chosen.hash is not None:
             arrays.append(string_array(_hashes(columns[chosen.hash], errors)))
         urls = [(url and url.strip()) or None for url in texts_of(columns[chosen.url], errors)]
@@ -62,6 +67,12 @@ def to_tables(
         yield from _row_for_each(table, [several.get(index) or [url] for index, url in enumerate(urls)])
     else:
         yield table
+
+
+def _class_name(cell: str | None) -> str | None:
+    """It fits on a line of classes.txt. pandas writes 3 as 3.0 once its column has a gap."""
+    name = " ".join((cell or "").split())
+    return name[:-2] if _WHOLE_FLOAT.fullmatch(name) else name or None
 
 
 def _row_for_each(table: pa.Table, urls: Sequence[Sequence[str | None]]) -> Iterator[pa.Table]:

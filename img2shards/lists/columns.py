@@ -12,7 +12,7 @@ from img2shards.lists.readers.arrays import holds_urls
 from img2shards.lists.readers.reader import ListReader, fold
 from img2shards.lists.urls import url_columns
 from img2shards.options.lists import ListOptions
-from img2shards.records import CAPTION, OUTPUT_COLUMNS, URL
+from img2shards.records import CAPTION, LABEL, OUTPUT_COLUMNS, URL
 
 _ALL = "all"
 _CAPTION_WORDS = ("caption", "text", "title", "alt", "description")
@@ -28,17 +28,18 @@ class ChosenColumns:
     boxes: str | None
     additional: tuple[str, ...]
     fallbacks: tuple[str, ...] = ()
+    label: str | None = None
 
     @property
     def extras(self) -> tuple[str, ...]:
-        """The columns to save beside the URL and the caption. Those two are not saved twice under one name."""
-        saved = {URL} & {self.url} | {CAPTION} & {self.caption}
+        """The columns to save beside the URL, the caption and the label. Those are not saved twice under one name."""
+        saved = {URL} & {self.url} | {CAPTION} & {self.caption} | {LABEL} & {self.label}
         names = [*(name for name in self.additional if name not in saved), *filter(None, [self.boxes]), *self.fallbacks]
         return tuple(dict.fromkeys(names))
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, [self.url, self.caption, self.hash, *self.extras])))
+        return list(dict.fromkeys(filter(None, [self.url, self.caption, self.label, self.hash, *self.extras])))
 
     def applied_to(self, options: ListOptions) -> ListOptions:
         return replace(
@@ -46,6 +47,7 @@ class ChosenColumns:
             url_col=self.url,
             fallback_url_col=self.fallbacks,
             caption_col=self.caption,
+            label_col=self.label,
             bbox_col=self.boxes,
             save_additional_columns=self.additional,
             split_urls=False if options.split_urls is False else None,
@@ -53,7 +55,8 @@ class ChosenColumns:
 
 
 def asked_columns(options: ListOptions, hash_column: str | None) -> list[str]:
-    names = [options.url_col, options.caption_col, options.bbox_col, hash_column, *options.save_additional_columns]
+    names = [options.url_col, options.caption_col, options.label_col, options.bbox_col, hash_column]
+    names += options.save_additional_columns
     return [name for name in (*names, *options.fallback_url_col) if name and name != _ALL]
 
 
@@ -70,9 +73,15 @@ def select(reader: ListReader, options: ListOptions, hash_column: str | None) ->
         if not holds_urls(kind) and not pa.types.is_null(kind):
             raise ListError(f'{reader.label} has {kind} in its column "{name}", not URLs. Name another with --{flag}.')
     caption = optional(options.caption_col, "caption_col") or reader.caption
+    label = optional(options.label_col, "label_col")
+    if label in reader.names and reader.schema is not None and pa.types.is_nested(reader.schema.field(label).type):
+        raise ListError(
+            f'{reader.label} has several values a row in its column "{label}", and --label_col takes one. Keep it '
+            "with --save_additional_columns."
+        )
     additional = options.save_additional_columns
     if list(map(fold, additional)) == [_ALL] and _ALL not in map(fold, reader.names):
-        additional = tuple(name for name in [*reader.names, *reader.partitions] if name not in (url, caption))
+        additional = tuple(name for name in [*reader.names, *reader.partitions] if name not in (url, caption, label))
     chosen = ChosenColumns(
         url,
         caption,
@@ -80,6 +89,7 @@ def select(reader: ListReader, options: ListOptions, hash_column: str | None) ->
         optional(options.bbox_col, "bbox_col"),
         tuple(dict.fromkeys(find(reader, name, "save_additional_columns") for name in additional)),
         fallbacks,
+        label,
     )
     reader.check(chosen.names)
     return chosen

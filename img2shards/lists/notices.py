@@ -21,6 +21,7 @@ _IMAGE_WORDS = re.compile(r"image|img|photo|picture|thumb|src|media|file", re.IG
 def describe(first: ListReader, chosen: ChosenColumns, files: int) -> str:
     traits = ", ".join([f"{files} files"] * (files > 1) + list(first.traits))
     roles = {"URLs": chosen.url, "captions": chosen.caption, "boxes": chosen.boxes, "hashes": chosen.hash}
+    roles["labels"] = chosen.label
     roles["mirrors"] = '", "'.join(chosen.fallbacks) or None
     columns = ", ".join(f'{role} in "{name}"' for role, name in roles.items() if name is not None)
     return " ".join((traits if "one URL a line" in traits else f"{traits}; {columns}").split())

@@ -9,11 +9,11 @@ from img2shards.lists.columns import ChosenColumns, find
 from img2shards.lists.readers.arrays import plain_type
 from img2shards.lists.readers.json.types import infer_types
 from img2shards.lists.readers.reader import ListReader
-from img2shards.records import CAPTION, EXPECTED_HASH, FALLBACK_RANK, PROBLEM, URL
+from img2shards.records import CAPTION, EXPECTED_HASH, FALLBACK_RANK, LABEL, PROBLEM, URL
 
 
 def output_schema(chosen: ChosenColumns, names: Sequence[str], kinds: Sequence[pa.DataType]) -> pa.Schema:
-    ours = {CAPTION: chosen.caption, EXPECTED_HASH: chosen.hash, URL: True, PROBLEM: True}
+    ours = {CAPTION: chosen.caption, LABEL: chosen.label, EXPECTED_HASH: chosen.hash, URL: True, PROBLEM: True}
     marks = {name: {FALLBACK_RANK: str(rank)} for rank, name in enumerate(chosen.fallbacks)}
     extras = (
         pa.field(name, kind, metadata=marks.get(own))

@@ -27,7 +27,7 @@ from img2shards.lists.readers.reader import ListReader
 from img2shards.lists.readers.tables import as_table, read_table
 from img2shards.lists.schema import declared_type, inferred_types, output_schema
 from img2shards.options.lists import ListOptions
-from img2shards.records import SERVED_URL
+from img2shards.records import CLASS_INDEX, LABEL, SERVED_URL
 from img2shards.storage import remote
 
 _NOTICEABLE_PASS_BYTES = 100_000_000
@@ -138,7 +138,8 @@ def open_list(
         opened = open_files(found, os.fsdecode(options.url_list), options, hash_column, history, notice)
 
     chosen, first = opened.chosen, opened.readers[0]
-    names = output_names(chosen.extras, computed_hash, SERVED_URL if chosen.fallbacks else None, *measures)
+    of_labels = (LABEL, CLASS_INDEX) if chosen.label else ()
+    names = output_names(chosen.extras, computed_hash, SERVED_URL if chosen.fallbacks else None, *measures, *of_labels)
     saved_as = dict(zip(chosen.extras, names, strict=True))
     notices += column_notices(first, chosen, options, saved_as)
     schema = output_schema(chosen, names, _extra_types(opened, names, options, history, notify))

@@ -54,6 +54,9 @@ class ListOptions(Group):
         (), TEXTS, "Columns of mirrors, tried in order when a row's URL fails.", shapes=True, once=True
     )
     caption_col: str | None = option(None, TEXT, "The column of captions.", "The column of captions.", shapes=True)
+    label_col: str | None = option(
+        None, TEXT, "The column of class names or numbers, for classes.txt and the tars' .cls members.", shapes=True
+    )
     bbox_col: str | None = option(
         None, TEXT, "The column of boxes to blur, each [x_min, y_min, x_max, y_max] from 0 to 1.", shapes=True
     )

@@ -16,6 +16,8 @@ ADOPTED = f"{PRIVATE}/adopted"
 MARKER_SUFFIX = "_stats.json"
 SIZES = "sizes.json"
 SHARD_INDEX = "shardindex.json"
+CLASSES = "classes.txt"
+"""Only a job with labels writes it. In any other folder it is the user's."""
 DALI_SUFFIX = ".idx"
 FOLDER_INDEXES = (SIZES, SHARD_INDEX)
 """They describe every shard, so they go before any shard changes."""

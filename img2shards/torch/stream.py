@@ -16,6 +16,7 @@ from img2shards.dataset.stream.plan import Buckets, Plan
 from img2shards.dataset.stream.position import ANY_LAYOUT, MOST_PHASES, Position
 from img2shards.dataset.stream.source import Source
 from img2shards.errors import UsageError
+from img2shards.store.job.classes import merged_classes
 from img2shards.torch import caller_internals, ranks
 
 
@@ -115,8 +116,10 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         folders, weights = arguments.weighted_folders(folder)
         conditions, cache = arguments.conditions(where, folders), arguments.open_cache(cache_dir, cache_size)
         manifests = [open_for_reading(each, allow_partial, storage_options) for each in folders]
+        self.classes = merged_classes(manifest.job.classes for manifest in manifests)
+        """The names that a sample's "label" is an index of, over all the folders. None if they have no labels."""
         sources = [
-            Source.select(Presentation(manifest, decode, metadata, transform), condition, cache)
+            Source.select(Presentation(manifest, decode, metadata, transform, self.classes), condition, cache)
             for manifest, condition in zip(manifests, conditions, strict=True)
         ]
         self._plan = Plan(

@@ -16,7 +16,7 @@ from img2shards.errors import DamageError, UsageError
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.plain import plain_rows
 from img2shards.formats.samples import IMAGE_EXTENSIONS, StoredSample
-from img2shards.records import CAPTION
+from img2shards.records import CAPTION, CLASS_INDEX, NO_CLASS
 from img2shards.storage.interface import Storage
 from img2shards.store.sidecars import MATCHED_BY
 
@@ -68,12 +68,23 @@ class Presentation:
     """`metadata` is True for all that is known of a sample, or the names of some columns."""
 
     def __init__(
-        self, manifest: Manifest, decode: bool, metadata: bool | str | Sequence[str], transform: Transform | None
+        self,
+        manifest: Manifest,
+        decode: bool,
+        metadata: bool | str | Sequence[str],
+        transform: Transform | None,
+        classes: Sequence[str] | None = None,
     ) -> None:
+        """`classes` are those of a mix of folders, which labels are numbered by in place of this folder's own."""
         self.manifest, self._decode, self._transform = manifest, decode, transform
         names = [metadata] if isinstance(metadata, str) else list(metadata) if isinstance(metadata, Iterable) else []
         self._all_metadata = not names and bool(metadata)
-        self.columns = tuple(dict.fromkeys(_annotated_columns(manifest) if self._all_metadata else names))
+        self._shown = tuple(dict.fromkeys(_annotated_columns(manifest) if self._all_metadata else names))
+        own = manifest.job.classes
+        self.classes = own if classes is None else list(classes)
+        places = {name: place for place, name in enumerate(self.classes or ())}
+        self._labels = {number: places[name] for number, name in enumerate(own or ())}
+        self.columns = tuple(dict.fromkeys((*self._shown, *[CLASS_INDEX] * (own is not None))))
         """Those that are read from the shard's tables."""
         if names and manifest.shards:
             self._require_columns()
@@ -95,9 +106,12 @@ class Presentation:
         sample: dict[str, Any] = {"key": stored.key, "image": stored.image, "caption": caption_of(stored)}
         if self._decode:
             sample["image"] = self._decoded(stored)
-        if self._all_metadata or self.columns:
+        if self.classes is not None:
+            sample["label"] = self._labels.get(values.get(CLASS_INDEX, NO_CLASS), NO_CLASS)
+        if self._all_metadata or self._shown:
             fields = (stored.fields() or {}) if self._all_metadata else {}
-            fields = {name: value for name, value in fields.items() if name not in LOCATION_COLUMNS} | values
+            fields = {name: value for name, value in fields.items() if name not in LOCATION_COLUMNS}
+            fields |= {name: values[name] for name in self._shown}
             # Records may be cached, and the user is free to change what they get.
             sample["metadata"] = Metadata(fields if stored.columns is None else copy.deepcopy(fields))
         if added:

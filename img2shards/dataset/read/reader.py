@@ -30,6 +30,11 @@ class Dataset:
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._present,)
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes, which a sample's "label" is an index of. None in a folder with no labels."""
+        return self._present.classes
+
     def __len__(self) -> int:
         return self._manifest.total
 
@@ -61,8 +66,9 @@ def open_dataset(
 ) -> Dataset:
     """Open a folder of shards, at a path or an fsspec URL, for `len()`, `dataset[i]` and iteration.
 
-    A sample is a dict of "key", "image" (the stored bytes) and "caption" ("" where there is none). Each is checked
-    as it is read. A bad read is tried again, and then raises an error that names the shard and the key.
+    A sample is a dict of "key", "image" (the stored bytes) and "caption" ("" where there is none). With
+    `--label_col` it also has "label", an index of the dataset's `classes` or -1. Each sample is checked as it is read.
+    A bad read is tried again, and then raises an error that names the shard and the key.
 
     Args:
         decode: Give "image" as a Pillow image in RGB.

@@ -9,8 +9,10 @@ from img2shards.dataset.rewrite.provenance import Provenance
 from img2shards.dataset.rewrite.sources import Sources
 from img2shards.errors import MismatchError, OptionError
 from img2shards.formats.registry import get_format
+from img2shards.records import LABEL
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
+from img2shards.store.job.classes import merged_classes
 from img2shards.store.job.record import Job, Segment, read_job, write_job
 from img2shards.store.locks import job_lock
 from img2shards.store.names import split_name
@@ -56,6 +58,17 @@ def earlier_job(folder: Folder, provenance: Provenance) -> Job | None:
     return None
 
 
+def _classes(sources: Sources) -> list[str] | None:
+    classes = merged_classes(manifest.job.classes for manifest in sources.manifests)
+    for manifest, schema in zip(sources.manifests, sources.schemas, strict=True):
+        if classes is not None and manifest.job.classes is None and LABEL in schema.names:
+            raise OptionError(
+                f'{manifest.folder.name} has a column "{LABEL}" but no classes, so it cannot be merged with a folder '
+                f"that has them. Download it with --label_col {LABEL}."
+            )
+    return classes
+
+
 def new_job(sources: Sources, settings: dict[str, Any], provenance: Provenance, layout: Layout) -> Job:
     source = sources.manifests[0].job
     settings = settings | {
@@ -64,7 +77,7 @@ def new_job(sources: Sources, settings: dict[str, Any], provenance: Provenance, 
         "number_sample_per_shard": len(layout.positions(0)),
     }
     segments = [Segment(0, [], {}, shard_count=layout.shards)]
-    return Job(settings, segments, source.input_schema, resharded=asdict(provenance))
+    return Job(settings, segments, source.input_schema, classes=_classes(sources), resharded=asdict(provenance))
 
 
 def admit(folder: Folder, proposed: Job, provenance: Provenance) -> Job:

@@ -85,6 +85,8 @@ class WebDatasetFormat(ArchiveFormat):
         offset = 0
         for sample in samples:
             members = sample.members()
+            if sample.class_index is not None:
+                members = {"cls": b"%d" % sample.class_index} | members
             parts: list[bytes] = []
             for extension, data in members.items():
                 parts += _header(f"{sample.key}.{extension}".encode(), len(data)), data, _ZEROS[: -len(data) % BLOCK]

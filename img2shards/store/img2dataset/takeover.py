@@ -9,10 +9,11 @@ import pyarrow as pa
 from img2shards.errors import MismatchError, UsageError
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
-from img2shards.records import CAPTION, EXPECTED_HASH, HASH_NAMES, MEASURES, OUTPUT_COLUMNS, PROBLEM, URL
+from img2shards.records import CAPTION, CLASS_INDEX, EXPECTED_HASH, HASH_NAMES, MEASURES, OUTPUT_COLUMNS, PROBLEM, URL
 from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.detect import DetectedLayout
+from img2shards.store.job.classes import read_classes
 from img2shards.store.job.record import Job, Segment
 from img2shards.store.job.sharding import ShardRows, split_list
 from img2shards.store.names import MARKER_SUFFIX
@@ -75,7 +76,11 @@ def _check_metadata(folder: Folder, job: Job, records: list[dict[str, Any]]) -> 
         )
     if (measured := set(MEASURES) <= there - here) != job.setting("measure"):
         raise _refuse(folder, f"--measure was {measured}")
-    extra_there = there - OUTPUT_COLUMNS - {*HASH_NAMES, *(MEASURES if measured else ())}
+    if (labelled := CLASS_INDEX in there - here) != (job.classes is not None):
+        raise _refuse(folder, f"they were made {'with' if labelled else 'without'} --label_col")
+    if labelled:
+        job.classes = read_classes(folder)
+    extra_there = there - OUTPUT_COLUMNS - {*HASH_NAMES, *(MEASURES if measured else ()), *[CLASS_INDEX] * labelled}
     extra_here = here - renamed - {CAPTION, URL} - set(HASH_NAMES)
     if extra_there != extra_here:
         raise _refuse(folder, f"--save_additional_columns was {sorted(extra_there)}, and is now {sorted(extra_here)}")

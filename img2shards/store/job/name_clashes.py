@@ -7,15 +7,19 @@ from img2shards.storage import remote
 from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
 from img2shards.store.job.record import Job
-from img2shards.store.names import DALI_SUFFIX, FOLDER_INDEXES, MARKER_SUFFIX
+from img2shards.store.names import CLASSES, DALI_SUFFIX, FOLDER_INDEXES, MARKER_SUFFIX
 
 _REMEDY = "would be replaced. Move it, or choose another --output_folder."
+
+
+def _is_index(job: Job, name: str) -> bool:
+    return name in FOLDER_INDEXES or (name == CLASSES and job.classes is not None)
 
 
 def could_write(job: Job, name: str) -> bool:
     """Whether a run of this job may replace a file of this name."""
     suffixes = (MARKER_SUFFIX, DALI_SUFFIX, ".parquet", job.format.suffix or ".parquet")
-    return name in FOLDER_INDEXES or bool(job.naming.shards([name], *suffixes))
+    return _is_index(job, name) or bool(job.naming.shards([name], *suffixes))
 
 
 def name_within(folder: Folder, location: str) -> str | None:
@@ -36,5 +40,5 @@ def refuse_lists_in_the_way(folder: Folder, job: Job, names: set[str]) -> None:
 def refuse_unrelated_files(folder: Folder, job: Job, unrelated: Listing) -> None:
     """A number with a leading zero is near enough to the first shard to be in the way; 20240.tar is not."""
     for name in sorted(unrelated):
-        if (name.startswith("0") or name in FOLDER_INDEXES) and could_write(job, name):
+        if (name.startswith("0") or _is_index(job, name)) and could_write(job, name):
             raise UsageError(f"{folder.name}/{name} is not ours, but has a name that the shards need, and {_REMEDY}")

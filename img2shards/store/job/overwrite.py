@@ -6,7 +6,7 @@ from img2shards.storage.interface import Listing
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.detect import detect_layout
 from img2shards.store.job.record import Job, write_job
-from img2shards.store.names import ADOPTED, DALI_SUFFIX, FOLDER_INDEXES, MARKER_SUFFIX
+from img2shards.store.names import ADOPTED, CLASSES, DALI_SUFFIX, FOLDER_INDEXES, MARKER_SUFFIX
 from img2shards.store.sidecars import sidecars_among
 
 
@@ -28,7 +28,7 @@ def own_names(folder: Folder, job: Job | None, listing: Listing) -> list[str]:
     while end in present:
         end += 1
     names = [naming.stem(shard) + suffix for shard in sorted(present) if shard < end for suffix in sorted(suffixes)]
-    names += [sidecar.name for sidecar in sidecars_among(listing)]
+    names += [sidecar.name for sidecar in sidecars_among(listing)] + [CLASSES] * (job.classes is not None)
     return [name for name in dict.fromkeys((*FOLDER_INDEXES, *names, *(job.clearing or ()))) if name in listing]
 
 

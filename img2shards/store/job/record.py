@@ -77,6 +77,8 @@ class Job:
     input_schema: str = ""
     """The Arrow schema of the input rows, in base64. Parquet alone does not keep every type."""
     boxes_column: str | None = None
+    classes: list[str] | None = None
+    """The names of the classes, in the order of their numbers. None for a job with no labels."""
     remembered: dict[str, Any] = field(default_factory=dict)
     """The other options of the last download, for resume, retry and repair. Of secrets it has only the names."""
     base_directory: str | None = None

@@ -12,6 +12,7 @@ from img2shards.errors import Img2ShardsError
 from img2shards.reasons import UNANSWERED
 from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample, short_form
 from img2shards.store.folder import Folder
+from img2shards.store.job.classes import with_class_index
 from img2shards.store.job.record import Job
 from img2shards.store.shard.commit import Staging
 from img2shards.store.shard.marker import Marker, encode_marker
@@ -100,6 +101,8 @@ def seal(
     before_commit: Callable[[], None] = lambda: None,
 ) -> Marker:
     """Write and commit one shard. The caller holds its lock, and says if any of its files exist already."""
+    if job.classes is not None:
+        metadata = with_class_index(metadata, job.classes)
     with Staging(folder, job.format, job.naming.stem(shard)) as staging:
         job.format.write(
             metadata, _counted(images, metadata.num_rows, marker, shard), job.setting("encode_format"), staging

@@ -64,8 +64,8 @@ def _is_number(cell: str) -> bool:
 
 
 def _asked(options: ListOptions) -> set[str]:
-    names = (options.url_col, options.caption_col, options.bbox_col, *options.save_additional_columns)
-    return {fold(name) for name in (*names, *options.fallback_url_col) if name}
+    names = (options.url_col, options.caption_col, options.label_col, options.bbox_col)
+    return {fold(name) for name in (*names, *options.save_additional_columns, *options.fallback_url_col) if name}
 
 
 def sniff(text: TextFile, options: ListOptions, likely: str) -> TableLayout:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, islice
 
 from img2shards.errors import ListError
+from img2shards.lists.columns import asked_columns
 from img2shards.lists.files.text import TOO_LONG, TOO_LONG_PROBLEM, TextFile
 from img2shards.lists.first_release import FIRST_RULES
 from img2shards.lists.readers.delimited.fields import Splitter
@@ -60,7 +61,8 @@ def _is_clearly_a_table(layout: TableLayout, options: ListOptions) -> bool:
         return True
     # URLs have commas, but few have spaces after them. Some wrap another URL, but none starts with a caption.
     wordy = sum(" " in "".join(row[1:]).strip() for _, row in layout.rows)
-    return 0 not in layout.url_indexes or wordy > len(layout.rows) / 2 or options.caption_col is not None
+    asks_for_more = options.caption_col is not None or options.label_col is not None
+    return 0 not in layout.url_indexes or wordy > len(layout.rows) / 2 or asks_for_more
 
 
 def _read_urls(text: TextFile, options: ListOptions, layout: TableLayout | None) -> ListReader:
@@ -203,7 +205,7 @@ def _names(text: TextFile, options: ListOptions, layout: TableLayout) -> list[st
         return [cell.strip() or name for cell, name in zip(layout.header, numbered, strict=True)]
     # The roles name the columns, under whatever names the command uses for them.
     names = list(numbered)
-    asked = {options.url_col, options.caption_col, options.bbox_col, *options.save_additional_columns}
+    asked = set(asked_columns(options, None))
     if options.url_col in numbered:
         url_index = numbered.index(options.url_col)
     elif len(layout.url_indexes) == 1:
@@ -216,8 +218,9 @@ def _names(text: TextFile, options: ListOptions, layout: TableLayout) -> list[st
         for index in range(layout.width)
         if index != url_index and (layout.width == 2 or any("".join(row[index : index + 1]) for _, row in layout.rows))
     ]
-    if len(others) == 1 and numbered[others[0]] not in asked and (options.caption_col or "caption") not in names:
-        names[others[0]] = options.caption_col or "caption"
+    role = options.caption_col or options.label_col or "caption"
+    if len(others) == 1 and numbered[others[0]] not in asked and role not in names:
+        names[others[0]] = role
     return names
 
 
