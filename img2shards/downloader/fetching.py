@@ -20,7 +20,7 @@ from img2shards.fetch.shared_state import remove_if_unused
 from img2shards.formats.parquet import read_metadata
 from img2shards.machine import usable_cores
 from img2shards.options.job import RunOptions
-from img2shards.options.settings import Settings, with_absolute_paths
+from img2shards.options.settings import Settings, shaping, with_absolute_paths
 from img2shards.records import URL
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
@@ -82,7 +82,7 @@ def fetch_shards(
         folder.url,
         with_absolute_paths(folder.options, "work_dir"),
         replace(job, segments=[]),  # A list of thousands of files is of no use to a worker.
-        settings.images,
+        replace(settings.images, **{name: job.setting(name) for name in shaping(settings.images)}),
         with_absolute_paths(settings.hashes, "placeholder_hashes"),
         with_absolute_paths(settings.fetch, "blocked_domains"),
         _saved_urls(folder, job, shard_with_samples),

@@ -1,12 +1,15 @@
 """Turn a downloaded body into the picture that is stored."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from PIL import Image
 
+from img2shards.images.bare_jpeg import without_metadata
 from img2shards.images.budget import PixelBudget
 from img2shards.images.decoding.decoders import allow_pixels, open_image, silence_pillow
 from img2shards.images.decoding.early_size import SIZE_COMES_FIRST, early_size
+from img2shards.images.decoding.jpeg import JpegImage
 from img2shards.images.decoding.opened import OpenedImage, Size
 from img2shards.images.decoding.signatures import TELLING_BYTES, identify
 from img2shards.images.editing.boxes import blur_boxes, parse_boxes
@@ -103,9 +106,14 @@ class Pipeline:
 
         orientation = read_orientation(source.exif) if options.apply_exif_orientation else 1
         plan = plan_resize(source.size, options)
-        if options.skip_reencode and not boxes and orientation == 1 and self._can_keep(source, plan):
-            # WebP has no checksum, and its decoder refuses damaged data.
-            return self._kept(body, source, exif, decode=source.format == "webp")
+        if not boxes and orientation == 1 and self._needs_no_change(source, plan):
+            if options.skip_reencode and source.looks_whole():
+                # WebP has no checksum, and its decoder refuses damaged data.
+                return self._kept(body, source, exif, decode=source.format == "webp")
+            if isinstance(source, JpegImage) and not options.always_reencode:
+                with suppress(Rejection):  # What is odd about it may still be put right by encoding it anew.
+                    if bare := without_metadata(source, options.encode_quality):
+                        return self._kept(bare.body, bare, exif, decode=True)
 
         final_pixels = plan.final[0] * plan.final[1]
         if max(plan.final) > LONGEST_SIDE[options.encode_format] or final_pixels > max(pixels, _LARGEST_ENLARGEMENT):
@@ -129,14 +137,13 @@ class Pipeline:
                     source.decode((1, 1))
         return Picture(data, source.format, *source.size, *source.size, exif, measures)
 
-    def _can_keep(self, source: OpenedImage, plan: ResizePlan) -> bool:
+    def _needs_no_change(self, source: OpenedImage, plan: ResizePlan) -> bool:
         """A reader that ignores profiles and transparency must get the right pixels from the kept bytes."""
         return (
             source.format == self._options.encode_format
             and source.size == plan.scaled == plan.final
             and source.plain
             and conversion(source.profile, "L" if source.gray else "RGB") is None
-            and source.looks_whole()
         )
 
     def _render(self, source: OpenedImage, plan: ResizePlan, orientation: int, boxes: Sequence[Box]) -> Image.Image:

@@ -66,6 +66,12 @@ class ImageOptions(Group):
         "JPEG and WebP: quality 0-100, and WebP above 100 is lossless. PNG: compression 0-9, and 6 if left alone.",
         shapes=True,
     )
+    always_reencode: bool = option(
+        False,
+        BOOLEAN,
+        "Encode a JPEG anew even if it needs no change and is coded no finer than encode_quality.",
+        shapes=True,
+    )
     skip_reencode: bool = option(
         False, BOOLEAN, "Keep the bytes of an image that is in encode_format and needs no change.", shapes=True
     )

@@ -55,6 +55,8 @@ def _first_samples(inventory: Inventory) -> Iterator[tuple[StoredSample, dict[st
 def _obstacles(old: OldFolder, settings: Settings, first: dict[str, Any]) -> Iterator[str]:
     hashes = settings.hashes
     for name, value in shaping(settings.images).items():
+        if name == "always_reencode" and not value:  # An image that was encoded anew serves as well.
+            continue
         known = name == "encode_format" or not old.assumed
         if known and name not in _CHECKED_BY_SAMPLE and old.job.setting(name) != value:
             yield f"--{name} was {old.job.setting(name)}, and is now {value}"

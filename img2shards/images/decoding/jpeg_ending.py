@@ -31,8 +31,8 @@ def with_end_marker(
     body: bytes, first_scan: int, components: bytes, progressive: bool, decode: Callable[[bytes], Image.Image]
 ) -> bytes:
     """The file up to the end of its coded data, and an end marker. It raises ValueError if pixels are missing."""
-    last_scan = _last_scan(body, first_scan, components, progressive)
-    start = segment_end(body, last_scan)
+    last = last_scan(body, first_scan, components, progressive)
+    start = segment_end(body, last)
     # A cut file may go on with a server's error message, or with the zeros of an unfinished copy.
     stops = [match.start() for pattern in (MARKER, _MARKUP) if (match := pattern.search(body, start))]
     coded = body[start : min(stops, default=len(body))].rstrip(b"\xff")
@@ -42,13 +42,13 @@ def with_end_marker(
         coded += bytes(coded.endswith(b"\xff"))  # In coded data, a zero follows every 0xFF.
     data = body[:start] + coded
     # With one scan, libjpeg reports that it ran out of data unless it meets a marker. With several, it needs one.
-    endings = (bytes(16), _NOISE[:16]) if last_scan == first_scan else (END_MARKER, _NOISE + END_MARKER)
+    endings = (bytes(16), _NOISE[:16]) if last == first_scan else (END_MARKER, _NOISE + END_MARKER)
     if len({hash(decode(data + ending).tobytes()) for ending in endings}) > 1:
         raise ValueError("the coded data ends early")
     return data + END_MARKER
 
 
-def _last_scan(body: bytes, at: int, components: bytes, progressive: bool) -> int:
+def last_scan(body: bytes, at: int, components: bytes, progressive: bool) -> int:
     """The header of the scan after which every coefficient of every component has all its bits."""
     missing = {(component, coefficient) for component in components for coefficient in range(64)}
     while True:

@@ -103,8 +103,10 @@ def _columns(job: Job) -> str:
     return ", ".join(f"{each.name} ({each.type})" for each in job.schema if each.name != PROBLEM)
 
 
-def _differences(job: Job, wanted: Job, segments: Sequence[Segment]) -> list[str]:
-    changes = _changes({name: job.setting(name) for name in wanted.settings}, wanted.settings)
+def _differences(job: Job, wanted: Job, segments: Sequence[Segment], given: frozenset[str]) -> list[str]:
+    # An option that is newer than the job stays as the job has it, unless the user names it.
+    asked = {name: value for name, value in wanted.settings.items() if name in job.settings or name in given}
+    changes = _changes({name: job.setting(name) for name in asked}, asked)
     for segment in segments:
         changes += _changes(*(shaping(ListOptions(**each.settings)) for each in (segment, wanted.segments[0])))
     if not changes and (rows := known_rows(segments)) > wanted.segments[0].limit:
@@ -158,7 +160,7 @@ def _join(folder: Folder, stored: Job, wanted: Job, settings: Settings, url_list
         )
     stale_spools = [] if segments else _drop_unbegun_extension(folder, job, url_list)
     raise_limit(segments, url_list.options.limit)
-    if differences := _differences(job, wanted, segments):
+    if differences := _differences(job, wanted, segments, settings.given):
         raise MismatchError(
             f"{folder.name} was made with other settings: {'; '.join(differences)}. Use the first settings, {_REMEDY}."
         )
@@ -189,10 +191,12 @@ def _begin(folder: Folder, job: Job, settings: Settings, url_list: UrlList, list
     return Admission(job, job.segments[1:], None, job.segments[1].files, notices)
 
 
-def _overwrite(folder: Folder, job: Job | None, wanted: Job, url_list: UrlList, listing: Listing) -> Job:
+def _overwrite(
+    folder: Folder, job: Job | None, wanted: Job, settings: Settings, url_list: UrlList, listing: Listing
+) -> Job:
     if job and job.overwriting and len(job.segments) == 1 and same_files(segment := job.segments[0], url_list):
         same_reading = segment.settings == wanted.segments[0].settings
-        if same_reading and not _differences(job, wanted, [segment]):
+        if same_reading and not _differences(job, wanted, [segment], settings.given):
             return deepcopy(job)
     unrelated = unrelated_files(folder, listing) if job is None else {}
     to_delete = own_names(folder, job, {name: size for name, size in listing.items() if name not in unrelated})
@@ -222,7 +226,7 @@ def admit(folder: Folder, settings: Settings, url_list: UrlList) -> Admission:
         require_room(folder, wanted, _estimated_shards(wanted, url_list))
         listing = {name: size for name, size in folder.storage.list().items() if name not in inside}
         if overwrite:
-            job = _overwrite(folder, stored, wanted, url_list, listing)
+            job = _overwrite(folder, stored, wanted, settings, url_list, listing)
             admission = Admission(job, job.segments, stored)
         else:
             try:

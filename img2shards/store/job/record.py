@@ -25,6 +25,8 @@ from img2shards.version import __version__
 
 _OTHER_FILES = 10
 """Room for the indexes, the card and the report."""
+_BEFORE_IT_EXISTED = {"always_reencode": True}
+"""The options whose default is not what was done before there was a choice."""
 
 
 @dataclass
@@ -99,8 +101,10 @@ class Job:
     format_version: int = FORMAT_VERSION
 
     def setting(self, name: str) -> Any:
-        """An option that did not exist when the job began had its default."""
-        return self.settings[name] if name in self.settings else storable(OPTIONS[name].default)
+        """Of an option that did not exist when the job began, the value that does what was done then."""
+        if name in self.settings:
+            return self.settings[name]
+        return _BEFORE_IT_EXISTED.get(name, storable(OPTIONS[name].default))
 
     @property
     def format(self) -> Format:
