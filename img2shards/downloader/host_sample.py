@@ -11,13 +11,16 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 from img2shards.errors import Img2ShardsError
 from img2shards.fetch import urls
-from img2shards.lists import UrlList
 from img2shards.records import URL
 from img2shards.store.folder import Folder
 from img2shards.store.names import PRIVATE
+
+if TYPE_CHECKING:  # A worker reads no list.
+    from img2shards.lists import UrlList
 
 _HOSTS = 128
 _CHUNK, _STRIDE = 10_000, 50
@@ -33,7 +36,7 @@ def read_sample(folder: Folder, name: str) -> tuple[list[str], bool]:
 
 
 class HostSampler:
-    def __init__(self, folder: Folder, open_list: Callable[[], UrlList]) -> None:
+    def __init__(self, folder: Folder, open_list: Callable[[], "UrlList"]) -> None:
         self.name = f"{PRIVATE}/hosts-{uuid.uuid4().hex}.sample"
         self._folder, self._open_list = folder, open_list
         self._thread: threading.Thread | None = None

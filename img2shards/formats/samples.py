@@ -1,10 +1,11 @@
 """What a format's writer takes and its reader gives."""
 
 import json
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, Protocol
+
+from zlib_ng.zlib_ng import crc32
 
 from img2shards.records import CAPTION
 
@@ -105,5 +106,5 @@ def checksum(members: Mapping[str, bytes]) -> int:
     """The CRC-32 of a sample's members, joined in the order of their extensions."""
     crc = 0
     for extension in sorted(members):
-        crc = zlib.crc32(members[extension], crc)
+        crc = crc32(members[extension], crc)
     return crc

@@ -9,11 +9,12 @@ import json
 import os
 import struct
 import threading
-import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from img2shards.errors import DamageError
 from img2shards.reasons import REASONS
@@ -46,7 +47,7 @@ class _SpoolRecord(NamedTuple):
 
 
 def _seed(*parts: str) -> int:
-    return zlib.crc32("/".join(parts).encode())
+    return crc32("/".join(parts).encode())
 
 
 def _read(descriptor: int, size: int, offset: int) -> bytes:
@@ -65,14 +66,14 @@ def _record_at(descriptor: int, offset: int, end: int, seed: int) -> _SpoolRecor
     if magic != MAGIC or offset + _PREFIX + note_size + image_size > end:
         return None
     note = _read(descriptor, note_size, offset + _PREFIX)
-    if zlib.crc32(prefix[_FRAME.size :] + note, seed) != crc:
+    if crc32(prefix[_FRAME.size :] + note, seed) != crc:
         return None
     return _SpoolRecord(row, json.loads(note), offset + _PREFIX + note_size, image_size, image_crc)
 
 
 def _image_of(descriptor: int, record: _SpoolRecord) -> bytes | None:
     image = _read(descriptor, record.image_size, record.image_offset)
-    return image if len(image) == record.image_size and zlib.crc32(image) == record.image_crc else None
+    return image if len(image) == record.image_size and crc32(image) == record.image_crc else None
 
 
 def _sound_records(descriptor: int, end: int, seed: int) -> Iterator[tuple[int, _SpoolRecord]]:
@@ -180,10 +181,10 @@ class Spool:
 
     def _write(self, row: int, note: dict[str, Any], image: bytes, seed: int) -> int:
         text = json.dumps(note).encode()
-        covered = _SIZES.pack(row, len(text), len(image), zlib.crc32(image)) + text
+        covered = _SIZES.pack(row, len(text), len(image), crc32(image)) + text
         offset = self._end
         try:
-            disk.write(self._descriptor, _FRAME.pack(MAGIC, zlib.crc32(covered, seed)) + covered, image)
+            disk.write(self._descriptor, _FRAME.pack(MAGIC, crc32(covered, seed)) + covered, image)
         except OSError as error:
             error.filename = self._folder
             self._end = os.fstat(self._descriptor).st_size
