@@ -10,9 +10,22 @@ from img2shards.errors import DamageError, Img2ShardsError, TemporaryError, Usag
 from img2shards.version import __version__
 
 if TYPE_CHECKING:
-    from img2shards.api import annotate, download, estimate, index, report, reshard, resume, retry, status, verify
+    from img2shards.api import (
+        annotate,
+        download,
+        estimate,
+        index,
+        query,
+        report,
+        reshard,
+        resume,
+        retry,
+        status,
+        verify,
+    )
     from img2shards.dataset.annotate.run import AnnotateResult
     from img2shards.dataset.index import IndexResult
+    from img2shards.dataset.query.run import QueryResult
     from img2shards.dataset.read.reader import open_dataset
     from img2shards.dataset.report.result import ReportResult
     from img2shards.dataset.rewrite.run import ReshardResult
@@ -28,6 +41,7 @@ __all__ = [
     "Estimate",
     "Img2ShardsError",
     "IndexResult",
+    "QueryResult",
     "RepairResult",
     "ReportResult",
     "ReshardResult",
@@ -42,6 +56,7 @@ __all__ = [
     "estimate",
     "index",
     "open_dataset",
+    "query",
     "report",
     "reshard",
     "resume",
@@ -55,6 +70,7 @@ _LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
     "AnnotateResult": "dataset.annotate.run",
     "Estimate": "downloader.estimate.result",
     "IndexResult": "dataset.index",
+    "QueryResult": "dataset.query.run",
     "RepairResult": "downloader.repair",
     "ReportResult": "dataset.report.result",
     "ReshardResult": "dataset.rewrite.run",

@@ -21,7 +21,7 @@ from img2shards.downloader.summary import Summary
 from img2shards.errors import ListError
 from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, EstimateOptions, RetryOptions, VerifyOptions
 from img2shards.options.config_file import read_config
-from img2shards.options.dataset import IndexOptions, ReportOptions
+from img2shards.options.dataset import IndexOptions, QueryOptions, ReportOptions
 from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
 from img2shards.options.reshard import ReshardOptions
@@ -31,6 +31,7 @@ from img2shards.options.settings import OPTIONS, POSITIONAL, REFETCH, Settings, 
 if TYPE_CHECKING:
     from img2shards.dataset.annotate.run import AnnotateResult
     from img2shards.dataset.index import IndexResult
+    from img2shards.dataset.query.run import QueryResult
     from img2shards.dataset.report.result import ReportResult
     from img2shards.dataset.rewrite.run import ReshardResult
     from img2shards.dataset.status import Status
@@ -189,6 +190,18 @@ def report(folder: Location, **options: Any) -> "ReportResult":
 
     with Display(run.log_format) as display:
         return run_report(opened, chosen, size_text, partial(display.count, "Reading"))
+
+
+@_with_options
+def query(folder: Location, sql: str, **options: Any) -> "QueryResult":
+    """Run one SELECT on the table `samples`, a folder's metadata. Its rows are an Arrow table, or go to `output`."""
+    refuse_unknown(options, _keywords("query"))
+    chosen = pick(QueryOptions, options)
+    from img2shards.dataset.query.run import answer
+    from img2shards.dataset.read.manifest import open_manifest
+
+    remedy = None if chosen.allow_partial else "pass --allow_partial to query the finished shards"
+    return answer(open_manifest(folder, pick(StorageOptions, options), remedy=remedy), sql, chosen)
 
 
 @_with_options

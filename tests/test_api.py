@@ -19,11 +19,15 @@ from img2shards.cli.main import load_command
 from tests.dataset.building import build
 from tests.running import picture, serve_pictures, wait_until, write_list
 
-FUNCTIONS = ("annotate", "download", "estimate", "index", "report", "reshard", "resume", "retry", "status", "verify")
+FUNCTIONS = (
+    *("annotate", "download", "estimate", "index", "query", "report"),
+    *("reshard", "resume", "retry", "status", "verify"),
+)
 FIELDS = {
     "AnnotateResult": "step columns samples undecodable shards_written shards_skipped removed",
     "Estimate": "rows sampled success_rate success_interval reasons download_bytes disk_bytes seconds hosts",
     "IndexResult": "samples notes complete",
+    "QueryResult": "rows table",
     "RepairResult": "before repaired rowless lost short altered",
     "ReportResult": "location problems",
     "ReshardResult": "destination shards written samples smallest largest left_out unmatched complete",
@@ -52,9 +56,9 @@ def test_the_functions_are_imported_without_anything_heavy_or_the_command_line()
 def test_a_function_takes_the_flags_of_its_command_and_no_other_keyword(name, tmp_path):
     function = getattr(img2shards, name)
     flags = {each.name for each in load_command(name).params if isinstance(each, Flag)} - {"json"}
-    assert set(inspect.signature(function).parameters) - {"folder", "source", "destination"} == flags
+    assert set(inspect.signature(function).parameters) - {"folder", "source", "destination", "sql"} == flags
     with pytest.raises(img2shards.UsageError, match="Did you mean work_dir"):
-        function(*[tmp_path] * (1 + (name == "reshard")), workdir="scratch")
+        function(*[tmp_path] * (1 + (name in ("query", "reshard"))), workdir="scratch")
 
 
 def test_the_example_in_the_manual_runs(server, tmp_path, monkeypatch, capsys):

@@ -4,6 +4,7 @@ import math
 import shlex
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from img2shards.downloader.checks import check_download, open_download
@@ -69,9 +70,9 @@ def _fetch(engine: Engine, admission: Admission, settings: Settings, url_list: U
     if tally.shards:
         engine.notice(f"Resuming, with {tally.rows:,} rows committed already.")
     _warn_of_limits(engine, job, admission.segments[0], settings, url_list.estimated_rows or 0)
-    sampler = (
-        HostSampler(engine.folder, partial(open_url_list, settings, engine.folder)) if url_list.rereadable else None
-    )
+    # Repeats add no host, and finding them would take another pass.
+    whole = replace(settings, lists=replace(settings.lists, drop_duplicate_urls=None))
+    sampler = HostSampler(engine.folder, partial(open_url_list, whole, engine.folder)) if url_list.rereadable else None
     fetch_shards(engine, job, settings, tasks, tally, plan.shard_with_samples, plan.interrupt, sampler)
     if tally.lost or tally.altered:
         keys = sorted([*(key for key, _ in tally.lost), *tally.altered])

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +50,12 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
         return JobHistory(known.schema, typed, old)
 
     overwrite = settings.output.incremental_mode == "overwrite"
-    hashes = settings.hashes
+    hashes, lists = settings.hashes, settings.lists
+    if lists.where or lists.drop_duplicate_urls:
+        from img2shards.downloader import list_filters
     with storage_errors(folder.name):
-        return open_list(
-            settings.lists,
+        url_list = open_list(
+            lists,
             hash_column=hashes.verify_hash[0] if hashes.verify_hash else None,
             computed_hash=hashes.compute_hash,
             measures=MEASURES if settings.images.measure else (),
@@ -62,7 +64,12 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
             allow_local_files=settings.fetch.allow_local_files,
             history=history(),
             notify=notify,
+            make_filter=partial(list_filters.Where, lists.where) if lists.where else None,
         )
+        if not lists.drop_duplicate_urls:
+            return url_list
+        notify("Reading the list once to find its repeated URLs.")
+        return list_filters.without_repeated_urls(url_list, settings.storage.work_dir)
 
 
 def _recorded(job: Job) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import pyarrow as pa
 
@@ -65,10 +64,7 @@ def without_existing(folder: Folder, job: Job, segment: Segment, url_list: UrlLi
         raise UsageError(f"--skip_existing_urls needs the folder's URLs, which the {job.format.name} format drops.")
     entries = list_entries(url_list)
     is_new = _find_new(folder, job, range(segment.first_shard), url_list, entries, exact=True)
-    bounds = pairwise(accumulate((entry.rows or 0 for entry in entries), initial=0))
-    return url_list.keeping([is_new[start:stop] for start, stop in bounds], _count(is_new)), len(is_new) - _count(
-        is_new
-    )
+    return url_list.keeping(is_new, [entry.rows or 0 for entry in entries]), len(is_new) - _count(is_new)
 
 
 def _other_shards(job: Job, own: Sequence[Segment]) -> list[int]:

@@ -64,7 +64,9 @@ def to_tables(
     table = pa.Table.from_arrays([*arrays, string_array(urls), problems], schema=schema)
     if on_split and several:
         on_split()
-        yield from _row_for_each(table, [several.get(index) or [url] for index, url in enumerate(urls)])
+    if several or batch.kept:
+        found = enumerate(zip(urls, batch.kept or [True] * len(urls), strict=True))
+        yield from _row_for_each(table, [(several.get(index) or [url]) * kept for index, (url, kept) in found])
     else:
         yield table
 

@@ -51,6 +51,7 @@ class ChosenColumns:
             bbox_col=self.boxes,
             save_additional_columns=self.additional,
             split_urls=False if options.split_urls is False else None,
+            drop_duplicate_urls=options.drop_duplicate_urls or None,
         )
 
 

@@ -35,11 +35,11 @@ def inferred_types(
     return infer_types(files, [known.get(name) for name in names], limit)
 
 
-def declared_type(readers: Sequence[ListReader], extra: str) -> pa.DataType:
+def declared_type(readers: Sequence[ListReader], extra: str, flag: str = "save_additional_columns") -> pa.DataType:
     """Text, in a file that declares none."""
     merged = pa.null()
     for reader in readers:
-        name = find(reader, extra, "save_additional_columns")
+        name = find(reader, extra, flag)
         kind = pa.string() if reader.schema is None else plain_type(reader.schema.field(name).type)
         if pa.types.is_null(merged):
             merged = kind
@@ -50,6 +50,6 @@ def declared_type(readers: Sequence[ListReader], extra: str) -> pa.DataType:
             except pa.ArrowException:
                 raise ListError(
                     f'The column "{name}" is {kind} in {reader.label}, but {merged} in the files before it. '
-                    "Give it one type, or leave it out of --save_additional_columns."
+                    f"Give it one type, or leave it out of --{flag}."
                 ) from None
     return merged

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from img2shards.lists.columns import output_names, select_alike
 from img2shards.lists.files.image_folder import SUBFOLDER
 from img2shards.lists.files.locate import NoListFile, locate
 from img2shards.lists.files.source import ByteSource, ListClosed, ListFile
+from img2shards.lists.filtering import RowFilter, passing_share, tested_batches
 from img2shards.lists.first_release import FIRST_RULES
 from img2shards.lists.history import JobHistory
 from img2shards.lists.notices import SPLIT_NOTICE, column_notices, describe, other_image_columns
@@ -55,11 +57,12 @@ class UrlList:
     _opened: OpenedFiles = field(repr=False)
     _notify: Callable[[str], None] = field(repr=False)
     _closed: threading.Event = field(default_factory=threading.Event, repr=False)
-    _masks: Sequence[pa.ChunkedArray] | None = field(default=None, repr=False)
+    _where: RowFilter | None = field(default=None, repr=False)
+    _masks: tuple[Sequence[pa.ChunkedArray], ...] = field(default=(), repr=False)
+    """Each has a mask for every file, over the rows that those before it leave."""
 
     def rows(self, file_index: int) -> RowStream:
-        tables = self._tables(file_index)
-        return RowStream(tables if self._masks is None else masked(tables, self._masks[file_index]))
+        return RowStream(reduce(masked, (masks[file_index] for masks in self._masks), self._tables(file_index)))
 
     def chunks(self, file_index: int, rows: int) -> Iterator[pa.Table]:
         """The rows of one file, in tables of exactly `rows` rows, except the last."""
@@ -67,9 +70,11 @@ class UrlList:
             raise ValueError("a chunk needs at least one row")
         return iter(partial(self.rows(file_index).take, rows), None)
 
-    def keeping(self, masks: Sequence[pa.ChunkedArray], rows: int) -> "UrlList":
-        """The same list with only those of each file's rows for which its mask is true, which are `rows` in all."""
-        return replace(self, _masks=masks, estimated_rows=rows)
+    def keeping(self, mask: pa.ChunkedArray, counts: Sequence[int]) -> "UrlList":
+        """The same list with only the rows for which the mask is true. It covers so many rows of each file."""
+        masks = [mask[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
+        rows = sum(chunk.true_count for chunk in mask.chunks)
+        return replace(self, _masks=(*self._masks, masks), estimated_rows=min(rows, self.options.limit or rows))
 
     def other_image_columns(self) -> list[str]:
         """The columns besides the chosen one whose first rows look like URLs of images, the likeliest first."""
@@ -88,8 +93,9 @@ class UrlList:
         chosen, extras = select_alike(reader, self.options, self._opened.chosen)
         splits = self.rules != FIRST_RULES and self.options.split_urls is not False
         on_split = partial(self._notify, SPLIT_NOTICE) if splits else None
-        with closing(reader.batches(chosen.names)) as batches:
-            for batch in first_rows(batches, self.options.limit if reader.is_json else None):
+        batches = tested_batches(reader, chosen.names, self._where) if self._where else reader.batches(chosen.names)
+        with closing(batches):
+            for batch in first_rows(batches, self.options.rows_read if reader.is_json else None):
                 if self._closed.is_set():
                     raise ListClosed(reader.label)
                 yield from to_tables(batch, reader, chosen, extras, self.schema, self.rules, on_split)
@@ -106,6 +112,7 @@ def open_list(
     allow_local_files: bool = False,
     history: JobHistory | None = None,
     notify: Callable[[str], None] = lambda text: None,
+    make_filter: Callable[[Sequence[ListReader], Callable[[str], None]], RowFilter] | None = None,
 ) -> UrlList:
     """Detect a list's layout, or raise ListError.
 
@@ -138,12 +145,17 @@ def open_list(
         opened = open_files(found, os.fsdecode(options.url_list), options, hash_column, history, notice)
 
     chosen, first = opened.chosen, opened.readers[0]
+    where, rows = make_filter(opened.readers, notice) if make_filter else None, opened.rows
+    rereadable = all(source.rereadable for source in opened.sources)
+    if where:
+        share = passing_share(first, chosen.url, where) if rereadable else 0
+        rows = round((rows or 0) * share) or None
     of_labels = (LABEL, CLASS_INDEX) if chosen.label else ()
     names = output_names(chosen.extras, computed_hash, SERVED_URL if chosen.fallbacks else None, *measures, *of_labels)
     saved_as = dict(zip(chosen.extras, names, strict=True))
     notices += column_notices(first, chosen, options, saved_as)
     schema = output_schema(chosen, names, _extra_types(opened, names, options, history, notify))
-    rows, returned = opened.rows, True
+    returned = True
     return UrlList(
         files=tuple(opened.files),
         options=chosen.applied_to(options),
@@ -152,11 +164,12 @@ def open_list(
         notices=tuple(notices),
         column_names=(*first.names, *first.partitions),
         boxes_column=None if chosen.boxes is None else saved_as[chosen.boxes],
-        rereadable=all(source.rereadable for source in opened.sources),
+        rereadable=rereadable,
         estimated_rows=rows if rows is None or options.limit is None else min(rows, options.limit),
         rules=opened.rules,
         _opened=opened,
         _notify=notice,
+        _where=where,
     )
 
 
@@ -187,7 +200,7 @@ def _extra_types(
         return [declared_type(opened.readers, extra) for extra in extras]
     new = [index for index, file in enumerate(opened.files) if file.fingerprint not in history.fingerprints]
     size = sum(opened.files[index].size or 0 for index in new)
-    if size > _NOTICEABLE_PASS_BYTES and options.limit is None:
+    if size > _NOTICEABLE_PASS_BYTES and options.rows_read is None:
         notify("Reading the list once to learn the types of its columns. --json_as_text skips this.")
     readers = (reader for reader in map(look_into, new) if reader.rows != 0)
-    return inferred_types(readers, extras, names, history.schema, options.limit)
+    return inferred_types(readers, extras, names, history.schema, options.rows_read)

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from img2shards.options.dataset import IndexOptions, ReportOptions, StatusOptions
+from img2shards.options.dataset import IndexOptions, QueryOptions, ReportOptions, StatusOptions
 from img2shards.options.declare import Group, option
 from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
@@ -90,6 +90,7 @@ COMMAND_OPTIONS = {
     "verify": _of(VerifyOptions) | _REFETCH,
     "status": _of(StatusOptions, StorageOptions),
     "report": _of(ReportOptions) | _of(RunOptions, only={"log_format"}) | _of(StorageOptions),
+    "query": _of(QueryOptions, StorageOptions),
     "annotate": _of(AnnotateOptions) | _ENGINE | _of(StorageOptions),
     "reshard": _of(ReshardOptions) | _ENGINE | _of(StorageOptions),
     "index": _of(IndexOptions) | _ENGINE | _of(StorageOptions),
@@ -100,5 +101,5 @@ COMMAND_OPTIONS = {
 
 
 def is_namesake(command: str, name: str) -> bool:
-    """Whether an option only shares its name with a download's, which would mean something else to this command."""
-    return command == "reshard" and name in NAMESAKES
+    """Whether an option only shares its name with another command's, which would mean something else to this one."""
+    return name in {"reshard": NAMESAKES, "query": ("output", "max_rows")}.get(command, ())

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from img2shards.errors import OptionError
 from img2shards.options.declare import Group, option
 from img2shards.options.parsers import BOOLEAN, PATH, integer
 
@@ -25,6 +26,21 @@ class ReportOptions(Group):
     max_rows: int = option(
         2_000_000, integer(1), "In a larger folder, hosts, sizes and repeats come from random shards with so many rows."
     )
+
+
+@dataclass(frozen=True)
+class QueryOptions(Group):
+    title = "The result"
+
+    output: str | None = option(None, PATH, "Write all rows to this .csv or .parquet file.")
+    max_rows: int | None = option(None, integer(0), "The most rows to show. The command shows 100 by default.")
+    allow_partial: bool = option(False, BOOLEAN, "Take the finished shards of a folder that lacks some.")
+
+    def check(self) -> None:
+        if self.output and not self.output.lower().endswith((".csv", ".parquet")):
+            raise OptionError("--output must end in .csv or .parquet, which sets its format.")
+        if self.output and self.max_rows is not None:
+            raise OptionError("--output gets every row, so --max_rows does nothing. Put a LIMIT in the query.")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "formats", "builtin")
 BUILT_IN = tuple(module.name for module in pkgutil.iter_modules([_FOLDER]))
+IMAGEFOLDER = "imagefolder"
+"""Only reshard writes it. It has no shards, so it is no Format."""
 
 
 @cache
@@ -21,8 +23,8 @@ def installed_formats() -> "dict[str, EntryPoint]":
     return {entry.name: entry for entry in entry_points(group="img2shards.formats")}
 
 
-def format_choice(*, without: str | None = None) -> Kind:
-    ours = [name for name in BUILT_IN if name != without]
+def format_choice(*, for_reshard: bool = False) -> Kind:
+    ours = [IMAGEFOLDER if for_reshard and name == "dummy" else name for name in BUILT_IN]
 
     def parse(value: object) -> str:
         names = ours if value in ours else [*ours, *installed_formats()]

@@ -75,6 +75,16 @@ class ListOptions(Group):
         "Take only the first N rows.",
         shapes=True,
     )
+    where: str | None = option(
+        None,
+        Kind("SQL", TEXT.parse),
+        'Take only the rows that meet this condition on the list\'s columns, such as "width >= 256".',
+        shapes=True,
+        once=True,
+    )
+    drop_duplicate_urls: bool | None = option(
+        None, BOOLEAN, "Take only the first row of each URL in the whole list.", shapes=True
+    )
     split_urls: bool | None = option(
         None, BOOLEAN, "Whether a cell with several URLs becomes a row for each. It does by default.", shapes=True
     )
@@ -96,3 +106,8 @@ class ListOptions(Group):
     json_as_text: bool = option(
         False, BOOLEAN, "Save a JSON list's additional columns as text, with no pass to learn their types."
     )
+
+    @property
+    def rows_read(self) -> int | None:
+        """The most rows that are read from the files. --limit counts only those that the filters leave."""
+        return None if self.where or self.drop_duplicate_urls else self.limit

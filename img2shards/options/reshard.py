@@ -70,6 +70,7 @@ class ReshardOptions(Group):
     caption_col: str | None = option(
         None, Kind("COLUMN", TEXT.parse), "A column, joined or not, to use as the caption."
     )
+    label_col: str | None = option(None, Kind("COLUMN", TEXT.parse), "A column, joined or not, to use as the label.")
     drop_junk: bool = option(False, BOOLEAN, "Leave out blank, nearly flat and tiny images.")
     drop_similar_to: str | None = option(
         None, PATH, "Leave out near-duplicates of the images in this folder of shards.", once=True
@@ -87,7 +88,7 @@ class ReshardOptions(Group):
     downscale_interpolation: str | None = _image_option("downscale_interpolation")
     encode_format: str | None = _image_option("encode_format", "Convert the stored images.")
     encode_quality: int | None = _image_option("encode_quality")
-    output_format: str | None = option(None, format_choice(without="dummy"), "The first source's format by default.")
+    output_format: str | None = option(None, format_choice(for_reshard=True), "The first source's format by default.")
     allow_partial: bool = option(False, BOOLEAN, "Take the finished shards of a source that lacks some.")
     dry_run: bool = option(False, BOOLEAN, "Print how many samples each rule removes, and write nothing.")
 

@@ -12,7 +12,7 @@ from img2shards.storage.retry import reread
 from img2shards.store.folder import Folder
 from img2shards.store.img2dataset.detect import detect_layout
 from img2shards.store.job.record import Job, read_job
-from img2shards.store.names import MARKER_SUFFIX
+from img2shards.store.names import IMAGE_METADATA, MARKER_SUFFIX
 from img2shards.store.shard.marker import Marker, read_marker
 from img2shards.threads import ordered_map, reading_threads
 
@@ -64,6 +64,11 @@ class Inventory:
             job = Job(found.settings | rows_per_shard, [])
         if job.clearing is not None:
             raise UsageError(f"An overwrite of {folder.name} was interrupted. Run that command again to finish it.")
+        if job.is_imagefolder:
+            raise UsageError(
+                f"{folder.name} is an imagefolder, which has no shards. Use the folder that it was made from. If it "
+                f"has no {IMAGE_METADATA} yet, run its reshard command again."
+            )
         job.format.require()
         return cls(folder, job, listing)
 

@@ -1,4 +1,4 @@
-"""Keep `_img2shards/` as one file while a finished folder in the files format is at rest.
+"""Keep `_img2shards/` as one file while a finished folder of images is at rest.
 
 torchvision's ImageFolder takes every subfolder for a class, hidden or not, and fails on one that has no image.
 """
@@ -13,7 +13,7 @@ from img2shards.errors import DamageError
 from img2shards.storage import disk
 from img2shards.storage.atomic import StagedFile
 from img2shards.store.folder import Folder
-from img2shards.store.names import ADOPTED, JOB, PACKED, PRIVATE, SIZES
+from img2shards.store.names import ADOPTED, IMAGE_METADATA, JOB, PACKED, PRIVATE, SIZES
 
 
 @lru_cache(maxsize=1)
@@ -61,6 +61,8 @@ def _is_packed_name(name: str) -> bool:
 def should_pack(folder: Folder) -> bool:
     """sizes.json is there only while every shard is committed, and in the files format it names folders."""
     if folder.root is not None and not folder.spooled():
+        if folder.storage.exists(IMAGE_METADATA) and b'"imagefolder"' in (folder.storage.read(JOB) or b""):
+            return True
         with suppress(FileNotFoundError), (folder.root / SIZES).open("rb") as file:
             return bool(re.match(rb'\{\s*"\d+"', file.read(64)))
     return False

@@ -9,6 +9,7 @@ from click.core import ParameterSource
 from img2shards import api
 from img2shards.cli.flags import command
 from img2shards.display.terminal import counted, err, out
+from img2shards.options.format_names import IMAGEFOLDER
 from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
 from img2shards.options.settings import pick
@@ -48,14 +49,14 @@ def reshard(sources: tuple[str, ...], destination: str, **options: Any) -> int:
     for flag, variable in itertools.permutations(("shard_count", "number_sample_per_shard")):
         if (source_of(flag), source_of(variable)) == (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT):
             del options[variable]
-    result, dry_run = api.reshard(sources, destination, **options), pick(ReshardOptions, options).dry_run
+    result, chosen = api.reshard(sources, destination, **options), pick(ReshardOptions, options)
     for each in result.splits.values() or [result]:
         sizes = f"{each.smallest:,}" + (f" or {each.largest:,}" if each.largest > each.smallest else "")
-        verb = "would have" if dry_run else "has" if each.complete else "will have"
-        contents = f"{counted(each.samples, 'sample')} in {counted(each.shards, 'shard')} of {sizes}"
-        out.line(f"{each.destination} {verb} {contents}.")
+        verb = "would have" if chosen.dry_run else "has" if each.complete else "will have"
+        shards = "" if chosen.output_format == IMAGEFOLDER else f" in {counted(each.shards, 'shard')} of {sizes}"
+        out.line(f"{each.destination} {verb} {counted(each.samples, 'sample')}{shards}.")
     _tell_rules(result)
-    if dry_run:
+    if chosen.dry_run:
         out.line("Nothing was written.")
     elif pick(RunOptions, options).world_size > 1:
         others = "" if result.complete else " Those of other ranks are unfinished."

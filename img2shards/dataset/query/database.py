@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,13 @@ _MOST_MEMORY = 4 << 30
 
 
 @contextmanager
-def connect(work_dir: str | Path | None = None, *, threads: int | None = None) -> Iterator[Database]:
+def connect(
+    work_dir: str | Path | None = None, *, threads: int | None = None, spills: bool = True
+) -> Iterator[Database]:
     """Open an empty database. What does not fit in its memory goes under `work_dir`, or the temp folder."""
     if work_dir is not None:
         (work_dir := Path(work_dir).expanduser()).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="img2shards-sql-", dir=work_dir) as spill:
+    with tempfile.TemporaryDirectory(prefix="img2shards-sql-", dir=work_dir) if spills else nullcontext("") as spill:
         config: dict[str, Any] = {
             "temp_directory": spill,
             "memory_limit": f"{min(usable_memory() // 4, _MOST_MEMORY)}B",

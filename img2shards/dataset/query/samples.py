@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import duckdb
 import pyarrow as pa
 
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.condition import Condition
-from img2shards.dataset.query.database import Database, columns_read, connect, user_errors
+from img2shards.dataset.query.database import Database, columns_read, connect, name_columns, user_errors
 from img2shards.dataset.read.entries import sample_rows
 from img2shards.dataset.read.manifest import Manifest
-from img2shards.dataset.schema import common_schema
+from img2shards.dataset.schema import common_schema, conform
 from img2shards.errors import OptionError
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
@@ -28,6 +29,15 @@ def sample_schema(manifest: Manifest) -> pa.Schema:
 def shard_tables(manifest: Manifest, columns: Sequence[str] | None) -> Iterator[pa.Table]:
     """Each shard's `sample_rows`, read a few ahead."""
     return ordered_map(lambda shard: sample_rows(manifest, shard, columns), manifest.shards, _READERS)
+
+
+def metadata_table(manifest: Manifest, columns: Sequence[str] | None) -> pa.Table:
+    schema = sample_schema(manifest)
+    names = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    for name in (name for name in names if name not in schema.names):
+        raise OptionError(f'{manifest.folder.name} has no column "{name}". {name_columns(schema)}')
+    schema = pa.schema(map(schema.field, names))
+    return pa.concat_tables([schema.empty_table(), *(conform(rows, schema) for rows in shard_tables(manifest, names))])
 
 
 def matching(manifest: Manifest, where: str, flag: str = "--where") -> list[pa.BooleanArray]:
@@ -73,7 +83,7 @@ class Stream:
 
 
 @contextmanager
-def run_query(manifest: Manifest, query: str) -> Iterator[pa.RecordBatchReader]:
+def run_query(manifest: Manifest, query: str) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     """Run one SELECT on the table `samples`, and stream its result. Only the columns that it uses are read."""
     stored = sample_schema(manifest)
     schema, used = sql_schema(stored), list[str]()
@@ -87,4 +97,12 @@ def run_query(manifest: Manifest, query: str) -> Iterator[pa.RecordBatchReader]:
         if [statement.type.name for statement in statements] != ["SELECT"]:
             raise OptionError('A query is one SELECT, such as "SELECT count(*) FROM samples".')
         used += stored_names(stored, columns_read(database, statements[0].query, schema))
-        yield database.sql(query).to_arrow_reader(8192)
+        reader = database.sql(query).to_arrow_reader(8192)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            try:
+                yield from reader
+            except (OSError, pa.ArrowException) as error:  # What DuckDB meets after the first rows comes as Arrow's.
+                raise duckdb.InvalidInputException(str(error)) from error
+
+        yield reader.schema, batches()

@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
+import pyarrow as pa
+
+from img2shards.dataset.read.keys import KeyIndex
 from img2shards.dataset.read.lookup import SampleLookup
 from img2shards.dataset.read.manifest import Manifest, open_manifest
 from img2shards.dataset.read.presentation import Presentation, Transform
@@ -26,6 +29,7 @@ class Dataset:
         self._present, self._manifest = presentation, presentation.manifest
         # By process, since a fork may catch a lookup's lock held.
         self._lookups: dict[int, SampleLookup] = {}
+        self._keys = KeyIndex(self._manifest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._present,)
@@ -38,8 +42,9 @@ class Dataset:
     def __len__(self) -> int:
         return self._manifest.total
 
-    def __getitem__(self, index: SupportsIndex) -> Any:
-        number = operator.index(index)
+    def __getitem__(self, index: SupportsIndex | str) -> Any:
+        """A sample by its place, or by its key."""
+        number = self._keys.number(index) if isinstance(index, str) else operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no sample {number:,}: {self._manifest.folder.name} has {len(self):,}.")
         if (process := os.getpid()) not in self._lookups:
@@ -50,6 +55,12 @@ class Dataset:
         for shard in self._manifest.shards:
             if self._manifest.count(shard):
                 yield from map(self._present, self._present.records(shard, self._present.rows(shard)))
+
+    def metadata(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """An Arrow table whose row i describes `dataset[i]`: these columns, or all, with those of `annotate`."""
+        from img2shards.dataset.query.samples import metadata_table
+
+        return metadata_table(self._manifest, columns)
 
     def __repr__(self) -> str:
         return f"<Dataset {self._manifest.folder.name}: {len(self):,} samples>"

@@ -9,13 +9,14 @@ from img2shards.dataset.rewrite.provenance import Provenance
 from img2shards.dataset.rewrite.sources import Sources
 from img2shards.errors import MismatchError, OptionError
 from img2shards.formats.registry import get_format
+from img2shards.options.format_names import IMAGEFOLDER
 from img2shards.records import LABEL
 from img2shards.storage.disk import storage_errors
 from img2shards.store.folder import Folder
 from img2shards.store.job.classes import merged_classes
 from img2shards.store.job.record import Job, Segment, read_job, write_job
 from img2shards.store.locks import job_lock
-from img2shards.store.names import split_name
+from img2shards.store.names import PRIVATE, split_name
 
 
 def side_folder(destination: Folder, side: str | None) -> Folder:
@@ -33,28 +34,36 @@ def another_reshard(folder: Folder, changes: list[str]) -> MismatchError:
     )
 
 
+def _shard_format(name: str) -> str:
+    """An imagefolder needs what the files format does, and its job is recorded as of that format."""
+    return "files" if name == IMAGEFOLDER else name
+
+
 def refuse_unfit(folder: Folder, sources: Sources, format_name: str) -> None:
     for source in (manifest.folder for manifest in sources.manifests):
         if folder.identity == source.identity or (
             folder.root and source.root and folder.root.resolve() == source.root.resolve()
         ):
             raise OptionError("The destination is a source, and reshard never works in place. Give a new folder.")
-    (format := get_format(format_name)).require()
+    (format := get_format(_shard_format(format_name))).require()
     if folder.root is None and format.suffix == "":
-        raise OptionError("The files format needs a folder rename, which an object store lacks. Set --output_format.")
+        raise OptionError(f"The {format_name} format needs renames, which an object store lacks. Set --output_format.")
 
 
 def earlier_job(folder: Folder, provenance: Provenance) -> Job | None:
     """The job to resume, if there is one. It only reads."""
     with storage_errors(folder.name):
         # The listing comes first: another rank may write job.json, and then a shard, at any moment.
-        has_shards, job = any(map(split_name, folder.storage.list())), read_job(folder)
+        names, job = folder.storage.list(), read_job(folder)
     if job is not None and job.resharded is not None:
         if changes := Provenance.decode(job.resharded, folder.name).differences(provenance):
             raise another_reshard(folder, changes)
         return job
-    if job is not None or has_shards:
+    if job is not None or any(map(split_name, names)):
         raise MismatchError(f"{folder.name} already holds a download, or files named like shards. Give a new folder.")
+    visible = (name for name in names if name != PRIVATE and not name.startswith("."))
+    if provenance.options.get("output_format") == IMAGEFOLDER and (other := min(visible, default=None)):
+        raise MismatchError(f"{folder.name} has {other}, which would pass for part of the dataset. Give a new folder.")
     return None
 
 
@@ -72,7 +81,7 @@ def _classes(sources: Sources) -> list[str] | None:
 def new_job(sources: Sources, settings: dict[str, Any], provenance: Provenance, layout: Layout) -> Job:
     source = sources.manifests[0].job
     settings = settings | {
-        "output_format": provenance.options["output_format"],
+        "output_format": _shard_format(provenance.options["output_format"]),
         "oom_shard_count": max(source.setting("oom_shard_count"), len(str(layout.shards - 1))),
         "number_sample_per_shard": len(layout.positions(0)),
     }

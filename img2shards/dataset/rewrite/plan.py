@@ -9,6 +9,7 @@ import numpy as np
 
 from img2shards.dataset.query.database import connect
 from img2shards.dataset.rewrite.destination import another_reshard, earlier_job, new_job, refuse_unfit, side_folder
+from img2shards.dataset.rewrite.imagefolder import check_classes
 from img2shards.dataset.rewrite.layout import lay_out_sides
 from img2shards.dataset.rewrite.order import Order
 from img2shards.dataset.rewrite.provenance import Provenance
@@ -19,6 +20,7 @@ from img2shards.dataset.rewrite.sources import Sources
 from img2shards.dataset.rewrite.writing import key_digest
 from img2shards.errors import UsageError
 from img2shards.execution.engine import Observer
+from img2shards.options.format_names import IMAGEFOLDER
 from img2shards.options.reshard import ReshardOptions
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
@@ -72,12 +74,14 @@ def planning(
         selection = select(table, options, storage)
         for notice in selection.notices:
             observer.notice(notice)
+        if options.output_format == IMAGEFOLDER:
+            check_classes(table, selection.sides, observer.notice)
         counts = {side: int(np.count_nonzero(mask)) for side, mask in selection.sides.items()}
         layouts, plans = lay_out_sides(counts, len(sources.shards), options), []
         for side, folder in folders.items():
             own = replace(provenance, side=side, outcomes=selection.outcomes, left_out=selection.left_out)
             job = new_job(sources, settings, own, layouts[side])
-            seed, by_key = options.seed if options.shuffle else None, job.format.suffix == ""
+            seed, by_key = options.seed if options.shuffle else None, options.output_format == "files"
             order = Order(table, selection.sides[side], layouts[side], seed, selection.renumbered, by_key)
             plans.append(FolderPlan(folder, order, resizing, own, job))
             if (earlier := earlier_job(folder, own)) is None:
@@ -92,5 +96,5 @@ def folders_of(destination: Folder, sources: Sources, options: ReshardOptions) -
         return {None: destination}
     # The sides would otherwise lie among another dataset's shards.
     refuse_unfit(destination, sources, options.output_format or sources.manifests[0].job.format.name)
-    earlier_job(destination, Provenance.of(sources.manifests, options))
+    earlier_job(destination, Provenance.of(sources.manifests, ReshardOptions(split=options.split)))
     return {side: side_folder(destination, side) for side in options.shares}

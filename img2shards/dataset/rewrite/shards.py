@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from img2shards.dataset.rewrite import imagefolder
 from img2shards.dataset.rewrite.copies import ImageCopies
 from img2shards.dataset.rewrite.destination import admit
 from img2shards.dataset.rewrite.plan import FolderPlan
@@ -43,6 +44,19 @@ def _make_copies(engine: Engine, plan: FolderPlan, path: Path, shared: bool, lig
     return copies
 
 
+def _finish(engine: Engine, plan: FolderPlan, job: Job) -> bool:
+    """Check this rank's shards against the plan."""
+    folder, order = engine.folder, plan.order
+    inventory = Inventory(folder, job)
+    for shard in inventory.shards(engine.own(inventory.expected)):
+        count = shard.marker.successes if shard.marker and shard.state is ShardState.COMMITTED else 0
+        if count != (planned := len(order.layout.positions(shard.number))):
+            raise StorageError(f"Shard {shard.stem} of {folder.name} holds {count:,} of its {planned:,} samples.")
+    if complete := write_sizes(inventory):
+        describe_parquet(folder, job)
+    return complete
+
+
 def write_shards(engine: Engine, plan: FolderPlan, job: Job, shards: Mapping[int, bool]) -> bool:
     """`shards` says of each whether it has some file already. Gives whether the folder is complete now."""
     folder, order, numbers = engine.folder, plan.order, sorted(shards)
@@ -52,18 +66,16 @@ def write_shards(engine: Engine, plan: FolderPlan, job: Job, shards: Mapping[int
     path, shared = _copies_folder(engine, job)
     scattered = shards and (order.seed is not None or order.by_key)
     copies = _make_copies(engine, plan, path, shared, light) if scattered else None
-    leftovers = frozenset(shard for shard in shards if shards[shard])
-    writer = ShardWriter(SampleReader(order.table.sources, copies, plan.resizing), order.layout, folder, job, leftovers)
+    reader, leftovers = SampleReader(order.table.sources, copies, plan.resizing), frozenset(filter(shards.get, shards))
+    writer = (
+        imagefolder.ImageWriter(reader, order.layout, folder, job.setting("encode_format"))
+        if job.is_imagefolder
+        else ShardWriter(reader, order.layout, folder, job, leftovers)
+    )
     with order.shards(numbers, folder.options.work_dir or folder.spools) as tables:
         tasks = ((shard, pack_rows(rows)) for shard, rows in zip(numbers, tables, strict=True))
         engine.map(writer.write, numbers, "Writing", inputs=tasks, light=light, uses_numpy=True)
-    inventory = Inventory(folder, job)
-    for shard in inventory.shards(engine.own(inventory.expected)):
-        count = shard.marker.successes if shard.marker and shard.state is ShardState.COMMITTED else 0
-        if count != (planned := len(order.layout.positions(shard.number))):
-            raise StorageError(f"Shard {shard.stem} of {folder.name} holds {count:,} of its {planned:,} samples.")
-    if complete := write_sizes(inventory):
-        describe_parquet(inventory.folder, inventory.job)
+    complete = imagefolder.finish(folder, order.layout.shards) if job.is_imagefolder else _finish(engine, plan, job)
     for leftover in folder.spools.glob(f"reshard-{job.job_id}*") if complete else () if shared else [path]:
         disk.remove(leftover)
     return complete
@@ -72,7 +84,10 @@ def write_shards(engine: Engine, plan: FolderPlan, job: Job, shards: Mapping[int
 def write_folder(engine: Engine, plan: FolderPlan) -> tuple[int, bool]:
     """Write this rank's missing shards. Gives their number, and whether the folder is complete."""
     job = admit(plan.folder, plan.job, plan.provenance)
-    inventory = Inventory(plan.folder, job)
-    own = inventory.shards(engine.own(inventory.expected))
-    missing = {shard.number: shard.has_files for shard in own if shard.state is not ShardState.COMMITTED}
+    own = engine.own(range(plan.order.layout.shards))
+    if job.is_imagefolder:
+        missing = dict.fromkeys(imagefolder.unwritten(plan.folder, own), False)
+    else:
+        found = Inventory(plan.folder, job).shards(own)
+        missing = {shard.number: shard.has_files for shard in found if shard.state is not ShardState.COMMITTED}
     return len(missing), write_shards(engine, plan, job, missing)

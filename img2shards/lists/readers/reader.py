@@ -36,6 +36,8 @@ class RowBatch:
     """Where each row is in the file, counted from 1."""
     problems: Mapping[int, str] = field(default_factory=dict)
     """By position in the batch, the end of a sentence: "has 5 fields, expected 2"."""
+    kept: Sequence[bool] | None = None
+    """Which rows meet --where, if there is one."""
 
 
 @dataclass(frozen=True)

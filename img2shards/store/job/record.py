@@ -14,7 +14,7 @@ import pyarrow as pa
 from img2shards.errors import DamageError, OptionError, UsageError
 from img2shards.formats.protocol import Format
 from img2shards.formats.registry import get_format
-from img2shards.options.format_names import BUILT_IN, installed_formats
+from img2shards.options.format_names import BUILT_IN, IMAGEFOLDER, installed_formats
 from img2shards.options.settings import OPTIONS, Settings, storable
 from img2shards.store.folder import Folder
 from img2shards.store.locks import job_lock
@@ -109,6 +109,10 @@ class Job:
     @property
     def format(self) -> Format:
         return get_format(self.setting("output_format"))
+
+    @property
+    def is_imagefolder(self) -> bool:
+        return self.resharded is not None and self.resharded["options"].get("output_format") == IMAGEFOLDER
 
     @property
     def naming(self) -> Naming:

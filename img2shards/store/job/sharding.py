@@ -36,6 +36,9 @@ def list_settings(url_list: UrlList) -> dict[str, object]:
 def list_stamps(url_list: UrlList) -> list[str | None]:
     """For each file, a text that changes whenever its rows may have. None where nothing would show a change."""
     settings = list_settings(url_list)
+    if url_list.options.drop_duplicate_urls:  # Then any file has a say in the rows of the others.
+        versions = json.dumps([(file.fingerprint, file.version) for file in url_list.files])
+        settings["files"] = hashlib.sha256(versions.encode()).hexdigest()
     return [
         file.version
         and hashlib.sha256(json.dumps([file.fingerprint, file.version, settings]).encode()).hexdigest()[:16]

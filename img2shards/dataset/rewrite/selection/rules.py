@@ -107,13 +107,14 @@ def _require_measures(table: SampleTable, flag: str, chosen: Mask) -> None:
 
 
 def select(table: SampleTable, options: ReshardOptions, storage: StorageOptions) -> Selection:
-    """It also gives the table the columns of --join and --caption_col."""
+    """It also gives the table the columns of --join, --caption_col and --label_col."""
     found, sources = Selection(), table.sources
     join = Join(table, options, storage.storage_options) if options.join else None
     saved_as = join.saved_as if join else {}
-    if options.caption_col:
-        joined = spelled(options.caption_col, list(saved_as))
-        table.use_as_caption(saved_as[joined] if joined else table.column(options.caption_col, "caption_col"))
+    for role, name in (("caption", options.caption_col), ("label", options.label_col)):
+        if name:
+            joined = spelled(name, list(saved_as))
+            table.use_as(role, saved_as[joined] if joined else table.column(name, f"{role}_col"))
     rules = _rules(table, options, storage, found)
     if join:
         found.matches["join"], found.joined, found.outcomes["join"] = join.match()

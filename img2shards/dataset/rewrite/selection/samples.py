@@ -16,6 +16,7 @@ from img2shards.dataset.read.manifest import locate
 from img2shards.dataset.rewrite.sources import Sources
 from img2shards.dataset.schema import conform
 from img2shards.errors import OptionError
+from img2shards.lists.readers.arrays import is_string
 from img2shards.lists.readers.reader import fold
 from img2shards.records import CAPTION
 from img2shards.threads import ordered_map
@@ -66,18 +67,19 @@ class SampleTable:
             raise OptionError(f'{self.sources.name} has no column "{name}" for --{flag}. {name_columns(self.schema)}')
         return found
 
-    def use_as_caption(self, name: str) -> None:
-        """A sample with no value there keeps its caption, and the old captions are saved in a column of their own."""
-        saved = [free_name(CAPTION, "original_", self.schema.names)] if CAPTION in self.schema.names else []
-        if not any(is_text(self.schema.field(name).type) for is_text in (pa.types.is_string, pa.types.is_large_string)):
-            raise OptionError(f"--caption_col {name} holds {self.schema.field(name).type}. Name a column of text.")
+    def use_as(self, role: str, name: str) -> None:
+        """Make a column the caption or the label. The old one is saved, and stays where the new has no value."""
+        saved = [free_name(role, "original_", self.schema.names)] if role in self.schema.names else []
+        kind = self.schema.field(name).type
+        if not (is_string(kind) or (role != CAPTION and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)))):
+            raise OptionError(f"--{role}_col {name} holds {kind}. Name a column of text.")
 
-        def captions(shard: int, rows: pa.Table) -> pa.Table:
-            new, old = conform(rows, pa.schema([(name, pa.string()), (CAPTION, pa.string())])).columns
-            return pa.table({CAPTION: pc.coalesce(new, old)} | dict.fromkeys(saved, old))
+        def values(shard: int, rows: pa.Table) -> pa.Table:
+            new, old = conform(rows, pa.schema([(name, pa.string()), (role, pa.string())])).columns
+            return pa.table({role: pc.coalesce(new, old)} | dict.fromkeys(saved, old))
 
-        if name != CAPTION:
-            self.add(pa.schema([(each, pa.string()) for each in (CAPTION, *saved)]), captions, [name, CAPTION])
+        if name != role:
+            self.add(pa.schema([(each, pa.string()) for each in (role, *saved)]), values, [name, role])
 
     def rows(self, shard: int, names: Sequence[str], mask: Mask | None = None) -> pa.Table:
         """Those of a shard's samples that are in the mask: these columns, NUMBER and ENTRY_COLUMNS."""
