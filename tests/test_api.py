@@ -75,8 +75,8 @@ def test_the_example_in_the_manual_runs(server, tmp_path, monkeypatch, capsys):
 
 
 def ours():
-    """Without the threads of the test's web server."""
-    return {thread for thread in threading.enumerate() if "serve" not in thread.name and "_handle" not in thread.name}
+    """Without the threads of the test's web server, or Python's lasting records of native ones that have called it."""
+    return {thread for thread in threading.enumerate() if not re.search("serve|_handle|^Dummy", thread.name)}
 
 
 def test_damage_is_a_result_with_advice_and_nothing_is_printed(tmp_path, capsys):

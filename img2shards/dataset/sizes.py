@@ -4,10 +4,8 @@ import json
 from contextlib import suppress
 
 from img2shards.errors import DamageError, UsageError
-from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
 from img2shards.store.job.classes import write_classes
-from img2shards.store.job.record import Job
 from img2shards.store.names import SIZES
 
 
@@ -25,18 +23,19 @@ def write_sizes(inventory: Inventory) -> bool:
         write_classes(inventory.folder, inventory.job.classes)
     document = json.dumps(sizes, indent=2).encode()
     if SIZES not in inventory.listing or inventory.folder.storage.read(SIZES) != document:
+        # A run that finds sizes.json takes the folder for finished, so that file comes last.
+        if inventory.job.format.name == "parquet":
+            _describe_parquet(inventory)
         inventory.folder.write(SIZES, document)
     return True
 
 
-def describe_parquet(folder: Folder, job: Job) -> None:
+def _describe_parquet(inventory: Inventory) -> None:
     """Only the card can tell Hugging Face `datasets` that a column of bytes holds images."""
-    if job.format.name != "parquet":
-        return
     # The card's module loads pyarrow.compute, which other downloads need not wait for.
     from img2shards.dataset.card import write_card
     from img2shards.dataset.read.manifest import make_manifest
 
     # Shards that are damaged, or whose columns disagree, are for `verify` and `index` to name.
     with suppress(DamageError, UsageError):
-        write_card(make_manifest(Inventory(folder, job)))
+        write_card(make_manifest(inventory))

@@ -4,11 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from img2shards.dataset import next_command
+from img2shards.dataset.read.manifest import make_manifest
 from img2shards.reasons import TRANSIENT
 from img2shards.store.inventory import Inventory, ShardState
 from img2shards.store.locks import live_runs
 from img2shards.store.progress import LiveProgress, read_progress
 from img2shards.store.shard.marker import Marker
+from img2shards.store.sidecars import sidecars_among
 
 _MOST_SAMPLES_TO_MEASURE = 100_000
 
@@ -51,6 +53,13 @@ def _stored_bytes(inventory: Inventory, stem: str, marker: Marker) -> int:
     return sum(filter(None, sizes))
 
 
+def _step_with_gaps(inventory: Inventory) -> str | None:
+    if not any(sidecars_among(inventory.listing)):
+        return None
+    sidecars = make_manifest(inventory).sidecars
+    return next(filter(sidecars.lacking, sidecars.own_stamps), None)
+
+
 def _advise(
     inventory: Inventory, *, unfinished: bool, damaged: bool, samples: int, transient: int
 ) -> tuple[str, str | None]:
@@ -68,6 +77,9 @@ def _advise(
     if transient and inventory.has_job and job.format.suffix is not None:
         rows = f"{transient:,} row" + "s" * (transient != 1)
         return f"Ask again for the {rows} that may work later.", next_command.on_folder(inventory, "retry")
+    if step := _step_with_gaps(inventory):
+        advice = "Add a step's columns to the shards that lack them."
+        return advice, next_command.on_folder(inventory, "annotate", "--step", step)
     if not inventory.has_job:
         return "Check the shards, since img2dataset's markers can be wrong.", next_command.on_folder(
             inventory, "verify"

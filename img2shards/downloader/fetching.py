@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from img2shards.dataset.sizes import describe_parquet, write_sizes
+from img2shards.dataset.sizes import write_sizes
 from img2shards.downloader.host_sample import HostSampler
 from img2shards.downloader.tally import Tally
 from img2shards.downloader.worker.hashes import Hasher
@@ -132,8 +132,6 @@ def close_folder(engine: Engine, tally: Tally) -> bool:
     written = None
     while complete and engine.options.world_size > 1 and written != (written := folder.storage.read(SIZES)):
         complete = write_sizes(Inventory(folder, job))
-    if complete and not unchanged:
-        describe_parquet(folder, job)
     if complete and job.overwriting:
         update_job(folder, lambda stored: setattr(stored, "overwriting", False))
     engine.log.info(

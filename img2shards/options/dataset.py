@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from img2shards.errors import OptionError
 from img2shards.options.declare import Group, option
+from img2shards.options.measures import distance_option
 from img2shards.options.parsers import BOOLEAN, PATH, integer
 
 SEED = integer(0, 2**53 - 1)
@@ -24,8 +25,9 @@ class ReportOptions(Group):
     samples: int = option(48, integer(0, 2000), "How many samples the contact sheet shows.")
     seed: int = option(0, SEED, "Another seed shows other samples.")
     max_rows: int = option(
-        2_000_000, integer(1), "In a larger folder, hosts, sizes and repeats come from random shards with so many rows."
+        2_000_000, integer(1), "In a larger folder, all but the totals comes from random shards with so many rows."
     )
+    distance: int = distance_option()
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,18 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from img2shards.errors import OptionError
 from img2shards.options.declare import Group, option
 from img2shards.options.parsers import BOOLEAN, Kind, integer
 
 BUILT_IN_STEP = "measures"
-NEAR_DISTANCE = 4
-"""By default, two pHashes that differ in at most so many bits are of the same picture."""
-MOST_DISTANCE = 12
-"""Beyond this, unrelated pictures match, and the search comes close to comparing all pairs."""
+
+
+def distance_option() -> Any:
+    # Beyond 12, unrelated pictures match, and the search comes close to comparing all pairs.
+    return option(4, integer(0, 12), "The most bits in which the pHashes of near-duplicates differ.")
 
 
 def _step(value: object) -> str:

@@ -11,7 +11,7 @@ from img2shards.options.dataset import SEED
 from img2shards.options.declare import Group, option
 from img2shards.options.format_names import format_choice
 from img2shards.options.images import ImageOptions
-from img2shards.options.measures import MOST_DISTANCE, NEAR_DISTANCE
+from img2shards.options.measures import distance_option
 from img2shards.options.parsers import BOOLEAN, PATH, TEXT, TEXTS, Kind, integer
 
 FILE_OPTIONS = ("keep", "drop", "join", "drop_similar_to")
@@ -77,9 +77,7 @@ class ReshardOptions(Group):
     )
     drop_duplicates: bool = option(False, BOOLEAN, "Keep only the first sample of each hash.")
     drop_near_duplicates: bool = option(False, BOOLEAN, "Keep only the largest of each group of near-duplicates.")
-    distance: int = option(
-        NEAR_DISTANCE, integer(0, MOST_DISTANCE), "The most bits in which the pHashes of near-duplicates differ."
-    )
+    distance: int = distance_option()
     image_size: int | None = _image_option("image_size", "Resize the stored images, without their padding.")
     resize_mode: str | None = _image_option("resize_mode")
     resize_only_if_bigger: bool | None = _image_option("resize_only_if_bigger")

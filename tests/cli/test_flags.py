@@ -14,6 +14,7 @@ from img2shards.cli.reference import reference
 from img2shards.display.terminal import printable
 from img2shards.downloader.summary import Summary
 from img2shards.machine import usable_cores, usable_memory
+from img2shards.options.declare import Group
 from img2shards.options.settings import OPTIONS, Settings, with_positional
 from tests.running import run
 
@@ -31,7 +32,7 @@ def parse(monkeypatch):
 
     def values(*words):
         download_module.download.main(list(words), standalone_mode=False)
-        groups = [group for name, group in vars(seen[-1]).items() if name != "given"]
+        groups = [group for group in vars(seen[-1]).values() if isinstance(group, Group)]
         return {name: value for group in groups for name, value in vars(group).items()}
 
     return values

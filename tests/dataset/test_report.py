@@ -16,6 +16,7 @@ from img2shards.options.job import StorageOptions
 from img2shards.store.folder import Folder
 from img2shards.store.inventory import Inventory
 from tests.dataset.building import FORMATS, build, build_foreign, overwrite_bytes
+from tests.dataset.scenes import COPIES, annotate, download, saved, scene
 from tests.running import run
 from tests.shared_data import SHARED, needs_shared
 
@@ -128,3 +129,24 @@ def test_the_page_goes_where_it_is_asked_to(tmp_path, store):
     for output, message in (("00000.tar", "name of a shard"), ("new/page.html/below.html", "Cannot write")):
         with pytest.raises(UsageError, match=message):
             save_page("d", local, str(tmp_path / output))
+
+
+def test_the_measures_show_the_groups_and_the_junk_that_reshard_would_remove(tmp_path):
+    images = {"small": COPIES["halved"](scene(0)), "white": saved(Image.new("RGB", (300, 200), "white"))}
+    images |= {"icon": saved(scene(9, (40, 40)))} | {f"scene {seed}": saved(scene(seed)) for seed in range(4)}
+    download(folder := tmp_path / "shards", images)
+    assert "--step measures" in render(findings_of(folder), size_text)
+    annotate(folder)
+    findings = findings_of(folder)
+
+    def captions(part):
+        return [findings.thumbnails[example.position].caption for example in part.examples]
+
+    quality = findings.quality
+    assert (quality.duplicates, list(map(captions, quality.groups))) == (1, [["scene 0", "small"]])
+    assert {junk.name: captions(junk) for junk in quality.junk} == {"tiny": ["icon"], "blank": ["white"], "flat": []}
+    assert [sum(spread.counts) for spread in quality.measures] == [7] * 4
+    assert [captions(spread)[0] for spread in quality.measures if spread.name == "entropy"] == ["white"]
+    page = Page(render(findings, size_text))
+    assert {"400×300, kept", "entropy < 0.5", "colorfulness"} <= set(page.texts)
+    assert "no preview" not in page.texts

@@ -157,7 +157,8 @@ if "img2shards.execution.child" in " ".join(sys.orig_argv):
 
 def test_images_that_together_exceed_the_budget_are_decoded_one_at_a_time(tmp_path, server):
     (tmp_path / "sitecustomize.py").write_text(WATCH_DECODES)
-    url_list = write_list(tmp_path / "l.tsv", [server.add("/large.png", huge_png(8_000))] * 4)
+    large = server.add("/large.png", huge_png(8_000))
+    url_list = write_list(tmp_path / "l.tsv", [f"{large}?{copy}" for copy in range(4)])
     variables = {"PYTHONPATH": tmp_path, "DECODES": tmp_path / "decodes"}
     assert "Saved 4 of 4" in run(url_list, output_folder=tmp_path / "out", env=variables).stdout
     assert (tmp_path / "decodes").read_text() == "()" * 4

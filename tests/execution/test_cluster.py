@@ -65,7 +65,8 @@ def download(server, tmp_path, monkeypatch):
             if cluster:
                 patched.setattr(Engine, "run", run)
             summary = run_download(Settings.of(values), observer := Silent())
-        return replace(summary, seconds=0, output_folder=""), replace(observer.last, seconds=0)
+        timed = dict.fromkeys(("seconds", "cpu_seconds", "images_per_second", "megabytes_per_second"), 0)
+        return replace(summary, seconds=0, output_folder=""), replace(observer.last, **timed)
 
     return download
 
@@ -101,7 +102,7 @@ def test_a_node_without_the_output_folder_says_so_and_makes_none(download, serve
 
 
 def test_a_task_outwaits_the_lock_of_a_dead_attempt(download, monkeypatch):
-    monkeypatch.setattr(locks, "_SHARD_PATIENCE", 0)
+    monkeypatch.setattr(locks, "_SHARD_TIMEOUT", 0)
     refusals = []
 
     def work(batch):

@@ -26,7 +26,7 @@ def test_a_url_is_changed_only_where_it_must_be(text, url):
 
 
 def test_text_that_is_no_web_url_fails_without_a_request():
-    texts = ["", "UNLIKELY", "ws://a.test/", "ftp://a.test/", "file:///etc/hosts", "/etc/hosts", "data:image/png,x"]
+    texts = ["", "UNLIKELY", "ws://a.test/", "ftp://a.test/", "file:///etc/hosts", "/etc/hosts", "data:image/png"]
     texts += ["http://", "http:///x", "http://a b/", "http://a..test/", "http://[::1/", "http://a.test:99999/"]
     texts += ["http://a.test:0/", "http://1.2.3.4.5/", f"http://{'a' * 64}.test/", "http://a.test/\ud800"]
     assert reasons(fetch(texts)) == ["invalid_url"] * len(texts)

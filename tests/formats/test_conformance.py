@@ -75,7 +75,7 @@ def test_the_command_writes_each_formats_files_and_true_counts(tmp_path, server,
     files = {
         "webdataset": ["00000.parquet", "00000.tar", "sizes.json"],
         "tfrecord": ["00000.parquet", "00000.tfrecord", "sizes.json"],
-        "parquet": ["00000.parquet", "sizes.json"],
+        "parquet": ["00000.parquet", "README.md", "sizes.json"],
         "files": [
             "00000.parquet",
             *(f"00000/00000000{n}.{kind}" for n in "01" for kind in ("jpg", "json")),

@@ -169,11 +169,11 @@ def truncate(body: bytes) -> Handler:
 
 
 def endless(*, gzip: bool = False, size: int = 10**9) -> Handler:
-    """A gigabyte of zeros with no Content-Length."""
+    """A gigabyte that starts as a JPEG does, with no Content-Length."""
 
     def handle(request: Request) -> None:
         request.send(reply_head(200, {"Content-Encoding": "gzip"} if gzip else None))
-        packer, block = zlib.compressobj(1, wbits=31), bytes(10**6)
+        packer, block = zlib.compressobj(1, wbits=31), b"\xff\xd8\xff".ljust(10**6, b"\0")
         for _ in range(size // len(block)):
             request.send(packer.compress(block) + packer.flush(zlib.Z_SYNC_FLUSH) if gzip else block)
         request.send(packer.flush() if gzip else b"")

@@ -123,7 +123,8 @@ def test_files_are_synced_before_their_rename_and_the_marker_comes_last(tmp_path
     faulty.power_on()
     temporaries = {call[1]: f"new {call[2]}" for call in faulty.calls if call[0] == "rename"}
     assert not any(re.search(r"\.(tar|parquet|json)$", name) for name in temporaries)
-    story = [f"{call[0]} {temporaries.get(call[1], call[1])}" for call in faulty.calls if call[0] != "write"]
+    lasting = [call for call in faulty.calls if call[0] != "write" and not call[-1].endswith(".progress")]
+    story = [f"{call[0]} {temporaries.get(call[1], call[1])}" for call in lasting]
     assert story == [
         *("sync new 00000.tar", "sync new 00000.parquet"),
         *("remove sizes.json", "sync .", "remove 00000_stats.json", "sync ."),

@@ -32,6 +32,8 @@ def query(folder: str, sql: str, **options: Any) -> int:
     from img2shards.dataset.query.run import cells_of
 
     result = api.query(folder, sql, **({} if options.get("output") else {"max_rows": _SHOWN_ROWS}) | options)
+    for note in result.notes:
+        err.line(note)
     if options.get("output"):
         err.line(f"Wrote {counted(result.rows, 'row')}.")
         return 0

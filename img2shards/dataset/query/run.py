@@ -27,6 +27,8 @@ class QueryResult:
     """How many the query gave."""
     table: pa.Table
     """Those rows, up to `max_rows`. It has none if they went to `output`."""
+    notes: list[str]
+    """A sentence for each step whose columns are null in some shards."""
 
 
 def cells_of(column: pa.Array | pa.ChunkedArray) -> list[Any]:
@@ -78,4 +80,4 @@ def answer(manifest: Manifest, sql: str, options: QueryOptions) -> QueryResult:
         else:
             with output_file(options.output, manifest.folder.options) as file:
                 (_write_parquet if options.output.lower().endswith(".parquet") else _write_csv)(schema, batches(), file)
-    return QueryResult(rows, pa.Table.from_batches(kept, schema).slice(0, options.max_rows))
+    return QueryResult(rows, pa.Table.from_batches(kept, schema).slice(0, options.max_rows), manifest.sidecars.gaps())

@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 
 import pyarrow as pa
 
-from img2shards.dataset.digests import DigestSet
 from img2shards.dataset.read.entries import computed_hash
 from img2shards.records import HASH_NAMES, URL
 from img2shards.store.img2dataset.error_messages import reason_for_message
@@ -53,7 +52,7 @@ class RowCounts:
         """By hash, the shard of one copy and its position among the samples there."""
         self._host_rows = Counter[str]()
         self._host_reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._seen = DigestSet()
+        self._seen: set[int] = set()
 
     def add(self, shard: int, table: pa.Table) -> None:
         hash_name = computed_hash(table.column_names)
@@ -83,6 +82,7 @@ class RowCounts:
         if width and height:
             self.sides[bisect.bisect_right(SIDE_EDGES, min(width, height))] += 1
             self.ratios[bisect.bisect_right(RATIO_EDGES, width / height)] += 1
-        if digest and not self._seen.add(digest):
+        if digest and hash(digest) in self._seen:
             self.repeats[digest] += 1
             self.examples.setdefault(digest, position)
+        self._seen.add(hash(digest))

@@ -12,6 +12,7 @@ from img2shards.dataset.read.entries import entries_of, sample_rows
 from img2shards.dataset.read.manifest import Manifest, locate, make_manifest, running_total
 from img2shards.dataset.read.presentation import caption_of
 from img2shards.dataset.report.counts import COLUMNS, RowCounts
+from img2shards.dataset.report.quality import Position, Quality, assess
 from img2shards.dataset.status import Status, read_status
 from img2shards.errors import DamageError
 from img2shards.formats.parquet import open_file
@@ -27,9 +28,6 @@ _MOST_REPEATS = 8
 _READERS = 8
 # img2dataset records no offsets, so a look into one of its tars reads up to all of it.
 _MOST_SCANNED = 8
-
-Position = tuple[int, int]
-"""A shard, and a sample's position in it."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,9 @@ class Findings:
     samples: list[Thumbnail]
     repeats: list[RepeatedImage]
     problems: list[str]
+    quality: Quality | None
+    """None where the samples have no measures."""
+    thumbnails: dict[Position, Thumbnail]
 
 
 def _metadata(manifest: Manifest, shard: int) -> pa.Table | DamageError:
@@ -121,12 +122,19 @@ def gather(inventory: Inventory, options: ReportOptions, on_progress: Callable[[
         del pool[_MOST_SCANNED:]
     positions = _random_positions(manifest, pool, options.samples, chance)
     repeated = counts.repeats.most_common(_MOST_REPEATS)
-    shown = _thumbnails(manifest, [*positions, *(counts.examples[digest] for digest, _ in repeated)], problems)
+    try:
+        quality = assess(manifest, [shard for shard in counted if shard not in unreadable], options.distance, chance)
+    except DamageError as error:
+        quality, problems = None, [*problems, str(error)]
+    examples = [*(counts.examples[digest] for digest, _ in repeated), *(quality.positions if quality else ())]
+    shown = _thumbnails(manifest, [*positions, *examples], problems)
     return Findings(
         read_status(inventory),
         {manifest.stem(shard): manifest.count(shard) for shard in manifest.shards},
         counts,
         [shown[position] for position in positions if position in shown],
         [RepeatedImage(digest, extra + 1, shown.get(counts.examples[digest])) for digest, extra in repeated],
-        sorted(problems),
+        sorted(problems) + manifest.sidecars.gaps(),
+        quality,
+        shown,
     )

@@ -8,7 +8,7 @@ from img2shards.dataset.rewrite.copies import ImageCopies
 from img2shards.dataset.rewrite.destination import admit
 from img2shards.dataset.rewrite.plan import FolderPlan
 from img2shards.dataset.rewrite.writing import SampleReader, ShardWriter
-from img2shards.dataset.sizes import describe_parquet, write_sizes
+from img2shards.dataset.sizes import write_sizes
 from img2shards.errors import StorageError
 from img2shards.execution.engine import Engine
 from img2shards.storage import disk
@@ -52,9 +52,7 @@ def _finish(engine: Engine, plan: FolderPlan, job: Job) -> bool:
         count = shard.marker.successes if shard.marker and shard.state is ShardState.COMMITTED else 0
         if count != (planned := len(order.layout.positions(shard.number))):
             raise StorageError(f"Shard {shard.stem} of {folder.name} holds {count:,} of its {planned:,} samples.")
-    if complete := write_sizes(inventory):
-        describe_parquet(folder, job)
-    return complete
+    return write_sizes(inventory)
 
 
 def write_shards(engine: Engine, plan: FolderPlan, job: Job, shards: Mapping[int, bool]) -> bool:

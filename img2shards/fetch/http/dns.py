@@ -154,6 +154,8 @@ class Resolver:
 
     def _ask(self, lookup: _Lookup, channel: aiodns.DNSResolver) -> None:
         family, queries = lookup.family, self._channels[channel]
+        # By the time that the answer is seen, a descriptor may have come free.
+        shortage = _shortage(1)
         query = channel.getaddrinfo(lookup.name, family, type=socket.SOCK_STREAM)
         queries[query] = lookup
 
@@ -170,7 +172,9 @@ class Resolver:
                 if channel in self._channels:
                     self._ask(lookup, channel)
             else:
-                self._finish(lookup, NOT_FOUND if code in _MISSING else _shortage(1) or FAILED)
+                self._finish(
+                    lookup, NOT_FOUND if code in _MISSING else shortage or _shortage(_CHANNEL_DESCRIPTORS) or FAILED
+                )
             self._start_waiting()
 
         query.add_done_callback(done)

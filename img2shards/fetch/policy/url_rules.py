@@ -18,7 +18,7 @@ _STAND_INS = re.compile(
 )
 
 
-def _read_domains(path: str | None) -> frozenset[str]:
+def read_domains(path: str | None) -> frozenset[str]:
     if path is None:
         return frozenset()
     domains = set()
@@ -35,7 +35,7 @@ def _read_domains(path: str | None) -> frozenset[str]:
 
 class UrlRules:
     def __init__(self, options: FetchOptions) -> None:
-        self._blocked = _read_domains(options.blocked_domains)
+        self._blocked = read_domains(options.blocked_domains)
 
     def objection(self, target: Target, *, public_only: bool, redirected: bool = False) -> Failure | None:
         site, blocked = target.site, self._blocked

@@ -13,6 +13,7 @@ from img2shards.images.rejection import Rejection, damaged, decoding
 from img2shards.options.images import LONGEST_SIDE
 
 _START, _END, _SCAN, _CODES, _QUANTIZATION, _APP1, _APP2 = 0xD8, 0xD9, 0xDA, 0xC4, 0xDB, 0xE1, 0xE2
+_RESTARTS = 0xDD
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {_CODES, 0xC8, 0xCC}
 _PROGRESSIVE, _LOSSLESS = 0xC2, 0xC3
 _HUFFMAN = frozenset({0xC0, 0xC1, _PROGRESSIVE})
@@ -116,7 +117,7 @@ class JpegImage(OpenedImage):
             marker = match[0][1]
             if marker == _END:
                 return b"".join(segments) + match[0], match.end()
-            if not self.progressive or marker not in (_CODES, _SCAN):
+            if not self.progressive or marker not in (_CODES, _RESTARTS, _SCAN):
                 break
             position = segment_end(body, match.end())
             segments.append(body[match.start() : position])

@@ -108,8 +108,8 @@ class Join:
         columns = ", ".join(f"{c} AS {quoted(n)}" for c, n in zip(self._columns, self.saved_as.values(), strict=True))
         # Each reading thread needs a connection of its own.
         with self._table.database.cursor() as cursor:
-            return cursor.execute(
+            return cursor.sql(
                 f"SELECT {columns} FROM range($1, $2) LEFT JOIN (FROM joined WHERE number >= $1 AND number < $2) "
                 "AS own ON own.number = range ORDER BY range",
-                [numbers.start, numbers.stop],
+                params=[numbers.start, numbers.stop],
             ).to_arrow_table()

@@ -5,7 +5,6 @@ import hashlib
 import pytest
 
 from img2shards import UsageError, open_dataset
-from img2shards.dataset.digests import DigestSet
 from tests.dataset.building import build, build_foreign, keys, reshard
 from tests.running import picture, run
 
@@ -143,10 +142,3 @@ def test_a_verified_hash_names_its_sample_and_excuses_no_other_kind(tmp_path, se
 def test_a_second_file_or_list_is_refused_rather_than_replacing_the_first(tmp_path, words):
     *command, flag = words.split()
     assert f"{flag} is given twice" in run(*command, flag, "x", f"{flag}=y", cwd=tmp_path, expect=2).text
-
-
-def test_a_digest_set_knows_exactly_what_it_was_given():
-    values = DigestSet()
-    assert all(values.add(str(number)) for number in range(0, 40_000, 2))
-    assert not values.add("10")
-    assert [number for number in range(40_000) if str(number) in values] == list(range(0, 40_000, 2))
