@@ -66,7 +66,7 @@ def to_tables(
         on_split()
     if several or batch.kept:
         found = enumerate(zip(urls, batch.kept or [True] * len(urls), strict=True))
-        yield from _row_for_each(table, [[*(several.get(index) or [url])] * kept for index, (url, kept) in found])
+        yield from _row_for_each(table, [several.get(index, (url,)) if kept else () for index, (url, kept) in found])
     else:
         yield table
 

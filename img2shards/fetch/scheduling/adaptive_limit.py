@@ -10,7 +10,7 @@ Silence is as often a dead URL's doing, so it counts only once its row gets an a
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _LEAST_USUAL_SHARE = 0.005
 _TELLING_FAILURES = 4
@@ -18,6 +18,7 @@ _TELLING_FAILURES = 4
 _HEADROOM = 0.9
 _ROUNDS_KEPT = 128
 _ROUNDS_TO_RECOVER = 16
+_FEW_REQUESTS = 12
 _CONVINCING = 4.0
 """A log-likelihood ratio: about fifty to one."""
 
@@ -26,6 +27,8 @@ _CONVINCING = 4.0
 class Round:
     load: float = 0.0
     """The most that were in flight at any of its starts."""
+    others: float = 0.0
+    """The most that another process had at the same server meanwhile."""
     started: float = 0
     succeeded: float = 0
     failed: float = 0
@@ -83,13 +86,14 @@ class AdaptiveLimit:
         self.value, self.least, self._most, self._most_usual = first, least, most, most_usual
         self._rounds = [Round()]
 
-    def start(self, in_flight: float) -> Round:
+    def start(self, in_flight: float, others: float = 0.0) -> Round:
         current = self._rounds[-1]
         if current.started >= max(2, min(self.value, in_flight)) or current.overloaded:
             self._rounds.append(current := Round())
             del self._rounds[:-_ROUNDS_KEPT]
         current.started += 1
         current.load = max(current.load, in_flight if self.value >= 1 else self.value)
+        current.others = max(current.others, others)
         return current
 
     def withdraw(self, round: Round) -> None:
@@ -183,14 +187,18 @@ class AdaptiveLimit:
         by_load = defaultdict(list)
         for each in self._rounds:
             if each.counted and not each.unanswered:
-                by_load[math.floor(3 * math.log2(each.load))].append(each)
+                # The server felt no relief while another process took what this one gave up.
+                load = max(each.load, each.others)
+                by_load[math.floor(3 * math.log2(load))].append(replace(each, load=load))
         levels = {level: _pooled(by_load[level]) for level in sorted(by_load)}
         for top in levels:
             low = _pooled(levels[level] for level in levels if level <= top)
             high = _pooled(levels[level] for level in levels if top < level <= top + 9)
             enough = low.failed >= _TELLING_FAILURES and high.succeeded >= _TELLING_FAILURES
-            if enough and high.load >= max(3, 1.8 * low.load) and _evidence_against_load(low, high) >= _CONVINCING:
-                usual = _pooled([low, high])
+            usual = _pooled([low, high])
+            # A few requests tell little of a server's load, and a mistake costs it more the more we would let fail.
+            convincing = _CONVINCING * (1 + 5 * usual.share if high.load < _FEW_REQUESTS else 1)
+            if enough and high.load >= max(3, 1.8 * low.load) and _evidence_against_load(low, high) >= convincing:
                 if usual.share <= most_usual and (usual.share < 0.1 or not _in_bursts(self._rounds)):
                     self.usual, self.value = usual, min(self._most, max(self.value, high.load, 1))
                     self._open()

@@ -34,7 +34,8 @@ class Blame:
         """Connections over all hosts, which a router or a resolver may drop past some count."""
 
     def started(self, attempt: Attempt, host: Host, load: float, machine_load: float) -> None:
-        attempt.load, attempt.host_round = machine_load, host.limit.start(host.active)
+        attempt.load = machine_load
+        attempt.host_round = host.limit.start(host.active, self._health.exchange_load(host, attempt.started))
         if host.state is HostState.OPEN:
             attempt.network_round = self.network.start(load)
 
@@ -111,7 +112,7 @@ class Blame:
                 return True
         # Refusals come sooner than images, and other processes may be getting all of those.
         unserved = host.replied_at < host.failing_since <= failed.ended or not host.served
-        crowded = host.state is HostState.SLOWED or host.active > 0 or self._health.serves_only_others(host)
+        crowded = host.state is HostState.SLOWED or host.active > 0 or self._health.serves_others(host, now)
         return bool(self._rules.retries and attempt.status) and unserved and crowded
 
     def excuse(self, failed: FailedAttempt) -> bool:

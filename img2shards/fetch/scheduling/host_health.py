@@ -39,6 +39,8 @@ class HostHealth:
     def __init__(self, rules: Rules, driver: Driver, peers: Peers, queue: HostQueue, chance: random.Random) -> None:
         self._rules, self._driver, self._peers, self._queue, self._chance = rules, driver, peers, queue, chance
         self._served_earlier: dict[str, KnownUrl] = {}
+        self._name = chance.random()
+        """Tells this process's notes from those of the others."""
 
     def add_served_earlier(self, urls: dict[str, KnownUrl]) -> None:
         """By host."""
@@ -57,10 +59,20 @@ class HostHealth:
             host.good_url = KnownUrl(*note.url) if note else self._served_earlier.get(host.key)
         return host.good_url is not None
 
-    def serves_only_others(self, host: Host) -> bool:
+    def serves_others(self, host: Host, now: float) -> bool:
+        """Whether it has lately given an image to another process, after the last one that this process told of."""
         note = self._last_served(host)
-        fresh = note is not None and note.age < _FRESH_NOTE_SECONDS
-        return fresh and host.shared_at < host.refused_at - _FRESH_NOTE_SECONDS
+        return note is not None and note.age < min(_FRESH_NOTE_SECONDS, now - host.shared_at - _NOTE_SECONDS / 5)
+
+    def exchange_load(self, host: Host, now: float) -> float:
+        """The most requests that another process has at a host which refuses some, if that is more than this one's."""
+        if now - host.refused_at > _FRESH_NOTE_SECONDS:
+            return 0
+        note = self._peers.get(f"load {host.key}")
+        if note and note.age < 2 * host.turn_seconds and note.value[0] != self._name and note.value[1] > host.active:
+            return float(note.value[1])
+        self._peers.put(f"load {host.key}", (self._name, host.active))
+        return 0
 
     def failure_share_of_others(self, host: Host) -> float:
         note = self._last_served(host)

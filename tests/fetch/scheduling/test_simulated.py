@@ -126,6 +126,12 @@ def test_an_overloaded_host_gets_less_and_loses_no_row(traits):
     assert result.sites["a.test"].requests < 1300
 
 
+@pytest.mark.parametrize("seed", [4, 8, 10])
+def test_a_host_that_our_other_processes_keep_full_is_not_taken_for_a_flaky_one(seed):
+    world = World(urls_of(Site("a.test", 0.2, capacity=4), 400, 1000), 4, cpu=1000, shard=100, seed=seed)
+    assert run(world).sites["a.test"].overloads < 150
+
+
 @pytest.mark.parametrize("retries", [0, 2])
 def test_a_router_that_drops_connections_costs_no_row(retries):
     world = World(over_hosts(3000, hosts=3000, delay=1), 2, router=60, retries=retries)
