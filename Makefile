@@ -37,7 +37,7 @@ simulate: .venv/ready
 soak: .venv/ready
 	.venv/bin/python -m tests.soak
 
-bench: .venv-bench/ready .venv-img2dataset/ready .venv-daft/ready
+bench: .venv-bench/ready .venv-img2dataset/ready .venv-daft/ready .venv-cleanvision/ready
 	.venv-bench/bin/python -m benchmarks $(BENCH)
 
 docker-demo:
@@ -53,6 +53,7 @@ clean:
 .venv-img2dataset/ready: PACKAGES = img2dataset==1.47.0
 .venv-petastorm/ready: PACKAGES = petastorm==0.13.1 pyarrow==14.0.2 "numpy<2" "pandas<2.2" "setuptools<80"
 .venv-daft/ready: PACKAGES = daft pillow numpy
+.venv-cleanvision/ready: PACKAGES = cleanvision==0.3.7
 
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*

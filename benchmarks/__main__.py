@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import networks, scale, speed
+from benchmarks import curating, networks, savings, scale, speed
 from benchmarks.site import MIXES, build_site, serving
 from benchmarks.workloads import WORKLOADS
 
@@ -16,7 +16,7 @@ _INSIDE = "IMG2SHARDS_BENCHMARK_ISOLATED"
 
 
 def _arguments() -> argparse.Namespace:
-    names = [*WORKLOADS, *networks.CASES, *scale.CHECKS]
+    names = [*WORKLOADS, *networks.CASES, *scale.CHECKS, *savings.CHECKS, *curating.CHECKS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--photos", type=Path, default=Path("../shared/photos"), help="a folder of JPEG photos")
     parser.add_argument("--mix", choices=MIXES, default="photos", help="those photos, or the web's sizes and formats")
@@ -48,8 +48,10 @@ def main() -> int:
                     speed.compare(site, WORKLOADS[name], arguments)
                 elif name in networks.CASES:
                     networks.compare(site, networks.CASES[name], arguments)
+                elif name in curating.CHECKS:
+                    curating.CHECKS[name](site, arguments)
                 else:
-                    scale.CHECKS[name](site)
+                    (scale.CHECKS | savings.CHECKS)[name](site)
     return 0
 
 

@@ -25,12 +25,20 @@ class Usage:
     seconds: float
     """From start to exit, imports included."""
     cpu_seconds: float
+    parent_seconds: float
+    """The CPU time of the first process alone."""
     memory: list[float]
     """The tree's PSS in MB, four times a second."""
 
     @property
     def peak(self) -> float:
         return max(self.memory, default=0)
+
+    def growth_from(self, small: "Usage") -> str:
+        return (
+            f"{small.seconds:.1f} s to {self.seconds:.1f} s ({self.seconds / small.seconds:.1f}x), "
+            f"{small.peak:.0f} MB to {self.peak:.0f} MB ({self.peak / small.peak:.2f}x)"
+        )
 
 
 def _pss(pid: int) -> float:
@@ -61,11 +69,12 @@ def measure(site: Site, command: Sequence[object], exit_codes: Sequence[int] = (
 
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    seconds, parent_seconds = time.monotonic() - start, sum(psutil.Process(process.pid).cpu_times()[:2])
     _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.monotonic() - start
     process.returncode = os.waitstatus_to_exitcode(status)
     ended.set()
     sampler.join()
     if process.returncode not in exit_codes:
         raise SystemExit(f"{command[0]} exited with {process.returncode}:\n{log.read_text()[-3000:]}")
-    return Usage(seconds, usage.ru_utime + usage.ru_stime, memory)
+    return Usage(seconds, usage.ru_utime + usage.ru_stime, parent_seconds, memory)

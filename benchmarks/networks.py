@@ -16,7 +16,7 @@ from benchmarks.links import FAR_HOSTS, CannotShapeError, Link, last_image_at, s
 from benchmarks.measure import IMG2DATASET, IMG2SHARDS, Usage, measure
 from benchmarks.site import DOMAIN, Site
 
-_LARGE = "large.jpg"
+LARGE = "large.jpg"
 
 UrlOfRow = Callable[[int, str], str]
 """From the row's number and its photo."""
@@ -40,7 +40,7 @@ CASES = {
     "large-files": Case(
         "3 MB files at 500 kB/s from 40 hosts, not re-encoded",
         600,
-        lambda row, _: url(f"h{row % 40}.{DOMAIN}", _LARGE, rate=500_000, row=row),
+        lambda row, _: url(f"h{row % 40}.{DOMAIN}", LARGE, rate=500_000, row=row),
         (64, 256),
         ("--resize_mode", "no", "--skip_reencode", "True"),
     ),
@@ -50,7 +50,7 @@ CASES = {
         lambda row, photo: (
             url("127.0.0.1", photo, seconds=0.3, row=row)
             if row % 50
-            else url("127.0.0.1", _LARGE, seconds=0.3, rate=150_000, row=row)
+            else url("127.0.0.1", LARGE, seconds=0.3, rate=150_000, row=row)
         ),
         (64, 256),
     ),
@@ -98,13 +98,13 @@ class Run:
         return self.outcomes["success"] / self.usage.seconds
 
 
-def _write_large_photo(site: Site) -> None:
+def write_large_photo(site: Site) -> None:
     """Of about 3 MB: an enlarged photo with a camera's grain."""
     photo = Image.open(io.BytesIO(site.body(site.images[0]))).convert("RGB").resize((3000, 2000))
     grain = Image.frombytes("L", photo.size, random.Random(0).randbytes(3000 * 2000)).convert("RGB")
     for percent in range(1, 100):
-        Image.blend(photo, grain, percent / 100).save(site.scratch / "www" / _LARGE, quality=92)
-        if len(site.body(_LARGE)) > 2_900_000:
+        Image.blend(photo, grain, percent / 100).save(site.scratch / "www" / LARGE, quality=92)
+        if len(site.body(LARGE)) > 2_900_000:
             return
 
 
@@ -153,7 +153,7 @@ def _measure(site: Site, case: Case, arguments: argparse.Namespace) -> dict[str,
 
 def compare(site: Site, case: Case, arguments: argparse.Namespace) -> None:
     print(f"\n## {case.title}: {case.rows:,} URLs\n", flush=True)
-    _write_large_photo(site)
+    write_large_photo(site)
     try:
         with slow_server(site, case.link):
             runs = _measure(site, case, arguments)

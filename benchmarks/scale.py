@@ -6,24 +6,33 @@ import socket
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterable
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks.measure import IMG2SHARDS, Usage, measure
 from benchmarks.site import DOMAIN, TINY, Site
 from benchmarks.workloads import WORKLOADS, urls
+from img2shards.fetch.caps import Rate
 
 _HUGE = 20_000_000
+_WORKERS = 64
 
 
-def _write(site: Site, lines: Iterable[str]) -> Path:
+def write_list(site: Site, lines: Iterable[str]) -> Path:
     path = site.scratch / "scale.txt"
     with path.open("w") as file:
         file.writelines(f"{line}\n" for line in lines)
     return path
+
+
+def tiny_urls(host: str, count: int) -> Iterator[str]:
+    """Each differs, since rows with the same URL share a request."""
+    return (f"http://{host.format(row=row)}/{TINY}?row={row}" for row in range(count))
 
 
 def _command(site: Site, url_list: Path, *flags: object, fresh: bool = True) -> list[object]:
@@ -32,7 +41,7 @@ def _command(site: Site, url_list: Path, *flags: object, fresh: bool = True) -> 
     return [IMG2SHARDS, url_list, "--output_folder", site.scratch / "out", "--processes_count", 2, *flags]
 
 
-def _download(site: Site, url_list: Path, *flags: object, fresh: bool = True) -> Usage:
+def download(site: Site, url_list: Path, *flags: object, fresh: bool = True) -> Usage:
     return measure(site, _command(site, url_list, "--min_success_rate", 1, *flags, fresh=fresh))
 
 
@@ -40,19 +49,9 @@ def rows(site: Site) -> None:
     print("\n## Ten times the rows, of a 32 px image so that the codec hides nothing\n")
     for title, host in (("one host", "127.0.0.1"), ("a host per URL", "h{row}." + DOMAIN)):
         small, large = (
-            _download(
-                site,
-                _write(site, (f"http://{host.format(row=row)}/{TINY}" for row in range(count))),
-                "--image_size",
-                32,
-            )
-            for count in (20_000, 200_000)
+            download(site, write_list(site, tiny_urls(host, count)), "--image_size", 32) for count in (20_000, 200_000)
         )
-        print(
-            f"{title}: {small.seconds:.1f} s to {large.seconds:.1f} s ({large.seconds / small.seconds:.1f}x), "
-            f"{small.peak:.0f} MB to {large.peak:.0f} MB ({large.peak / small.peak:.2f}x)",
-            flush=True,
-        )
+        print(f"{title}: {large.growth_from(small)}", flush=True)
 
 
 def _seconds_to_first_request(site: Site, url_list: Path, listener: socket.socket) -> float:
@@ -71,7 +70,7 @@ def _seconds_to_first_request(site: Site, url_list: Path, listener: socket.socke
 def huge_list(site: Site) -> None:
     print(f"\n## A list of {_HUGE:,} rows\n")
     # The first shard's rows go to a socket that notes when they arrive.
-    text = _write(site, (f"http://127.0.0.1:{81 if row < 10_000 else 80}/{TINY}?row={row}" for row in range(_HUGE)))
+    text = write_list(site, (f"http://127.0.0.1:{81 if row < 10_000 else 80}/{TINY}?row={row}" for row in range(_HUGE)))
     table, parquet = (
         pyarrow.csv.read_csv(text, pyarrow.csv.ReadOptions(column_names=["url"])),
         text.with_suffix(".parquet"),
@@ -83,8 +82,8 @@ def huge_list(site: Site) -> None:
             listener.settimeout(60)
             first = _seconds_to_first_request(site, path, listener)
         # One rank of 1,000 reads every row, and fetches the same amount from the list's middle as from its end.
-        whole = _download(site, path, "--image_size", 32, "--rank", 999, "--world_size", 1000)
-        start = _download(site, path, "--image_size", 32, "--rank", 1, "--world_size", 2, "--limit", 40_000)
+        whole = download(site, path, "--image_size", 32, "--rank", 999, "--world_size", 1000)
+        start = download(site, path, "--image_size", 32, "--rank", 1, "--world_size", 2, "--limit", 40_000)
         print(
             f"{title}: first request after {first:.2f} s; fetching two shards takes {start.peak:.0f} MB when they are "
             f"among the first four, and {whole.peak:.0f} MB when the whole list is read ({whole.seconds:.0f} s)",
@@ -95,19 +94,45 @@ def huge_list(site: Site) -> None:
 
 def many_shards(site: Site) -> None:
     print("\n## A finished job of 5,000 shards, of 10 rows each\n")
-    url_list = _write(site, (f"http://127.0.0.1/{TINY}?row={row}" for row in range(50_000)))
+    url_list = write_list(site, tiny_urls("127.0.0.1", 50_000))
     flags = ("--image_size", 32, "--number_sample_per_shard", 10)
-    _download(site, url_list, *flags)
-    rerun = _download(site, url_list, *flags, fresh=False)
+    download(site, url_list, *flags)
+    rerun = download(site, url_list, *flags, fresh=False)
     status = measure(site, (IMG2SHARDS, "status", site.scratch / "out"))
     helps = statistics.median(measure(site, (IMG2SHARDS, "--help")).seconds for _ in range(5))
     print(f"rerun {rerun.seconds:.2f} s, status {status.seconds:.2f} s, --help {helps:.2f} s", flush=True)
 
 
 def one_shard(site: Site) -> None:
-    usage = _download(site, _write(site, urls(site, WORKLOADS["one-host"])))
+    usage = download(site, write_list(site, urls(site, WORKLOADS["one-host"])))
     print("\n## A list of one shard\n")
     print(f"{usage.cpu_seconds / usage.seconds:.2f} cores busy, {6000 / usage.seconds:.0f} images/s", flush=True)
+
+
+def _microseconds_under_a_cap(site: Site) -> float:
+    """The one lock that workers share for each row, and only with a flag such as --max_requests_per_second."""
+    with (site.scratch / "rate").open("w+b") as file:
+        rate = Rate(file.fileno(), 1e12, 1)
+        return timeit.timeit(lambda: rate.take(1, on_credit=False), number=100_000) * 10
+
+
+def many_workers(site: Site) -> None:
+    print(f"\n## The parent's CPU time with {_WORKERS} workers, on a 32 px image\n")
+    counts, seconds = [], []
+    # The last run is slow on purpose, which tells the cost of the workers' heartbeats from that of rows and shards.
+    for count, shard_rows, cap in ((6400, 100, 1e9), (128_000, 2000, 1e9), (64_000, 100, 1e9), (6400, 100, 200)):
+        flags = ("--image_size", 32, "--number_sample_per_shard", shard_rows, "--processes_count", _WORKERS)
+        url_list = write_list(site, tiny_urls("127.0.0.1", count))
+        usage = download(site, url_list, *flags, "--max_requests_per_second", cap, "--thread_count", 32)
+        print(
+            f"{count:,} rows, {shard_rows:,} a shard: {usage.seconds:.1f} s, {usage.parent_seconds:.2f} s in the parent"
+        )
+        counts.append((1, count, count / shard_rows, usage.seconds))
+        seconds.append(usage.parent_seconds)
+    _, row, shard, second = np.linalg.solve(counts, seconds)
+    print(f"{row * 1e6:.1f} µs a row, {shard * 1e3:.2f} ms a shard, and {second:.1%} of a core for heartbeats")
+    print(f"With shards of 10,000 rows, one core's worth is {(1 - second) / (row + shard / 10_000):,.0f} rows/s")
+    print(f"A cap's lock is held for at most {_microseconds_under_a_cap(site):.1f} µs a row", flush=True)
 
 
 CHECKS: dict[str, Callable[[Site], None]] = {
@@ -115,4 +140,5 @@ CHECKS: dict[str, Callable[[Site], None]] = {
     "huge-list": huge_list,
     "many-shards": many_shards,
     "one-shard": one_shard,
+    "many-workers": many_workers,
 }

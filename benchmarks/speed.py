@@ -105,6 +105,8 @@ def compare(site: Site, workload: Workload, arguments: argparse.Namespace) -> No
     flags = ("--url_list", url_list, "--output_folder", out, *_FLAGS, *workload.flags)
     print(f"\n## {workload.title}: {workload.rows:,} URLs\n", flush=True)
     commands: dict[str, Sequence[object]] = {"img2shards": (IMG2SHARDS, *flags)}
+    if workload.variant:
+        commands[f"img2shards {workload.variant}"] = (IMG2SHARDS, *flags, workload.variant, True)
     runs: dict[str, list[Run]] = {}
     if not arguments.alone:
         counts = arguments.threads or workload.thread_counts
@@ -112,7 +114,7 @@ def compare(site: Site, workload: Workload, arguments: argparse.Namespace) -> No
         print("img2dataset by thread count:", ", ".join(f"{n}: {run.rate:.0f} images/s" for n, run in trials.items()))
         best = max(trials, key=lambda count: trials[count].rate)
         commands["img2dataset"], runs["img2dataset"] = (IMG2DATASET, *flags, "--thread_count", best), [trials[best]]
-        if workload.with_daft:
+        if workload.with_daft and _DAFT[0].exists():
             # Daft trusts only its built-in authorities, so it gets the same URLs without TLS, which favours it.
             plain = site.scratch / "plain-urls.txt"
             plain.write_text(url_list.read_text().replace("https://", "http://"))

@@ -17,13 +17,17 @@ class Workload:
     many_hosts: bool = False
     faults: bool = False
     with_daft: bool = False
+    variant: str | None = None
+    """A flag of ours to measure too."""
 
 
 WORKLOADS = {
-    "one-host": Workload("One HTTP host, 256 px border", 6000, (4, 16, 64), with_daft=True),
+    "one-host": Workload("One HTTP host, 256 px border", 6000, (4, 16, 64), with_daft=True, variant="--measure"),
     "https": Workload("HTTPS, 45 hosts per 100 URLs", 2000, (4, 16), many_hosts=True, with_daft=True),
     "web": Workload("The same with delays and faults", 4000, (32, 64, 128), many_hosts=True, faults=True),
-    "no-resize": Workload("One host, --resize_mode no", 6000, (4, 16, 64), ("--resize_mode", "no")),
+    "no-resize": Workload(
+        "One host, --resize_mode no", 6000, (4, 16, 64), ("--resize_mode", "no"), variant="--always_reencode"
+    ),
     "no-reencode": Workload(
         "One host, --resize_mode no --skip_reencode True",
         6000,
@@ -59,7 +63,7 @@ def urls(site: Site, workload: Workload) -> list[str]:
         return [f"http://127.0.0.1/{image}?row={row}" for row, image in enumerate(images)]
     hosts = [f"h{number}.{DOMAIN}" for number in _hosts(workload.rows, chance)]
     if not workload.faults:
-        return [f"https://{host}/{image}" for host, image in zip(hosts, images, strict=True)]
+        return [f"https://{host}/{images[row]}?row={row}" for row, host in enumerate(hosts)]
     percentiles = [row % 100 for row in range(workload.rows)]
     chance.shuffle(percentiles)
     return [_with_fault(*row, chance) for row in zip(hosts, images, percentiles, strict=True)]

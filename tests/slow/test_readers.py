@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from tests.dataset.building import build, build_foreign
+from tests.dataset.scenes import download
 from tests.running import members, metadata, picture, run
 from tests.servers.web import WebServer
 from tests.shared_data import SHARED, needs_shared
@@ -197,10 +198,36 @@ def test_petastorm_reads_the_parquet_format(downloads):
         ("open_dataset", "parquet"),
         ("ShardStream", "parquet"),
         ("Resuming", "webdataset"),
+        ("Aspect-ratio buckets", "webdataset"),
     ],
 )
 def test_the_snippets_for_our_own_readers_read_every_sample(downloads, heading, format):
     assert evaluate(snippet(heading), "sorted(keys)", downloads / format / "shards") == KEYS
+
+
+def test_the_snippet_of_a_subset_and_a_mix_gives_what_it_says(downloads, tmp_path):
+    shutil.copytree(downloads / "webdataset/shards", tmp_path / "shards")
+    build(tmp_path / "extra")
+    keys, sources = evaluate(snippet("Subsets and mixes"), "[keys, sorted(sources)]", tmp_path / "shards")
+    assert (keys, sources) == (KEYS, [0] * 30 + [1] * 10)
+
+
+def test_torchvision_and_datasets_load_class_folders_with_each_label(tmp_path):
+    labels = ["cat", "../dog", "train", "cat", "a/b", "train"]
+    download(tmp_path / "source", {f"row {n}": picture(n) for n in range(6)}, {"kind": labels}, label_col="kind")
+    run("reshard", tmp_path / "source", tmp_path / "shards", output_format="imagefolder")
+    by_torchvision = "sorted([path[-10:], folders.classes[label]] for path, label in folders.samples)"
+    by_datasets = "sorted([s['caption'], s['label'], s['image'].size] for s in table)"
+    files, rows = evaluate(snippet("Class folders"), f"[{by_torchvision}, {by_datasets}]", tmp_path / "shards")
+    assert [name for _, name in files] == ["cat", "%2E.%2Fdog", "train+", "cat", "a%2Fb", "train+"]
+    assert rows == [[f"row {n}", label, [256, 256]] for n, label in enumerate(labels)]
+
+
+def test_datasets_loads_a_parquet_download_as_images_with_no_further_command(tmp_path):
+    download(tmp_path / "shards", {"a": picture(0), "b": b"<html>"}, output_format="parquet")
+    assert evaluate(LOAD, "[[s['caption'], s['jpg'].size] for s in dataset]", tmp_path / "shards") == [
+        ["a", [256, 256]]
+    ]
 
 
 def test_our_reader_leaves_torch_unimported(downloads):

@@ -12,12 +12,11 @@ import pytest
 
 from tests.dataset.building import build, keys
 from tests.running import environment
-from tests.slow.readers import OFFLINE, ROOT, require, snippet
+from tests.slow.readers import OFFLINE, ROOT, require
 
 require("torch", "accelerate", "lightning", "transformers")
 
 TRAINERS = ("accelerate", "lightning", "transformers")
-SNIPPETS = {}
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +25,10 @@ def runs(tmp_path_factory):
     stored = sorted(map(int, keys(build(folder / "shards", [23, 0, 2, 19, 16]))))
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     env = environment(OFFLINE | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": 1, "HF_HOME": folder / "cache"})
-    snippets = json.dumps({heading: (ranks, snippet(heading)) for heading, ranks in SNIPPETS.items()})
     script = [sys.executable, ROOT / "tests/slow/trainers.py"]
-    with subprocess.Popen(script, cwd=folder, env=env, stdin=subprocess.PIPE, start_new_session=True) as process:
+    with subprocess.Popen(script, cwd=folder, env=env, start_new_session=True) as process:
         try:
-            process.communicate(snippets.encode())
+            process.wait()
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

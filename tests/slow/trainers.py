@@ -1,4 +1,4 @@
-"""Runs each trainer on real ranks over the folder `shards`, and prints what every rank saw, as JSON.
+"""Runs each trainer on real ranks over the folder `shards`, and writes what every rank saw to results.json.
 
 The libraries are slow to import, so this process imports them once and forks the ranks of each run.
 """
@@ -7,7 +7,6 @@ import datetime
 import json
 import multiprocessing
 import os
-import sys
 import tempfile
 import traceback
 import warnings
@@ -194,13 +193,7 @@ def on_ranks(ranks, function, *arguments, **keywords):
         return [json.loads(Path(scratch, str(rank)).read_text()) for rank in range(ranks)]
 
 
-def run_snippet(text):
-    namespace = {"__name__": "__main__"}
-    exec(text, namespace)
-    return namespace["keys"]
-
-
-def main(snippets):
+def main():
     warnings.simplefilter("ignore")
     results = {}
     for name, train in {
@@ -230,9 +223,8 @@ def main(snippets):
         "left to accelerate": on_ranks(2, lambda: keys_of(prepared(DataLoader(stream(rank=0, world_size=1), BATCH)))),
         "step": on_ranks(1, resumed_at_a_step),
     }
-    results["snippets"] = {name: on_ranks(ranks, run_snippet, text) for name, (ranks, text) in snippets.items()}
     Path("results.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":
-    main(json.load(sys.stdin))
+    main()

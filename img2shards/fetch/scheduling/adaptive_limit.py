@@ -198,11 +198,12 @@ class AdaptiveLimit:
             usual = _pooled([low, high])
             # A few requests tell little of a server's load, and a mistake costs it more the more we would let fail.
             convincing = _CONVINCING * (1 + 5 * usual.share if high.load < _FEW_REQUESTS else 1)
-            if enough and high.load >= max(3, 1.8 * low.load) and _evidence_against_load(low, high) >= convincing:
-                if usual.share <= most_usual and (usual.share < 0.1 or not _in_bursts(self._rounds)):
-                    self.usual, self.value = usual, min(self._most, max(self.value, high.load, 1))
-                    self._open()
-                    return True
+            if not enough or high.load < max(3, 1.8 * low.load) or _evidence_against_load(low, high) < convincing:
+                continue
+            if usual.share <= most_usual and (usual.share < 0.1 or not _in_bursts(self._rounds)):
+                self.usual, self.value = usual, min(self._most, max(self.value, high.load, 1))
+                self._open()
+                return True
         return False
 
     def _open(self) -> None:
