@@ -6,12 +6,14 @@ from img2shards.fetch.scheduling.adaptive_limit import AdaptiveLimit
 from img2shards.fetch.scheduling.driver import Rules
 from img2shards.fetch.scheduling.host import FIRST_LIMIT, Host, HostState
 from img2shards.fetch.scheduling.host_health import HostHealth
+from img2shards.fetch.scheduling.peers import Peers
 from img2shards.fetch.scheduling.work import Attempt, FailedAttempt, QueuedRow
 from img2shards.reasons import UNANSWERED
 
 _LEAST_CONNECTIONS = 4
 HARMLESS_LOAD = 32
 """So many requests from one machine are too few to fill any router's or resolver's table."""
+_CROWDED = "crowded"
 _LEAST_CHARGE = 1 / 64
 _BAD_LUCK = 1e-5
 """A row is excused until so many failures in a row would be this unlikely for a sound URL."""
@@ -20,8 +22,8 @@ _BAD_LUCK = 1e-5
 class Blame:
     """It tells the limits on load how each request went, and so knows when that load was too high."""
 
-    def __init__(self, rules: Rules, health: HostHealth, most_connections: int) -> None:
-        self._rules, self._health, self._most = rules, health, most_connections
+    def __init__(self, rules: Rules, health: HostHealth, peers: Peers, most_connections: int) -> None:
+        self._rules, self._health, self._peers, self._most = rules, health, peers, most_connections
         self.stalled_at = -1.0
         """When our own process last stood still. The requests of that time may have suffered from it."""
         self.late_reply_at = -1.0
@@ -32,6 +34,10 @@ class Blame:
     def reset_network(self) -> None:
         self.network = AdaptiveLimit(self._most, min(self._most, _LEAST_CONNECTIONS), self._most, most_usual=0.1)
         """Connections over all hosts, which a router or a resolver may drop past some count."""
+
+    def tick(self) -> None:
+        if self.network.slowed:
+            self._peers.put(_CROWDED, True)
 
     def started(self, attempt: Attempt, host: Host, load: float, machine_load: float) -> None:
         attempt.load = machine_load
@@ -84,7 +90,9 @@ class Blame:
             attempt.host_round = None
         host.follow_limit()
         self.withdraw(attempt, host)
-        if attempt.started >= host.replied_at and (telling or attempt.status or now - attempt.started < 1):
+        # At one request at a time, a host has had all the relief that we can give.
+        hosts_own = telling or attempt.status or now - attempt.started < 1 or host.limit.value <= 1
+        if attempt.started >= host.replied_at and hosts_own:
             host.note_failure(now)
 
     def gave_up(self, failed: FailedAttempt) -> None:
@@ -112,7 +120,7 @@ class Blame:
                 return True
         # Refusals come sooner than images, and other processes may be getting all of those.
         unserved = host.replied_at < host.failing_since <= failed.ended or not host.served
-        crowded = host.state is HostState.SLOWED or host.active > 0 or self._health.serves_others(host, now)
+        crowded = host.state is HostState.SLOWED or host.under_load or self._health.serves_others(host)
         return bool(self._rules.retries and attempt.status) and unserved and crowded
 
     def excuse(self, failed: FailedAttempt) -> bool:
@@ -130,9 +138,14 @@ class Blame:
             row.excused += max(1 / 12, _charge(max(self.network.recent_share, 0.02)))
         return True
 
+    def router_is_suspect(self, attempt: Attempt) -> bool:
+        """A router is the whole machine's, and is still there once a process's limit has recovered."""
+        note = self._peers.get(_CROWDED) if attempt.load > HARMLESS_LOAD else None
+        return note is not None and note.this_run and note.age < self._rules.total_timeout
+
     def _was_crowded(self, failed: FailedAttempt) -> bool:
         """Whether our own router may have dropped it. Only asking again can tell, even with no retries."""
-        if self.network.slowed and failed.attempt and failed.attempt.load > HARMLESS_LOAD:
+        if failed.attempt and self.router_is_suspect(failed.attempt):
             return True
         suspicious = min(self._mass_silence_at, self.late_reply_at) > failed.started
         return suspicious and not self._rules.retries and bool(failed.row.unanswered_in)

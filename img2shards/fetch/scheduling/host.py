@@ -82,7 +82,7 @@ class Host:
     down_with: Failure | None = None
     down_through = 0
     """Rows up to this number fail with `down_with`, and no request is made for them."""
-    down_until = 0.0
+    down_since = down_until = 0.0
 
     _busy_since = 0.0
     _rows_to_sample = 0
@@ -124,8 +124,10 @@ class Host:
         return not self.active or (self.state is not HostState.DOWN and self.active + 0.5 <= self.limit.value)
 
     def fails_unasked(self, now: float) -> bool:
-        """Whether its next row is to fail without a request."""
-        return self.down_with is not None and (now < self.down_until or self.rows[0].number <= self.down_through)
+        """Whether its next row is to fail without a request. One failed trial spends one retry of each row."""
+        row = self.rows[0]
+        tried = row.number <= self.down_through and row.failed_at < self.down_since
+        return self.down_with is not None and (now < self.down_until or tried)
 
     def flowing(self, now: float) -> bool:
         """Whether its rows are being served, however slowly."""
@@ -136,6 +138,11 @@ class Host:
     def in_doubt(self) -> bool:
         """Nothing good has come back lately, through the host's fault or that of a run of its URLs."""
         return self._rows_to_sample > 0 or self.failure_streak > 1 or self.lingering >= self.limit.value
+
+    @property
+    def under_load(self) -> bool:
+        """It has more than a trifle of the requests that it has shown it can take."""
+        return self.active > self.limit.value / 16
 
     @property
     def relents(self) -> bool:
@@ -165,7 +172,7 @@ class Host:
         if self.state is HostState.DOWN:
             self.on(HostEvent.SERVED)
             self.reset()
-        self.replied_at, self.failure_streak, self.refusal_streak, self.pauses_in_a_row = now, 0, 0, 0
+        self.replied_at, self.failure_streak, self.pauses_in_a_row = now, 0, 0
         replied = attempt.replied or now
         waited, speed = replied - attempt.started, attempt.received / max(now - replied, _SHORTEST_TURN)
         lasts = now - replied + max(0, attempt.expected - attempt.received) / max(speed, 1)

@@ -31,6 +31,7 @@ class _Service(NamedTuple):
     url: KnownUrl
     failure_share: float
     since_strain: float
+    process: float
     age: float
     this_run: bool
 
@@ -48,9 +49,13 @@ class HostHealth:
 
     def served(self, host: Host, url: KnownUrl, now: float) -> None:
         host.good_url, host.served = url, host.served + 1
+        self.tell_served(host, url, now)
+
+    def tell_served(self, host: Host, url: KnownUrl, now: float) -> None:
+        """Also while a body is still coming, since it may be what keeps the host too full for the other processes."""
         if host.rows_seen > 1 and now - host.shared_at > _NOTE_SECONDS:
             host.shared_at = now
-            self._peers.put(f"served {host.key}", (url, host.limit.recent_share, now - host.strained_at))
+            self._peers.put(f"served {host.key}", (url, host.limit.recent_share, now - host.strained_at, self._name))
 
     def has_served(self, host: Host) -> bool:
         """Whether it has given an image to any process, in this run or an earlier one."""
@@ -59,10 +64,10 @@ class HostHealth:
             host.good_url = KnownUrl(*note.url) if note else self._served_earlier.get(host.key)
         return host.good_url is not None
 
-    def serves_others(self, host: Host, now: float) -> bool:
-        """Whether it has lately given an image to another process, after the last one that this process told of."""
+    def serves_others(self, host: Host) -> bool:
+        """Whether its latest image, not long ago, went to another process."""
         note = self._last_served(host)
-        return note is not None and note.age < min(_FRESH_NOTE_SECONDS, now - host.shared_at - _NOTE_SECONDS / 5)
+        return note is not None and note.age < _FRESH_NOTE_SECONDS and note.process != self._name
 
     def exchange_load(self, host: Host, now: float) -> float:
         """The most requests that another process has at a host which refuses some, if that is more than this one's."""
@@ -89,7 +94,7 @@ class HostHealth:
 
     def failed(self, host: Host, attempt: Attempt, failure: Failure, now: float) -> None:
         silent = failure.reason == "timeout" and attempt.started >= host.replied_at and not host.has_hanging_urls
-        swamped = host.failure_streak > 2 or host.limit.value < 2 or self._strains_others(host)
+        swamped = (host.failure_streak > 2 and host.under_load) or host.limit.value < 2 or self._strains_others(host)
         if silent and swamped and self.has_served(host):
             # Its queue may have grown past our timeout, and then no reply comes to show the strain.
             host.strained_at = now
@@ -99,12 +104,16 @@ class HostHealth:
         # A 429 speaks of us, but any other status may speak of its URL alone.
         if attempt.retry_after and (attempt.status == 429 or host.failure_streak >= 4):
             self._obey_retry_after(host, failure, attempt.retry_after, now)
-        elif host.state is HostState.DOWN or self._fails_everything(host, failure, now):
+        elif host.state is HostState.DOWN:
+            # Requests from before then are no trials, or one bad moment would spend all the retries of every row.
+            if attempt.started >= host.down_since:
+                self.declare_down(host, failure, now)
+        elif self._fails_everything(host, failure, now):
             self.declare_down(host, failure, now)
 
     def declare_down(self, host: Host, failure: Failure, now: float) -> None:
         host.on(HostEvent.FAILS_EVERYTHING)
-        host.down_with, host.down_through = failure, self._queue.newest
+        host.down_with, host.down_through, host.down_since = failure, self._queue.newest, now
         self._queue.review(host, now)
 
     def forget_failures(self, now: float) -> None:

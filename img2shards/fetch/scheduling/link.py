@@ -80,6 +80,8 @@ class LinkLimit:
         binding = mean.held_back > 0.3 and mean.load > 0.7 * self._limit * trial
         more_bytes = mean.bytes_per_second / max(1, base.bytes_per_second)
         more_load = mean.load / max(1, base.load)
+        # Long transfers from an earlier trial may still be under way, and then this one had nothing to add.
+        overfull = base.load > 1.2 * self._limit
         if trial == _SAME:
             self._base, self._rounds_held = mean, self._rounds_held + 1
             if not binding:
@@ -88,7 +90,7 @@ class LinkLimit:
             elif self._rounds_held > self._hold:
                 fewer = self._fruitless_trials % 3 == 2 or (self._starving(mean) and not self._fruitless_trials)
                 self._trial, self._rounds_held = _FEWER if fewer else _MORE, 0
-        elif trial == _MORE and (more_load < 1.25 or more_bytes > 1 + 0.2 * (more_load - 1)):
+        elif trial == _MORE and (more_bytes > 1 + 0.2 * (more_load - 1) if more_load >= 1.25 else not overfull):
             self._limit *= _MORE if more_load >= 1.25 else 1.25
             self._base, self._plateau, self._hold, self._fruitless_trials = mean, False, 0, 0
             self._trial = _MORE if binding and not self._starving(mean) else _SAME

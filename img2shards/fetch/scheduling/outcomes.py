@@ -50,13 +50,15 @@ class Outcomes:
 
     def failed(self, failed: FailedAttempt, now: float) -> None:
         host, failure, attempt = failed.host, failed.failure, failed.attempt
+        failed.row.failed_at = now
         if attempt and attempt.status in DENIALS and self._health.has_served(host):
             self._blame.withdraw(attempt, host)
             self._blocks.hold(failed)
             return
         if attempt and (failure.transient or failure.reason in _SAME_FOR_ALL_URLS):
             self._blame.failed(failed, attempt, now)
-            self._health.failed(host, attempt, failure, now)
+            if not (failure.reason in UNANSWERED and self._blame.router_is_suspect(attempt)):
+                self._health.failed(host, attempt, failure, now)
         elif attempt:
             self._blame.answered(attempt, failed.row, host, now)
         # Bytes that were still coming show that the network is up.

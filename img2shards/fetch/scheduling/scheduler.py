@@ -36,7 +36,7 @@ class Scheduler:
         self.link = LinkLimit(peers)
         self.outage = OutageDetector(rules.patience, peers, driver.probe, driver.notify)
         self._health = HostHealth(rules, driver, peers, self.queue, chance)
-        self.blame = Blame(rules, self._health, self._most)
+        self.blame = Blame(rules, self._health, peers, self._most)
         self.outcomes = Outcomes(rules, driver, self.queue, self._health, self.blame, self.outage, chance)
         self.in_flight: dict[Attempt, tuple[QueuedRow, Host]] = {}
         self.limited_by: str | None = None
@@ -45,7 +45,7 @@ class Scheduler:
         self._cooling: list[tuple[float, int, Host]] = []
         self._capped_until = self._ticked = self._scouted_at = self._spare_since = 0.0
         self._reply_seconds = self._request_seconds = 0.0
-        self._has_room = True
+        self._has_room, self._link_full_at = True, -_FOREVER
         self._lately_overdue, self._lately_late = 1.0, 0.0
 
     def add(self, url: str, ticket: object, now: float) -> None:
@@ -115,13 +115,16 @@ class Scheduler:
         row, host = self.in_flight.pop(attempt)
         self._end_silence(attempt, host)
         self._received += attempt.received - attempt.counted
+        if attempt.status and not (failure and failure.transient):
+            host.refusal_streak = 0
         if served:
             self._request_seconds = towards_median(self._request_seconds, now - attempt.started)
             self.outcomes.served(attempt, host, served, now)
         if failure is None:
             self.blame.answered(attempt, row, host, now)
         else:
-            self.outcomes.failed(FailedAttempt(row, host, failure, now, attempt, self.link.full), now)
+            link_full = self._link_full_at >= attempt.started
+            self.outcomes.failed(FailedAttempt(row, host, failure, now, attempt, link_full), now)
         cooled = attempt.started + host.turn_seconds
         if failure and failure.transient and host.rows and cooled > now:
             heapq.heappush(self._cooling, (cooled, row.number, host))
@@ -136,7 +139,8 @@ class Scheduler:
         self._lately_overdue, self._lately_late = max(1, self._lately_overdue * kept), self._lately_late * kept
         load, held_back = self._load, self.limited_by == "link" and self.queue.any_ready
         self.link.tick(now, LinkReport(self._received / elapsed, load, receiving, held_back, self._reply_seconds))
-        self._received = 0
+        self._received, self._link_full_at = 0, now if self.link.full else self._link_full_at
+        self.blame.tick()
         self.cpu.tick(now, elapsed, load, self._reply_seconds, self._request_seconds)
         if self.queue.any_ready or not self._has_room or self.cpu.busy:
             self._spare_since = now
@@ -210,9 +214,11 @@ class Scheduler:
                 self._received += attempt.received - attempt.counted
                 attempt.counted = attempt.received
                 attempt.deadline += respite
-                if not attempt.graded and attempt.status == 200 and now - attempt.replied > _UNDER_WAY_SECONDS:
-                    self.blame.answered(attempt, row, host, now)
-                    self.queue.review(host, now)
+                if attempt.status == 200 and now - attempt.replied > _UNDER_WAY_SECONDS:
+                    self._health.tell_served(host, KnownUrl(row.url), now)
+                    if not attempt.graded:
+                        self.blame.answered(attempt, row, host, now)
+                        self.queue.review(host, now)
             elif attempt.started < lingering_before and not attempt.overdue and not attempt.holding:
                 if not attempt.lingering:
                     attempt.lingering = True

@@ -23,6 +23,7 @@ class QueuedRow:
     """Retries spent."""
     excused: float = 0.0
     """How much it has used of its allowance for failures that were our own fault, from 0 to 1."""
+    failed_at: float = -1.0
     outages: int = 0
     refused: bool = False
     """A host has answered it with a status that may pass."""

@@ -34,7 +34,7 @@ def test_an_outage_pauses_the_run_and_loses_no_row(web, plain):
             await driver.until(lambda: len(driver.outcomes) >= 20)
             web.stop()
             await driver.until(lambda: driver.notices)
-            assert not driver.fetcher.hungry
+            assert driver.fetcher.outage.paused
             web.start()
             return await driver.collect(tickets), driver.notices
 
