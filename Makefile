@@ -9,7 +9,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/img2shards demo
 
 test: .venv/ready
-	.venv/bin/pytest -q -n 3
+	.venv/bin/pytest -q -n 4
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -24,9 +24,9 @@ format: .venv/ready
 docs: .venv/ready
 	.venv/bin/python -m img2shards.cli.reference > docs/options.md
 
-# torch, Ray, Spark, S3, packaging, and the comparison with img2dataset. SLOW=tests/slow/test_s3.py picks one.
+# torch, Ray, Spark, S3, packaging, the long fault runs, and img2dataset. SLOW=tests/slow/test_s3.py picks one.
 SLOW ?= tests/slow
-test-slow: .venv-slow/ready .venv-img2dataset/ready .venv-petastorm/ready
+test-slow: .venv-slow/ready .venv-img2dataset/ready .venv-petastorm/ready .venv-open-clip/ready
 	.venv-slow/bin/pytest -q --timeout 900 $(SLOW)
 
 # Thousands of random networks, in simulated time. WORLDS=200 is quicker.
@@ -52,6 +52,8 @@ clean:
 .venv-slow/ready: PACKAGES = -e ".[test-slow]"
 .venv-img2dataset/ready: PACKAGES = img2dataset==1.47.0
 .venv-petastorm/ready: PACKAGES = petastorm==0.13.1 pyarrow==14.0.2 "numpy<2" "pandas<2.2" "setuptools<80"
+# open_clip trains only with an older webdataset, which its test puts first on the path.
+.venv-open-clip/ready: PACKAGES = --no-deps webdataset==0.2.86
 .venv-daft/ready: PACKAGES = daft pillow numpy
 .venv-cleanvision/ready: PACKAGES = cleanvision==0.3.7
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from img2shards.errors import AccessError, UsageError
 from img2shards.fetch import failures
 from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.caps import Rate
@@ -112,7 +113,10 @@ class Buckets:
             return result
 
         def repeated() -> Any:
-            return retrying(once, f"read images from {url.host}", allowed_before=url.scheme in self._answered)
+            try:
+                return retrying(once, f"read images from {url.host}", allowed_before=url.scheme in self._answered)
+            except AccessError as error:  # It would be taken for the output folder's, whose access may come back.
+                raise UsageError(str(error)) from error
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, repeated)
 

@@ -67,6 +67,8 @@ def test_a_killed_or_frozen_worker_is_replaced(site, number, notice):
     site.hold_after(40)
     with started(**site.flags(stall_timeout=4)) as process:
         site.wait_until_held()
+        # A worker that is still starting would be given far longer.
+        wait_until(lambda: site.server.count() >= 40 + 2 * 4)
         victims = workers_of(process)
         for victim in victims:
             victim.send_signal(number)

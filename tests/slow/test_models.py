@@ -10,7 +10,7 @@ from tests.dataset.building import build
 from tests.dataset.scenes import download, rows
 from tests.running import environment, run
 from tests.shared_data import SHARED, needs_shared
-from tests.slow.readers import OFFLINE, ROOT, require
+from tests.slow.readers import OFFLINE, ROOT, require, unavailable
 
 require("open_clip_train", "timm")
 
@@ -34,7 +34,11 @@ def test_open_clip_trains_for_an_epoch_whose_length_it_takes_from_our_files(tmp_
         "--train-data shards/{00000..00001}.tar --dataset-type webdataset --model tiny --device cpu --precision fp32"
     )
     flags += " --workers 2 --batch-size 7 --epochs 1 --warmup 1 --log-every-n-steps 1 --name run"
-    command, env = [sys.executable, "-c", TRAIN, *flags.split()], environment(OFFLINE)
+    older_webdataset = next(ROOT.glob(".venv-open-clip/lib/*/site-packages"), None) or unavailable(".venv-open-clip")
+    command, env = (
+        [sys.executable, "-c", TRAIN, *flags.split()],
+        environment(OFFLINE | {"PYTHONPATH": older_webdataset}),
+    )
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     assert re.findall(r"Train Epoch: 0 \[ ?(\d+)/28.* Loss: \d", done.stderr) == ["7", "14", "21", "28"]

@@ -1,4 +1,4 @@
-"""Fail every storage call in turn, during download, retry, repair and overwrite."""
+"""Fail every storage call in turn, during download and retry. tests/slow has repair, overwrite and other formats."""
 
 import itertools
 import json
@@ -74,17 +74,18 @@ def by_entry(files):
     return entries
 
 
-@pytest.mark.parametrize("fault", ["error", "crash", "crash and names"])
-@pytest.mark.parametrize(
-    ("operation", "output_format"),
-    [
-        *((operation, "webdataset") for operation in ("download", "retry", "repair", "overwrite")),
-        *(("retry", "parquet"), ("retry", "files"), ("repair", "files"), ("overwrite", "files")),
-    ],
-)
+FAULTS = ("error", "crash", "crash and names")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("operation", ["download", "retry"])
 def test_after_any_failed_call_files_are_whole_nothing_is_lost_and_a_rerun_gives_the_reference(
-    tmp_path, monkeypatch, operation, output_format, fault
+    tmp_path, monkeypatch, operation, fault
 ):
+    fail_each_call(tmp_path, monkeypatch, operation, "webdataset", fault)
+
+
+def fail_each_call(tmp_path, monkeypatch, operation, output_format, fault):
     monkeypatch.setattr(disk, "sync", lambda path: None)
     monkeypatch.setattr(disk, "sync_tree", lambda path: None)
     scenario = Scenario(tmp_path, operation, output_format)
