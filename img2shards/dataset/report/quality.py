@@ -100,8 +100,8 @@ def _spread(name: str, column: pa.ChunkedArray, example: _MakeExample) -> Spread
     counts, edges = np.histogram(scale(values), _BINS, (0, max(1, scale(values.max()))))
     order = np.argsort(values, kind="stable")
     picked = dict.fromkeys(order[(len(order) - 1) * percent // 100] for percent in _PERCENTILES)
-    examples = [example(row, f"{values[row]:,.4g}") for row in picked]
-    return Spread(name, [f"{edge:,.4g}" for edge in unscale(edges[:-1])], counts.tolist(), examples)
+    examples = [example(row, f"{values[row]:,g}") for row in picked]
+    return Spread(name, [f"{round(edge, 2):,g}" for edge in unscale(edges[:-1])], counts.tolist(), examples)
 
 
 def _near_duplicates(rows: pa.Table, distance: int, example: _MakeExample) -> tuple[int, list[DuplicateGroup]]:

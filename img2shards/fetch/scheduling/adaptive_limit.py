@@ -215,6 +215,7 @@ class AdaptiveLimit:
         if (usual := self.usual) and (usual.share <= 0.15 or round.load <= 1.5 * usual.load):
             kept = min(1, 1000 / usual.started)
             usual.started, usual.failed = usual.started * kept + round.counted, usual.failed * kept + round.failed
+            self.usual = usual if usual.share <= self._most_usual else None
         if not self.slowed or not round.succeeded or round.unanswered > round.succeeded:
             return
         self._calm_rounds += 1

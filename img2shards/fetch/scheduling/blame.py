@@ -134,6 +134,8 @@ class Blame:
             row.excused += max(_LEAST_CHARGE, alone * _charge(max(host.limit.recent_share, 0.3)))
         elif host.state is HostState.SLOWED or host.limit.value < FIRST_LIMIT / 2:
             row.excused += 1 / 32 if host.good_url and not alone else 1 / 12
+        elif self._health.has_served(host):
+            row.excused += 1 / 12
         else:
             row.excused += max(1 / 12, _charge(max(self.network.recent_share, 0.02)))
         return True
