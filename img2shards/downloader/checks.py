@@ -31,13 +31,11 @@ def open_download(settings: Settings, observer: Observer) -> Iterator[tuple[Engi
     folder = Folder(settings.output.output_folder, settings.storage)
     if settings.download.enable_wandb:
         import_extra("wandb", "wandb", "--enable_wandb")
+    if folder.root is None and settings.output.output_format == "files":
+        raise OptionError("--output_format files needs a folder rename, which an object store lacks. Use webdataset.")
     _require_writable(folder)
     settings, url_list = open_for_download(settings, folder, observer.notice)
     with closing(url_list):
-        if folder.root is None and settings.output.output_format == "files":
-            raise OptionError(
-                "--output_format files needs a folder rename, which an object store lacks. Use webdataset."
-            )
         get_format(settings.output.output_format).require()
         check_files_named_by(settings)
         writes = not settings.download.dry_run

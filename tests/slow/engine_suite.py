@@ -23,7 +23,8 @@ def records(text, event):
 
 
 def timeless(summary):
-    return {name: value for name, value in summary.items() if name not in ("time", "seconds", "output_folder")}
+    varying = ("time", "seconds", "output_folder", "limited_by", "remedy")
+    return {name: value for name, value in summary.items() if name not in varying}
 
 
 class Site:
@@ -114,7 +115,7 @@ class EngineSuite:
             text = process.stdout.read()
             assert process.wait() == 0, text
         assert fingerprints(site.output) == site.tars
-        assert timeless(*records(text, "summary")) == timeless(site.summary)
+        assert timeless(*records(text, "summary")) == timeless(site.summary), (text, site.summary)
         assert site.server.count() == SHARDS * ROWS + 1
 
     def test_the_other_commands_run_on_the_cluster_and_give_the_same_files(self, site, two_nodes, tmp_path):
@@ -124,7 +125,9 @@ class EngineSuite:
         run("index", tmp_path / "here", "--dali")
         run("reshard", "local", "there", **shuffle, work_dir="scratch", **cluster)
         run("index", "there", "--dali", **cluster)
-        for pattern in ("*.tar", "*.idx", "s*.json"):
+        run("annotate", tmp_path / "here", step="measures")
+        run("annotate", "there", step="measures", **cluster)
+        for pattern in ("*.tar", "*.idx", "s*.json", "*.pq"):
             assert fingerprints(tmp_path / "there", pattern) == fingerprints(tmp_path / "here", pattern) != {}
 
         (tmp_path / "there/00001.tar").write_bytes((tmp_path / "there/00001.tar").read_bytes()[::-1])

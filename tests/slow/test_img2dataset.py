@@ -79,7 +79,7 @@ def psnr(first, second):
 )
 def test_the_same_flags_give_the_same_names_keys_schemas_sizes_and_pixels(url_list, flags):
     theirs, ours = run_both(url_list, flags)
-    assert set(snapshot(ours)) - {"sizes.json"} == set(snapshot(theirs))
+    assert set(snapshot(ours)) - {"sizes.json", "README.md"} == set(snapshot(theirs))
 
     for their_marker, our_marker in zip(markers(theirs), markers(ours), strict=True):
         assert set(their_marker) <= set(our_marker)
