@@ -58,19 +58,11 @@ def url(host: str, file: str, *, seconds: float = 0, rate: int = 0, fails: int =
     return f"http://{host}:{PORT}/slow/?row={row}&seconds={seconds}&rate={rate}&fails={fails}&file={file}"
 
 
-def _replies(site: Site) -> list[list[str]]:
-    time.sleep(0.3)
-    return [line.split() for line in (site.scratch / "replies.log").read_text().splitlines()]
-
-
 def last_image_at(site: Site) -> float:
     """When the server last finished sending an image, in seconds since the epoch."""
-    return max(float(end) for end, status, size in _replies(site) if status == "200" and int(size))
-
-
-def sent_bytes(site: Site) -> int:
-    """Of all bodies so far, with what was still in a socket's buffer when its client left."""
-    return sum(int(size) for _, _, size in _replies(site))
+    time.sleep(0.3)
+    replies = (line.split() for line in (site.scratch / "replies.log").read_text().splitlines())
+    return max(float(end) for end, status, size in replies if status == "200" and int(size))
 
 
 def _make_cable(link: Link, stack: ExitStack, scratch: Path) -> None:

@@ -5,12 +5,18 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.links import sent_bytes, slow_server, url
+import psutil
+
+from benchmarks.links import slow_server, url
 from benchmarks.measure import IMG2SHARDS, measure
 from benchmarks.networks import LARGE, write_large_photo
 from benchmarks.scale import download, tiny_urls, write_list
 from benchmarks.site import DOMAIN, Site
 from benchmarks.workloads import WORKLOADS, urls
+
+
+def _moved_bytes() -> int:
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_recv
 
 
 def stopping_early(site: Site) -> None:
@@ -20,11 +26,11 @@ def stopping_early(site: Site) -> None:
         for rate in (500_000, 5_000_000, 0):
             lines = [url(f"h{row % 40}.{DOMAIN}", LARGE, rate=rate, row=row) for row in range(300)]
             shutil.rmtree(out := site.scratch / "out", ignore_errors=True)
-            before = sent_bytes(site)
+            before = _moved_bytes()
             measure(site, (IMG2SHARDS, write_list(site, lines), "--output_folder", out, "--max_image_area", 1e6), (3,))
-            share = (sent_bytes(site) - before) / (len(lines) * len(site.body(LARGE)))
+            share = (_moved_bytes() - before) / (len(lines) * len(site.body(LARGE)))
             speed = f"{rate / 1e6:g} MB/s a connection" if rate else "loopback's speed"
-            print(f"At {speed}, the server wrote {share:.1%} of their bytes to its sockets.", flush=True)
+            print(f"At {speed}, {share:.1%} of their bytes crossed the link.", flush=True)
 
 
 def _printed_object(site: Site) -> dict[str, float]:

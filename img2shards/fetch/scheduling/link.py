@@ -14,6 +14,7 @@ _MORE, _SAME, _FEWER = 2.0, 1.0, 0.5
 _LONGEST_HOLD = 16
 _LONGEST_DRAIN = 15.0
 _THINNEST_LINK = 32_000
+_AMPLE_BYTES_PER_SECOND = 300_000
 _STARVING_BYTES_PER_SECOND, _STARVING_TRANSFERS = 20_000, 16
 """TCP connections that get less than this on a full link begin to stall for seconds."""
 
@@ -82,6 +83,9 @@ class LinkLimit:
         more_load = mean.load / max(1, base.load)
         # Long transfers from an earlier trial may still be under way, and then this one had nothing to add.
         overfull = base.load > 1.2 * self._limit
+        gained = more_bytes > 1 + 0.2 * (more_load - 1) if more_load >= 1.25 else not overfull
+        # Servers send in bursts, which can hide a gain. While each transfer has plenty, more of them do no harm.
+        ample = mean.bytes_per_second > _AMPLE_BYTES_PER_SECOND * max(1, mean.receiving) and not self._plateau
         if trial == _SAME:
             self._base, self._rounds_held = mean, self._rounds_held + 1
             if not binding:
@@ -90,7 +94,7 @@ class LinkLimit:
             elif self._rounds_held > self._hold:
                 fewer = self._fruitless_trials % 3 == 2 or (self._starving(mean) and not self._fruitless_trials)
                 self._trial, self._rounds_held = _FEWER if fewer else _MORE, 0
-        elif trial == _MORE and (more_bytes > 1 + 0.2 * (more_load - 1) if more_load >= 1.25 else not overfull):
+        elif trial == _MORE and (gained or ample):
             self._limit *= _MORE if more_load >= 1.25 else 1.25
             self._base, self._plateau, self._hold, self._fruitless_trials = mean, False, 0, 0
             self._trial = _MORE if binding and not self._starving(mean) else _SAME
