@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from img2shards.fetch.scheduling.adaptive_limit import AdaptiveLimit
 from img2shards.fetch.scheduling.work import Attempt, KnownUrl, QueuedRow, towards_median
+from img2shards.reasons import UNANSWERED
 from img2shards.records import Failure
 
 FIRST_LIMIT = 6
@@ -124,10 +125,13 @@ class Host:
         return not self.active or (self.state is not HostState.DOWN and self.active + 0.5 <= self.limit.value)
 
     def fails_unasked(self, now: float) -> bool:
-        """Whether its next row is to fail without a request. One failed trial spends one retry of each row."""
+        """Whether its next row is to fail without a request."""
+        if self.down_with is None:
+            return False
         row = self.rows[0]
-        tried = row.number <= self.down_through and row.failed_at < self.down_since
-        return self.down_with is not None and (now < self.down_until or tried)
+        # Silence may be our own network's doing, so one silent trial spends only one retry of each row.
+        spent = self.down_with.reason in UNANSWERED and row.failed_at >= self.down_since
+        return now < self.down_until or (row.number <= self.down_through and not spent)
 
     def flowing(self, now: float) -> bool:
         """Whether its rows are being served, however slowly."""
