@@ -27,6 +27,8 @@ _BOOT = (
 
 # By default glibc gives each image's buffers back to the kernel, and pays page faults to get them again.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(48 << 20)}
+# There is a worker for each core. OpenBLAS's own threads would spin, and triple the cost of measuring an image.
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class Disconnected:
@@ -56,7 +58,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=_ALLOCATOR | os.environ,
+                env=_ALLOCATOR | _ONE_THREAD | os.environ,
                 pass_fds=descriptors,
             )
         self._channel = Channel(ours)
