@@ -10,7 +10,6 @@ import timeit
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 import pyarrow.csv
 import pyarrow.parquet as pq
 
@@ -116,22 +115,26 @@ def _microseconds_under_a_cap(site: Site) -> float:
         return timeit.timeit(lambda: rate.take(1, on_credit=False), number=100_000) * 10
 
 
+def _parent_usage(site: Site, workers: int, count: int, shard_rows: int, *flags: object) -> Usage:
+    flags += ("--image_size", 32, "--number_sample_per_shard", shard_rows, "--processes_count", workers)
+    usage = download(site, write_list(site, tiny_urls("127.0.0.1", count)), *flags, "--thread_count", 32)
+    run = f"{workers} workers, {count:,} rows, {shard_rows:,} a shard"
+    print(f"{run}: {usage.seconds:.1f} s, {usage.parent_seconds:.2f} s in the parent", flush=True)
+    return usage
+
+
 def many_workers(site: Site) -> None:
-    print(f"\n## The parent's CPU time with {_WORKERS} workers, on a 32 px image\n")
-    counts, seconds = [], []
-    # The last run is slow on purpose, which tells the cost of the workers' heartbeats from that of rows and shards.
-    for count, shard_rows, cap in ((6400, 100, 1e9), (128_000, 2000, 1e9), (64_000, 100, 1e9), (6400, 100, 200)):
-        flags = ("--image_size", 32, "--number_sample_per_shard", shard_rows, "--processes_count", _WORKERS)
-        url_list = write_list(site, tiny_urls("127.0.0.1", count))
-        usage = download(site, url_list, *flags, "--max_requests_per_second", cap, "--thread_count", 32)
-        print(
-            f"{count:,} rows, {shard_rows:,} a shard: {usage.seconds:.1f} s, {usage.parent_seconds:.2f} s in the parent"
-        )
-        counts.append((1, count, count / shard_rows, usage.seconds))
-        seconds.append(usage.parent_seconds)
-    _, row, shard, second = np.linalg.solve(counts, seconds)
-    print(f"{row * 1e6:.1f} µs a row, {shard * 1e3:.2f} ms a shard, and {second:.1%} of a core for heartbeats")
-    print(f"With shards of 10,000 rows, one core's worth is {(1 - second) / (row + shard / 10_000):,.0f} rows/s")
+    """On few cores, many workers' heartbeats would hide the cost of rows, so each is measured apart."""
+    print("\n## The parent's CPU time, on a 32 px image\n")
+    quick, slow = (_parent_usage(site, _WORKERS, 6400, 100, "--max_requests_per_second", cap) for cap in (1e9, 200))
+    heartbeats = (slow.parent_seconds - quick.parent_seconds) / (slow.seconds - quick.seconds)
+    sizes = ((2000, 1000), (62_000, 10_000), (62_000, 100))
+    few, many, cut_small = (_parent_usage(site, 2, *each).parent_seconds for each in sizes)
+    row, shard = (many - few) / 60_000, (cut_small - many) / 613
+    print(f"{row * 1e6:.1f} µs a row, {shard * 1e3:.2f} ms a shard, {heartbeats:.1%} of a core for {_WORKERS} workers")
+    print(
+        f"With shards of 10,000 rows, the parent fills a core at {(1 - heartbeats) / (row + shard / 1e4):,.0f} rows/s"
+    )
     print(f"A cap's lock is held for at most {_microseconds_under_a_cap(site):.1f} µs a row", flush=True)
 
 

@@ -72,4 +72,3 @@ def keep_arrow_small() -> None:
 def allow_numpy() -> None:
     """For a worker that does a little arithmetic with it, on threads of its own."""
     _kept_out.discard("numpy")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
