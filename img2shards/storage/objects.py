@@ -33,7 +33,7 @@ class ObjectStorage(Storage):
 
     @property
     def _filesystem(self) -> Any:
-        """A forked child gets its own. It keeps the parent's alive, since closing it would disturb their sockets."""
+        """A forked child gets its own."""
         if os.getpid() not in self._filesystems:
             self._filesystems[os.getpid()], _ = self._connect()
         return self._filesystems[os.getpid()]

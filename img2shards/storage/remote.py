@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import re
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, BinaryIO, cast
@@ -19,6 +20,11 @@ _S3_ENDPOINT_VARIABLES = {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_
 
 # gcsfs logs a traceback for each error that it raises too, which Python prints where logging is not set up.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
+
+# A forked child must never collect a file system of its parent's, since closing it would disturb their sockets.
+_CONNECTED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_INHERITED: list[Any] = []
+os.register_at_fork(after_in_child=lambda: _INHERITED.extend(_CONNECTED.values()))
 
 
 def local_path(location: str) -> str | None:
@@ -50,6 +56,7 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
         if is_s3:
             settings = _for_s3(settings)
         filesystem, path = fsspec.core.url_to_fs(url, **settings)
+        _CONNECTED[id(filesystem)] = filesystem
     except ImportError as error:
         if protocol in _EXTRAS:
             raise missing_extra(_EXTRAS[protocol], f"{protocol}://") from error
