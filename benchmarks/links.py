@@ -71,7 +71,7 @@ def _make_cable(link: Link, stack: ExitStack, scratch: Path) -> None:
         _run("ip link add near type veth peer name far")
         return
     for name in ("near", "far"):
-        _start(stack, "vde_switch", "--nostdin", "--tap", name, "--sock", scratch / name)
+        _start(stack, "vde_switch", "--tap", name, "--sock", scratch / name)
         _wait_until(lambda name=name: (scratch / name / "ctl").exists() and socket.if_nametoindex(name))
     ends = f"{scratch / 'near'}:{scratch / 'far'}"
     _start(stack, "wirefilter", "-v", ends, "-d", link.round_trip_ms / 2, "-l", link.loss_percent)

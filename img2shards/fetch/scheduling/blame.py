@@ -71,6 +71,7 @@ class Blame:
         # A row that has failed before by its own fault is likely to again, whatever the load.
         silent_again = failure.reason in UNANSWERED and row.unanswered_in is not None
         telling = (not row.failures or (row.refused and host.relents)) and not silent_again
+        attempt.overtaken = not attempt.status and host.prompt_start > attempt.started and not self._router_drops()
         _still_unanswered(row)
         if failure.transient and failure.reason not in UNANSWERED:
             row.refused, host.refused_at = True, now
@@ -145,6 +146,10 @@ class Blame:
         note = self._peers.get(_CROWDED) if attempt.load > HARMLESS_LOAD else None
         return note is not None and note.this_run and note.age < self._rules.total_timeout
 
+    def _router_drops(self) -> bool:
+        note = self._peers.get(_CROWDED)
+        return note is not None and note.this_run
+
     def _was_crowded(self, failed: FailedAttempt) -> bool:
         """Whether our own router may have dropped it. Only asking again can tell, even with no retries."""
         if failed.attempt and self.router_is_suspect(failed.attempt):
@@ -153,7 +158,8 @@ class Blame:
         return suspicious and not self._rules.retries and bool(failed.row.unanswered_in)
 
     def _was_strained(self, failed: FailedAttempt) -> bool:
-        return failed.host.strained_at > failed.started - 2 * self._rules.timeout
+        overtaken = failed.attempt is not None and failed.attempt.overtaken
+        return not overtaken and failed.host.strained_at > failed.started - 2 * self._rules.timeout
 
 
 def _charge(failure_share: float) -> float:

@@ -73,6 +73,8 @@ class Host:
     shared_at = checked_at = -1e9
     """When the other processes were last told of it, and last asked about it."""
     replied_at = strained_at = refused_at = failed_together_at = -1e9
+    prompt_start = -1e9
+    """When the last request began that it answered with no sign of strain."""
     recovered_rows = failed_rows = 0
     """Of the rows that it refused: those that it served later, and those that it never did."""
     failure_streak = refusal_streak = 0
@@ -193,6 +195,8 @@ class Host:
         if strained:
             self.strained_at = now
             self.limit.ease(0.25, floor=1 if waited > timeout / 2 else 2)
+        else:
+            self.prompt_start = max(self.prompt_start, attempt.started)
         wanted = not strained and bool(self.rows) and self.active + 2 > self.limit.value / 2
         self.limit.succeeded(attempt.host_round, wanted=wanted)
         self.follow_limit()

@@ -65,6 +65,8 @@ class Attempt:
     """It has been silent for longer than replies usually take, so it probably uses nothing but a socket."""
     lingering: bool = False
     """It has been silent for long enough that its host may be sent another."""
+    overtaken: bool = False
+    """While it stayed silent its host answered a later request promptly, so it was not waiting in a queue."""
     graded: bool = False
     """Its host's limit has been told how it went."""
     counted: int = 0

@@ -73,6 +73,12 @@ def test_a_host_whose_urls_often_hang_goes_as_fast_as_at_the_best_fixed_concurre
     assert run(world).goodput > 0.9 * best_fixed(world)
 
 
+def test_a_hanging_url_is_not_asked_for_again_because_a_few_other_replies_were_slow():
+    quick, slow, hanging = Site("a.test", 0.3), Site("a.test", 4), Site("a.test", 0.3, hanging=1)
+    urls = [*urls_of(quick, 500), *urls_of(slow, 3), *urls_of(hanging, 1), *urls_of(quick, 500)]
+    assert run(World(urls, retries=0)).sites["a.test"].requests <= len(urls) + 1  # One is a probe of our network.
+
+
 @pytest.mark.parametrize("how", ["tls", "disconnected"])
 def test_a_broken_host_with_many_rows_does_not_slow_the_others(how):
     urls = shuffled(over_hosts(2100) + urls_of(Site("broken.test", 0.1, dead=how), 900))
