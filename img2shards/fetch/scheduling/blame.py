@@ -86,6 +86,10 @@ class Blame:
                 if round.unanswered >= max(4, round.started / 4):
                     self._mass_silence_at = now
             attempt.host_round, attempt.network_round = None if own else attempt.host_round, None
+        elif silent_again and attempt.network_round and self._router_drops():
+            row.unanswered_in = [(self.network, attempt.network_round)]
+            self.network.unanswered(attempt.network_round)
+            attempt.network_round = None
         elif telling and failure.transient and attempt.host_round:
             host.limit.failed(attempt.host_round, 1, self._health.failure_share_of_others(host))
             attempt.host_round = None
