@@ -95,8 +95,9 @@ class Blame:
             attempt.host_round = None
         host.follow_limit()
         self.withdraw(attempt, host)
-        # At one request at a time, a host has had all the relief that we can give.
-        hosts_own = telling or attempt.status or now - attempt.started < 1 or host.limit.value <= 1
+        # At one request at a time a host has had all the relief that we can give, and no overload is silent for long.
+        relieved = host.limit.value <= 1 or now - host.replied_at > self._rules.total_timeout
+        hosts_own = telling or attempt.status or now - attempt.started < 1 or relieved
         if attempt.started >= host.replied_at and hosts_own:
             host.note_failure(now)
 

@@ -10,6 +10,7 @@ from img2shards.fetch.scheduling.work import Attempt, FailedAttempt
 
 MANY_HOSTS = 20
 
+_TOO_BUSY = (429, 503)
 _KNOWN_HOSTS = 6
 _PROBES_AT_ONCE = 32
 _STAGGER = 0.5
@@ -70,7 +71,10 @@ class OutageDetector:
         self._replied_at = now
         if not attempt.reused:
             self._worked_at = max(self._worked_at, attempt.started)
-        if host not in self.answered or attempt.status == 200:
+        if attempt.status in _TOO_BUSY and self.answered.keys() - {host}:
+            # Probes would use up what little it has for our rows.
+            self.answered.pop(host, None)
+        elif host not in self.answered or attempt.status == 200:
             is_new = self.answered.pop(host, None) is None
             self.answered[host] = url
             if len(self.answered) > _KNOWN_HOSTS:

@@ -14,6 +14,8 @@ class LinkReport(NamedTuple):
     """1 if only the link's limit keeps it from starting more."""
     reply_seconds: float = 0.0
     """How long a reply usually takes to begin. 0 before the first."""
+    in_flight: float = 0.0
+    """Silent requests too, since they keep their places in a router's table."""
     limit: float = 0.0
     share: float = 0.0
     full: float = 0.0

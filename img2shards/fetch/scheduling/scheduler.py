@@ -138,7 +138,8 @@ class Scheduler:
         kept = 0.5 ** (elapsed / _LATELY_SECONDS)
         self._lately_overdue, self._lately_late = max(1, self._lately_overdue * kept), self._lately_late * kept
         load, held_back = self._load, self.limited_by == "link" and self.queue.any_ready
-        self.link.tick(now, LinkReport(self._received / elapsed, load, receiving, held_back, self._reply_seconds))
+        rate = self._received / elapsed
+        self.link.tick(now, LinkReport(rate, load, receiving, held_back, self._reply_seconds, len(self.in_flight)))
         self._received, self._link_full_at = 0, now if self.link.full else self._link_full_at
         self.blame.tick()
         self.cpu.tick(now, elapsed, load, self._reply_seconds, self._request_seconds)
@@ -191,7 +192,7 @@ class Scheduler:
         attempt = self._driver.start(row, host, fresh=paused)
         self.in_flight[attempt] = row, host
         if not paused:
-            self.blame.started(attempt, host, self._load, self._load + self.link.others.load)
+            self.blame.started(attempt, host, self._load, len(self.in_flight) + self.link.others.in_flight)
 
     def _free_place(self, host: Host, now: float) -> None:
         host.active -= 1
