@@ -125,11 +125,11 @@ class AdaptiveLimit:
         round.unanswered -= count
         self.failed(round, count)
 
-    def failed(self, round: Round, count: float = 1, share_of_others: float = 1.0) -> None:
-        """`share_of_others` is how often the machine's other processes fail at the same server."""
+    def failed(self, round: Round, count: float = 1, most_usual: float = 1.0) -> None:
+        """`most_usual` is the highest share of such failures that could be the server's own."""
         round.failed += count
         if round in self._rounds and (self._unusual(round, 2) if self.slowed else self._trouble_begins(round)):
-            if not self._acquit(min(self._most_usual, 2 * share_of_others + 0.05)):
+            if not self._acquit(min(self._most_usual, most_usual)):
                 self._cut(round)
         else:
             self._close_if_calm(round)

@@ -14,6 +14,8 @@ _LEAST_CONNECTIONS = 4
 HARMLESS_LOAD = 32
 """So many requests from one machine are too few to fill any router's or resolver's table."""
 _CROWDED = "crowded"
+_SETTLING_SECONDS = 3.0
+"""Until the other processes have backed off too, a full host fails us as often whatever we send it."""
 _LEAST_CHARGE = 1 / 64
 _BAD_LUCK = 1e-5
 """A row is excused until so many failures in a row would be this unlikely for a sound URL."""
@@ -91,7 +93,7 @@ class Blame:
             self.network.unanswered(attempt.network_round)
             attempt.network_round = None
         elif telling and failure.transient and attempt.host_round:
-            host.limit.failed(attempt.host_round, 1, self._health.failure_share_of_others(host))
+            host.limit.failed(attempt.host_round, 1, self._most_usual_share(host, now))
             attempt.host_round = None
         host.follow_limit()
         self.withdraw(attempt, host)
@@ -150,6 +152,13 @@ class Blame:
         """A router is the whole machine's, and is still there once a process's limit has recovered."""
         note = self._peers.get(_CROWDED) if attempt.load > HARMLESS_LOAD else None
         return note is not None and note.this_run and note.age < self._rules.total_timeout
+
+    def _most_usual_share(self, host: Host, now: float) -> float:
+        """Of failures that could be the host's own. Those would hit the other processes as often."""
+        if not host.limit.slowed:
+            host.unslowed_at = now
+        settled = now - host.unslowed_at > _SETTLING_SECONDS
+        return min(2 * self._health.failure_share_of_others(host) + 0.05, 1 if settled else 0.15)
 
     def _router_drops(self) -> bool:
         note = self._peers.get(_CROWDED)

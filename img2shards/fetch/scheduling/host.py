@@ -72,7 +72,7 @@ class Host:
     served = 0
     shared_at = checked_at = -1e9
     """When the other processes were last told of it, and last asked about it."""
-    replied_at = strained_at = refused_at = failed_together_at = -1e9
+    replied_at = strained_at = refused_at = failed_together_at = unslowed_at = -1e9
     prompt_start = -1e9
     """When the last request began that it answered with no sign of strain."""
     recovered_rows = failed_rows = 0
