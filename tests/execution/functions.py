@@ -36,7 +36,8 @@ def raising(error, shard):
 def signalling_once(folder, number, shard):
     if shard == 3 and not (folder / "signalled").exists():
         (folder / "signalled").touch()
-        os.kill(os.getpid(), number)
+        # To this thread: after os.kill it could finish the shard before the process stops.
+        signal.raise_signal(number)
     return shard
 
 
