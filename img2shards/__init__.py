@@ -1,6 +1,6 @@
 """Turn lists of image URLs into training shards.
 
-The names in `__all__`, and `img2shards.torch.ShardStream`, are the whole public API.
+The names in `__all__`, `img2shards.main` and those of `img2shards.torch` are the whole public API.
 """
 
 import importlib
@@ -82,6 +82,8 @@ _LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "main":
+        return importlib.import_module(f"{__name__}.main")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import re
 import signal
 import sys
 import traceback
@@ -19,6 +20,7 @@ from img2shards.options.commands import COMMAND_OPTIONS
 from img2shards.version import __version__
 
 COMMANDS = tuple(COMMAND_OPTIONS)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RESUME = "Run the same command again to resume."
 
 
@@ -51,6 +53,8 @@ def _dispatch(words: list[str]) -> int:
     if instruction := os.environ.get(completion.VARIABLE):
         out.write(completion.answer(instruction, load_command))
         return 0
+    if words[-2:] in (["--", "--help"], ["--", "-h"]):  # As img2dataset's own messages spell it.
+        words = [*words[:-2], "--help"]
     from_environment = any(ENVIRONMENT_PREFIX + name in os.environ for name in ("URL_LIST", "CONFIG"))
     whole = words[:1] in (["--help-all"], ["--help_all"])
     if whole or words[:1] in (["--help"], ["-h"], ["help"]) or not (words or from_environment):
@@ -61,9 +65,10 @@ def _dispatch(words: list[str]) -> int:
         return 0
     first = words[0] if words else ""
     name, words = (first, words[1:]) if first in COMMANDS else ("download", words)
-    if first not in COMMANDS and first.isalpha() and not os.path.exists(first):
-        for close in difflib.get_close_matches(first, COMMANDS, n=1):
-            raise click.UsageError(f"There is no command or file {first}. Did you mean img2shards {close}?")
+    if first not in COMMANDS and re.fullmatch(r"\w[\w-]*", first) and not os.path.exists(first):
+        close = difflib.get_close_matches(first, COMMANDS, n=1)
+        guess = f" Did you mean img2shards {close[0]}?" if close else ""
+        raise click.UsageError(f"There is no command or file {first}.{guess}")
     command = load_command(name)
     settings = {"help_option_names": ["--help", "-h"], "max_content_width": 120}
     with command.make_context(f"img2shards {name}", words, **settings) as context:  # type: ignore[arg-type]
@@ -72,7 +77,7 @@ def _dispatch(words: list[str]) -> int:
 
 def _stop(number: int, frame: object) -> None:
     # A second signal must not cut the clean-up short, which takes a moment at most.
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for each in STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)
     raise Interrupted(number)
 
@@ -87,7 +92,7 @@ def _fail(text: str, exit_code: int) -> int:
     return exit_code
 
 
-def _run(words: list[str]) -> int:
+def run_command(words: list[str]) -> int:
     try:
         signal.signal(signal.SIGINT, _stop)
         signal.signal(signal.SIGTERM, _stop)
@@ -117,6 +122,6 @@ def _fill_closed_streams() -> None:
 
 def main() -> NoReturn:
     _fill_closed_streams()
-    exit_code = _run(sys.argv[1:])
+    exit_code = run_command(sys.argv[1:])
     # All that matters is on disk, and a thread may still be waiting for an object store that does not answer.
     os._exit(exit_code)

@@ -136,6 +136,35 @@ def test_the_short_help_fits_a_screen_and_says_where_the_rest_is():
     assert "--dns_servers" not in text
 
 
+@pytest.mark.parametrize("words", [(), ("download",), ("verify",), ("--url_list", "urls.txt")])
+def test_help_may_follow_a_double_dash_as_in_img2dataset(words):
+    assert run(*words, "--", "--help").stdout == run(*words, "--help").stdout != ""
+
+
+@pytest.mark.parametrize(("word", "guess"), [("verfy", " Did you mean img2shards verify?"), ("make-tars", "")])
+def test_an_unknown_command_is_called_one(word, guess):
+    result = run(word, "shards", expect=2)
+    assert result.stderr == f"Error: There is no command or file {word}.{guess} See img2shards --help.\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "from img2shards import main; main()",
+        "from img2shards.main import main; main()",
+        "import img2shards; img2shards.main(); assert img2shards.main.download is img2shards.download",
+    ],
+)
+def test_main_runs_the_command_line_and_leaves_its_caller_as_it_was(call):
+    program = f"{call}; import signal; print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)"
+    good, bad = (
+        subprocess.run([sys.executable, "-c", program, word], capture_output=True, text=True, check=False)
+        for word in ("--version", "--no_such_flag")
+    )
+    assert (good.returncode, good.stdout) == (0, f"img2shards {img2shards.__version__}\nTrue\n")
+    assert (bad.returncode, bad.stdout) == (2, "")
+
+
 def test_help_imports_nothing_heavy():
     program = "import sys, img2shards.cli.main as m; m._overview(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()

@@ -141,4 +141,5 @@ def test_a_verified_hash_names_its_sample_and_excuses_no_other_kind(tmp_path, se
 )
 def test_a_second_file_or_list_is_refused_rather_than_replacing_the_first(tmp_path, words):
     *command, flag = words.split()
+    (tmp_path / "a").touch()
     assert f"{flag} is given twice" in run(*command, flag, "x", f"{flag}=y", cwd=tmp_path, expect=2).text
