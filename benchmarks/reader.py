@@ -33,10 +33,10 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from benchmarks.slow_bucket import slow_bucket
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import Job, Segment, write_job
+from img2shards.folder.shard.seal import count_outcomes, metadata_table, seal
 from img2shards.records import Picture, Sample
-from img2shards.store.folder import Folder
-from img2shards.store.job.record import Job, Segment, write_job
-from img2shards.store.shard.seal import count_outcomes, metadata_table, seal
 from img2shards.torch import ShardLoader, ShardStream
 
 _BUFFER, _BATCH, _SIDE, _WORKERS = 1000, 50, 256, 2

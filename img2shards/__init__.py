@@ -23,12 +23,12 @@ if TYPE_CHECKING:
         status,
         verify,
     )
-    from img2shards.dataset.annotate.run import AnnotateResult
+    from img2shards.curate.annotate.run import AnnotateResult
+    from img2shards.curate.report.result import ReportResult
+    from img2shards.curate.reshard.run import ReshardResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.query.run import QueryResult
     from img2shards.dataset.read.reader import open_dataset
-    from img2shards.dataset.report.result import ReportResult
-    from img2shards.dataset.rewrite.run import ReshardResult
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
     from img2shards.downloader.estimate.result import Estimate

@@ -29,16 +29,16 @@ from img2shards.options.settings import OPTIONS, POSITIONAL, REFETCH, Settings, 
 
 # Each function imports its own machinery, so that --help and the other commands do not wait for it.
 if TYPE_CHECKING:
-    from img2shards.dataset.annotate.run import AnnotateResult
+    from img2shards.curate.annotate.run import AnnotateResult
+    from img2shards.curate.report.result import ReportResult
+    from img2shards.curate.reshard.run import ReshardResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.query.run import QueryResult
-    from img2shards.dataset.report.result import ReportResult
-    from img2shards.dataset.rewrite.run import ReshardResult
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
     from img2shards.downloader.estimate.result import Estimate
     from img2shards.downloader.repair import RepairResult
-    from img2shards.store.folder import Folder
+    from img2shards.folder.folder import Folder
 
 F = TypeVar("F", bound=Callable[..., Any])
 Location = str | os.PathLike[str]
@@ -70,7 +70,7 @@ def _with_options(function: F, positional: Sequence[str] = ()) -> F:
 
 def _open(command: str, location: Location, options: Mapping[str, Any]) -> tuple["Folder", RunOptions]:
     refuse_unknown(options, _keywords(command))
-    from img2shards.store.folder import Folder
+    from img2shards.folder.folder import Folder
 
     run = pick(RunOptions, options)
     return Folder(location, pick(StorageOptions, options)), run
@@ -175,8 +175,8 @@ def status(folder: Location, **options: Any) -> "Status":
     """Say how far a folder has got. It reads only the markers and changes nothing, so it is safe during a run."""
     opened, _ = _open("status", folder, options)
     from img2shards.dataset.status import read_status
+    from img2shards.folder.inventory import Inventory
     from img2shards.storage.disk import storage_errors
-    from img2shards.store.inventory import Inventory
 
     with storage_errors(opened.name):
         return read_status(Inventory.open(opened))
@@ -186,7 +186,7 @@ def status(folder: Location, **options: Any) -> "Status":
 def report(folder: Location, **options: Any) -> "ReportResult":
     """Write one self-contained HTML page that shows a folder's samples, failures and repeats."""
     chosen, (opened, run) = pick(ReportOptions, options), _open("report", folder, options)
-    from img2shards.dataset.report.result import run_report
+    from img2shards.curate.report.result import run_report
 
     with Display(run.log_format) as display:
         return run_report(opened, chosen, size_text, partial(display.count, "Reading"))
@@ -208,7 +208,7 @@ def query(folder: Location, sql: str, **options: Any) -> "QueryResult":
 def annotate(folder: Location, **options: Any) -> "AnnotateResult":
     """Run a step over a folder's samples, and save the columns that it gives beside each shard."""
     (opened, run), chosen = _open("annotate", folder, options), pick(AnnotateOptions, options)
-    from img2shards.dataset.annotate.run import run_annotate
+    from img2shards.curate.annotate.run import run_annotate
 
     with Display(run.log_format) as display:
         return run_annotate(opened, chosen, run, display)
@@ -218,7 +218,7 @@ def annotate(folder: Location, **options: Any) -> "AnnotateResult":
 def reshard(source: Location | Sequence[Location], destination: Location, **options: Any) -> "ReshardResult":
     """Write a new set of even shards from one folder or a list of them: filtered, split, shuffled or resized."""
     chosen, (opened, run) = pick(ReshardOptions, options), _open("reshard", destination, options)
-    from img2shards.dataset.rewrite.run import run_reshard
+    from img2shards.curate.reshard.run import run_reshard
 
     sources = [source] if isinstance(source, str | os.PathLike) else source
     with Display(run.log_format) as display:

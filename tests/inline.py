@@ -9,13 +9,13 @@ from img2shards.downloader.retry import run_retry
 from img2shards.downloader.worker.decoders import Processor
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done
+from img2shards.folder.folder import Folder
+from img2shards.folder.shard.open_shard import OpenShard, ShardResult
 from img2shards.options.commands import VerifyOptions
 from img2shards.options.job import StorageOptions
 from img2shards.options.settings import Settings, pick
 from img2shards.reasons import TRANSIENT
 from img2shards.records import Failure
-from img2shards.store.folder import Folder
-from img2shards.store.shard.open_shard import OpenShard, ShardResult
 
 
 @dataclass

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from img2shards.dataset.junk import JUNK_RULES
-from tests.dataset.scenes import COPIES, captions, saved, scene
+from img2shards.curate.junk import JUNK_RULES
+from tests.curate.scenes import COPIES, captions, saved, scene
 from tests.running import COMMAND, environment, fingerprints, metadata, picture, run, serve_pictures, write_list
 
 ROOT = Path(__file__).parents[1]

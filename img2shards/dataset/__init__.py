@@ -1,1 +1,1 @@
-"""Work on a folder of shards, ours or img2dataset's: status, verify, report, reshard, index and reading."""
+"""Read a finished folder, ours or img2dataset's: samples, metadata, SQL, status, verify and index."""

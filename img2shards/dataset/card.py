@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import common_schema
+from img2shards.folder.folder import Folder
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
 from img2shards.records import CAPTION, CLASS_INDEX
-from img2shards.store.folder import Folder
 
 CARD = "README.md"
 _FOOTER = "<!-- Written by img2shards index, which keeps it current until it is edited. {} -->\n"

@@ -13,14 +13,14 @@ from img2shards.dataset.sizes import write_sizes
 from img2shards.dataset.verify import check_shards
 from img2shards.errors import DamageError, OptionError, StorageError
 from img2shards.execution.engine import Engine, Observer, open_engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.names import DALI_SUFFIX, SHARD_INDEX, SIZES
+from img2shards.folder.shard.soundness import Depth
 from img2shards.options.dataset import IndexOptions
 from img2shards.options.job import RunOptions
 from img2shards.storage.disk import storage_errors
 from img2shards.storage.retry import reread
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
-from img2shards.store.names import DALI_SUFFIX, SHARD_INDEX, SIZES
-from img2shards.store.shard.soundness import Depth
 
 _REMOTE_TARS_AT_ONCE = 8
 # About what one process indexes in the time that it takes to start more.

@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from img2shards.dataset.rewrite.provenance import Provenance
+from img2shards.dataset.provenance import Provenance
+from img2shards.folder.inventory import Inventory
 from img2shards.options.declare import Option
 from img2shards.options.reshard import ReshardOptions
 from img2shards.options.settings import OPTIONS, storable
 from img2shards.storage import remote
-from img2shards.store.inventory import Inventory
 
 
 def _flags(values: Mapping[str, Any], declared: Mapping[str, Option]) -> Iterator[str]:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from img2shards.errors import OptionError
+from img2shards.folder.folder import Folder
+from img2shards.folder.names import FOLDER_INDEXES, split_name
 from img2shards.options.job import StorageOptions
 from img2shards.storage import remote
 from img2shards.storage.atomic import StagedFile, atomic_write
-from img2shards.store.folder import Folder
-from img2shards.store.names import FOLDER_INDEXES, split_name
 
 
 @contextmanager

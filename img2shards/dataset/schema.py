@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.errors import DamageError, UsageError
+from img2shards.folder.sidecars import MATCHED_BY, Sidecar
 from img2shards.formats.parquet import open_file
 from img2shards.formats.plain import with_children
 from img2shards.storage.retry import reread
-from img2shards.store.sidecars import MATCHED_BY, Sidecar
 from img2shards.threads import ordered_map, reading_threads
 
 T = TypeVar("T")

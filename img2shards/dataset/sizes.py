@@ -4,9 +4,9 @@ import json
 from contextlib import suppress
 
 from img2shards.errors import DamageError, UsageError
-from img2shards.store.inventory import Inventory
-from img2shards.store.job.classes import write_classes
-from img2shards.store.names import SIZES
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.classes import write_classes
+from img2shards.folder.names import SIZES
 
 
 def write_sizes(inventory: Inventory) -> bool:

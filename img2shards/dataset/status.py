@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from img2shards.dataset import next_command
 from img2shards.dataset.read.manifest import make_manifest
+from img2shards.folder.inventory import Inventory, ShardState
+from img2shards.folder.locks import live_runs
+from img2shards.folder.progress import LiveProgress, read_progress
+from img2shards.folder.shard.marker import Marker
+from img2shards.folder.sidecars import sidecars_among
 from img2shards.reasons import TRANSIENT
-from img2shards.store.inventory import Inventory, ShardState
-from img2shards.store.locks import live_runs
-from img2shards.store.progress import LiveProgress, read_progress
-from img2shards.store.shard.marker import Marker
-from img2shards.store.sidecars import sidecars_among
 
 _MOST_SAMPLES_TO_MEASURE = 100_000
 

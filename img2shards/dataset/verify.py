@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from img2shards.execution.engine import Engine, Observer, open_engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory, Shard
+from img2shards.folder.shard.soundness import Depth, check_shard
 from img2shards.formats.protocol import Format
 from img2shards.options.job import RunOptions
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory, Shard
-from img2shards.store.shard.soundness import Depth, check_shard
 
 # About what one process checks in the time that it takes to start more.
 _LIGHT_HASHED_BYTES, _LIGHT_PARSED_BYTES = 512 << 20, 32 << 20

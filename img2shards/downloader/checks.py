@@ -9,12 +9,12 @@ from img2shards.downloader.open_list import open_for_download
 from img2shards.downloader.overlap import check_overlap
 from img2shards.errors import AccessError, OptionError, import_extra
 from img2shards.execution.engine import Engine, Observer, open_engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.admit import Admission, admit
+from img2shards.folder.job.classes import add_classes
 from img2shards.formats.registry import get_format
 from img2shards.lists import UrlList
 from img2shards.options.settings import Settings
-from img2shards.store.folder import Folder
-from img2shards.store.job.admit import Admission, admit
-from img2shards.store.job.classes import add_classes
 
 
 def _require_writable(folder: Folder) -> None:

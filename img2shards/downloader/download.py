@@ -16,12 +16,12 @@ from img2shards.downloader.summary import Summary
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.errors import AccessError, Img2ShardsError, ListError, MismatchError, UsageError
 from img2shards.execution.engine import Engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.admit import Admission, record
+from img2shards.folder.job.record import Job, Segment, update_job
 from img2shards.lists import UrlList
 from img2shards.machine import usable_cores
 from img2shards.options.settings import Settings
-from img2shards.store.folder import Folder
-from img2shards.store.job.admit import Admission, record
-from img2shards.store.job.record import Job, Segment, update_job
 
 _ORIGINAL_BYTES = 150_000
 _BYTES_PER_PIXEL = 0.5
@@ -85,8 +85,8 @@ def _fetch(engine: Engine, admission: Admission, settings: Settings, url_list: U
 
 def _remove_what_shows_old_shards(folder: Folder) -> None:
     # The card's module loads pyarrow.compute, which other downloads need not wait for.
+    from img2shards.curate.report.saving import remove_page
     from img2shards.dataset.card import remove_card
-    from img2shards.dataset.report.saving import remove_page
 
     remove_card(folder)
     remove_page(folder)

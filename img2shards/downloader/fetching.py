@@ -17,17 +17,17 @@ from img2shards.execution.read_ahead import TaskStream
 from img2shards.fetch import preflight
 from img2shards.fetch.budget import affordable_workers
 from img2shards.fetch.shared_state import remove_if_unused
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.record import Job, read_job, update_job
+from img2shards.folder.names import SIZES
+from img2shards.folder.progress import remove_progress
+from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.formats.parquet import read_metadata
 from img2shards.machine import usable_cores
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import Settings, shaping, with_absolute_paths
 from img2shards.records import URL
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
-from img2shards.store.job.record import Job, read_job, update_job
-from img2shards.store.names import SIZES
-from img2shards.store.progress import remove_progress
-from img2shards.store.shard.open_shard import ShardTask
 
 _SAVED_URLS = 6
 

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 from img2shards.errors import Img2ShardsError
 from img2shards.fetch import urls
+from img2shards.folder.folder import Folder
+from img2shards.folder.names import PRIVATE
 from img2shards.records import URL
-from img2shards.store.folder import Folder
-from img2shards.store.names import PRIVATE
 
 if TYPE_CHECKING:  # A worker reads no list.
     from img2shards.lists import UrlList

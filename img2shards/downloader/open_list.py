@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from img2shards.errors import DamageError, ListError, OptionError
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.name_clashes import could_write, name_within
+from img2shards.folder.job.record import Job, read_job
 from img2shards.lists import JobHistory, UrlList, open_list
 from img2shards.options.settings import GROUPS, OPTIONS, Settings, storable
 from img2shards.records import MEASURES
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder
-from img2shards.store.job.name_clashes import could_write, name_within
-from img2shards.store.job.record import Job, read_job
 
 
 def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], None] = lambda text: None) -> UrlList:

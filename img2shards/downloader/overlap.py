@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from img2shards.errors import DamageError, MismatchError, UsageError
 from img2shards.execution.engine import Engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.admit import Admission
+from img2shards.folder.job.growth import shards_of
+from img2shards.folder.job.record import Job, ListEntry, Segment
+from img2shards.folder.job.sharding import list_entries, split_list
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
 from img2shards.records import URL
-from img2shards.store.folder import Folder
-from img2shards.store.job.admit import Admission
-from img2shards.store.job.growth import shards_of
-from img2shards.store.job.record import Job, ListEntry, Segment
-from img2shards.store.job.sharding import list_entries, split_list
 from img2shards.threads import ordered_map, reading_threads
 
 _BATCH_ROWS = 50_000

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from img2shards.downloader.tally import Tally
 from img2shards.errors import ListError
 from img2shards.execution.engine import Engine
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.growth import check_digests, shards_of
+from img2shards.folder.job.record import Job, Segment, update_job
+from img2shards.folder.job.sharding import ShardRows, list_stamps, split_list
+from img2shards.folder.names import FOLDER_INDEXES
+from img2shards.folder.shard.open_shard import ShardTask, another_list
+from img2shards.folder.shard.rows import has_digest
 from img2shards.lists import UrlList
 from img2shards.reasons import UNANSWERED
-from img2shards.store.inventory import Inventory
-from img2shards.store.job.growth import check_digests, shards_of
-from img2shards.store.job.record import Job, Segment, update_job
-from img2shards.store.job.sharding import ShardRows, list_stamps, split_list
-from img2shards.store.names import FOLDER_INDEXES
-from img2shards.store.shard.open_shard import ShardTask, another_list
-from img2shards.store.shard.rows import has_digest
 
 _SAVE_SECONDS = 30.0
 

@@ -7,9 +7,9 @@ from typing import Any
 from img2shards.downloader.checks import check_download, open_download
 from img2shards.downloader.plan import DownloadPlan
 from img2shards.downloader.tally import DownloadObserver, Tally
+from img2shards.folder.job.sharding import split_list
 from img2shards.formats.plain import plain_rows
 from img2shards.options.settings import Settings
-from img2shards.store.job.sharding import split_list
 
 _FIRST_ROWS = 5
 _ROWS_TO_COUNT = 1_000_000

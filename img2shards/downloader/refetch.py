@@ -12,17 +12,17 @@ from img2shards.downloader.overlap import without_existing
 from img2shards.downloader.tally import Tally
 from img2shards.errors import DamageError, ListError, MismatchError, UsageError
 from img2shards.execution.engine import Engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.growth import own_segments, shards_of
+from img2shards.folder.job.record import Segment
+from img2shards.folder.job.sharding import split_list
+from img2shards.folder.shard.open_shard import ShardTask
+from img2shards.folder.shard.rows import stored_rows
 from img2shards.lists import UrlList
 from img2shards.options.settings import REFETCH_DEFAULTS, Settings
 from img2shards.records import URL, is_short_form
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
-from img2shards.store.job.growth import own_segments, shards_of
-from img2shards.store.job.record import Segment
-from img2shards.store.job.sharding import split_list
-from img2shards.store.shard.open_shard import ShardTask
-from img2shards.store.shard.rows import stored_rows
 
 
 def stored_settings(folder: Folder, values: Mapping[str, Any], command: str) -> Settings:

@@ -9,16 +9,16 @@ from img2shards.downloader.fetching import run_options
 from img2shards.downloader.refetch import Refetch, stored_settings
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.execution.engine import open_engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.record import read_job
+from img2shards.folder.locks import shard_lock
+from img2shards.folder.shard.soundness import Depth
+from img2shards.folder.shard.spool import read_header
 from img2shards.options.commands import VerifyOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import pick
 from img2shards.storage import disk
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
-from img2shards.store.job.record import read_job
-from img2shards.store.locks import shard_lock
-from img2shards.store.shard.soundness import Depth
-from img2shards.store.shard.spool import read_header
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _remove_stale_spools(inventory: Inventory, sound: set[int]) -> None:
 
 
 def _repair_resharded(folder: Folder, depth: Depth, run: RunOptions, observer: DownloadObserver) -> RepairResult:
-    from img2shards.dataset.rewrite.run import rebuild
+    from img2shards.curate.reshard.run import rebuild
 
     with open_engine(folder, "repair", run, observer) as engine:
         inventory = Inventory.open(folder)

@@ -6,11 +6,11 @@ from typing import Any
 
 from img2shards.dataset import next_command
 from img2shards.errors import UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.record import Job, read_job
 from img2shards.options.settings import OPTIONS, Settings
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
-from img2shards.store.job.record import Job, read_job
 
 
 def _download_job(folder: Folder) -> Job:

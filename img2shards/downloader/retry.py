@@ -9,8 +9,8 @@ from img2shards.downloader.summary import Summary
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.errors import DamageError, UsageError
 from img2shards.execution.engine import open_engine
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory, ShardState
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory, ShardState
 
 
 def run_retry(

@@ -11,10 +11,10 @@ from img2shards.downloader.worker.status import WorkerStatuses
 from img2shards.errors import DamageError
 from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
+from img2shards.folder.progress import LiveProgress, write_progress
+from img2shards.folder.shard.marker import Marker
+from img2shards.folder.shard.open_shard import ShardResult
 from img2shards.reasons import REASONS
-from img2shards.store.progress import LiveProgress, write_progress
-from img2shards.store.shard.marker import Marker
-from img2shards.store.shard.open_shard import ShardResult
 
 _LOG_SECONDS = 60.0
 _PUBLISH_SECONDS = 1.0

@@ -18,11 +18,11 @@ from img2shards.execution.log import run_log
 from img2shards.execution.messages import Done, Event, Heartbeat, Notice, Report, Task
 from img2shards.execution.read_ahead import TaskStream
 from img2shards.execution.supervisor import Capacity, Supervisor
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import run_lock
 from img2shards.machine import usable_cores
 from img2shards.options.job import RunOptions
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder
-from img2shards.store.locks import run_lock
 from img2shards.threads import ordered_map
 
 R = TypeVar("R")

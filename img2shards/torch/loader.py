@@ -5,10 +5,10 @@ from typing import Any
 
 import torch.utils.data
 
-from img2shards.dataset.stream.position import Position
 from img2shards.errors import UsageError
 from img2shards.torch import caller_internals
 from img2shards.torch.stream import Progress, ShardStream
+from img2shards.train.position import Position
 
 
 class ShardLoader(torch.utils.data.DataLoader):  # type: ignore[misc]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed
 
-from img2shards.dataset.stream.arguments import whole
 from img2shards.errors import UsageError
+from img2shards.train.arguments import whole
 
 
 class Place(NamedTuple):

@@ -9,15 +9,15 @@ import torch.utils.data
 
 from img2shards.dataset.read.presentation import Presentation, Transform
 from img2shards.dataset.read.reader import open_for_reading
-from img2shards.dataset.stream import arguments
-from img2shards.dataset.stream.arguments import whole
-from img2shards.dataset.stream.epoch import Layout
-from img2shards.dataset.stream.plan import Buckets, Plan
-from img2shards.dataset.stream.position import ANY_LAYOUT, MOST_PHASES, Position
-from img2shards.dataset.stream.source import Source
 from img2shards.errors import UsageError
-from img2shards.store.job.classes import merged_classes
+from img2shards.folder.job.classes import merged_classes
 from img2shards.torch import caller_internals, ranks
+from img2shards.train import arguments
+from img2shards.train.arguments import whole
+from img2shards.train.epoch import Layout
+from img2shards.train.plan import Buckets, Plan
+from img2shards.train.position import ANY_LAYOUT, MOST_PHASES, Position
+from img2shards.train.source import Source
 
 
 @dataclass

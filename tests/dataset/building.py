@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from img2shards.dataset.rewrite.run import run_reshard
+from img2shards.curate.reshard.run import run_reshard
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import Job, Segment, write_job
+from img2shards.folder.shard.seal import count_outcomes, metadata_table, seal
 from img2shards.options.job import RunOptions, StorageOptions
 from img2shards.options.reshard import ReshardOptions
 from img2shards.records import Failure, Picture, Sample
-from img2shards.store.folder import Folder
-from img2shards.store.job.record import Job, Segment, write_job
-from img2shards.store.shard.seal import count_outcomes, metadata_table, seal
 from tests.running import picture
 
 FORMATS = ("webdataset", "parquet", "files", "tfrecord")

@@ -5,8 +5,8 @@ import pytest
 
 import img2shards
 from img2shards import DamageError, TemporaryError, UsageError
-from img2shards.store.folder import Folder
-from img2shards.store.locks import run_lock
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import run_lock
 from tests.dataset.building import UNEVEN, build, build_foreign, overwrite_bytes
 from tests.running import members, picture, run, snapshot
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 from img2shards import DamageError, TemporaryError, UsageError, open_dataset
 from img2shards.dataset.read.reader import open_for_reading
+from img2shards.folder.sidecars import write_sidecar
 from img2shards.storage.local import LocalStorage
-from img2shards.store.sidecars import write_sidecar
 from tests.dataset.building import FORMATS, build, build_foreign, keys, overwrite_bytes, plain
 from tests.running import members
 from tests.shared_data import SHARED, needs_shared

@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from img2shards.dataset.status import read_status
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
 from tests.dataset.building import build, build_foreign, reshard
 from tests.running import fingerprints, picture, run, serve_pictures, snapshot, started, wait_until, write_list
 from tests.servers.web import stall

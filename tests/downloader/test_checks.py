@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 import img2shards
+from img2shards.folder.shard.open_shard import OpenShard
 from img2shards.records import Failure
-from img2shards.store.shard.open_shard import OpenShard
 from tests.inline import Inline
 from tests.running import picture, snapshot, write_list
 

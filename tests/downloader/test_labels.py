@@ -7,8 +7,8 @@ import pytest
 
 import img2shards
 from img2shards import UsageError, open_dataset
+from img2shards.folder.job import classes
 from img2shards.records import Failure
-from img2shards.store.job import classes
 from tests.dataset.building import FORMATS, image, reshard
 from tests.inline import Inline
 from tests.running import fingerprints, members, metadata, run

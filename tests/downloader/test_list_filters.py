@@ -9,10 +9,10 @@ import pytest
 
 import img2shards
 from img2shards.downloader.open_list import open_url_list
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import Segment
+from img2shards.folder.job.sharding import list_entries, list_stamps, split_list
 from img2shards.options.settings import Settings
-from img2shards.store.folder import Folder
-from img2shards.store.job.record import Segment
-from img2shards.store.job.sharding import list_entries, list_stamps, split_list
 from tests.running import fingerprints, metadata, run, serve_pictures
 
 ROWS = [

@@ -175,7 +175,7 @@ def test_workers_that_cannot_start_end_the_run_with_an_error(site, tmp_path):
 @pytest.mark.parametrize(("max_shard_retry", "exit_code"), [(0, 1), (1, 0)])
 def test_a_shard_is_tried_again_after_an_unexpected_error(site, tmp_path, max_shard_retry, exit_code):
     (tmp_path / "sitecustomize.py").write_text(
-        "import img2shards.store.shard.open_shard as shard\n"
+        "import img2shards.folder.shard.open_shard as shard\n"
         "seal = shard.seal\n"
         "def once(*args, **kwargs):\n"
         "    shard.seal = seal\n"

@@ -9,12 +9,12 @@ import pytest
 import img2shards
 from img2shards.downloader.resume import resumed_settings
 from img2shards.execution.engine import Engine
+from img2shards.folder.folder import Folder
 from img2shards.options.settings import OPTIONS, REMEMBERED, Settings
-from img2shards.store.folder import Folder
 from tests.dataset.building import build
+from tests.folder.img2dataset_output import write_output
 from tests.inline import Inline
 from tests.running import fingerprints, metadata, picture, run, serve_pictures, snapshot, write_list
-from tests.store.img2dataset_output import write_output
 
 URLS = [f"http://127.0.0.1:1/{number}.jpg" for number in range(6)]
 REPLIES = {url: picture(number) for number, url in enumerate(URLS)}

@@ -11,10 +11,10 @@ from img2shards.downloader.reuse.judge import looks_made_with
 from img2shards.formats.samples import StoredSample
 from img2shards.images.pipeline import Pipeline
 from img2shards.options.images import ImageOptions
+from tests.folder.img2dataset_output import write_output
 from tests.inline import Inline
 from tests.running import fingerprints, members, metadata, picture, run, snapshot, write_list
 from tests.shared_data import SHARED
-from tests.store.img2dataset_output import write_output
 
 BODIES = [picture(number, (60 + 10 * number, 50 + 10 * number)) for number in range(8)]
 SHA256 = [hashlib.sha256(body).hexdigest() for body in BODIES]

@@ -19,11 +19,11 @@ from img2shards.execution.cluster.progress import BatchProgress, ProgressReceive
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done, Heartbeat, Notice, Task
 from img2shards.execution.read_ahead import TaskStream
+from img2shards.folder import locks
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import read_job
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import Settings
-from img2shards.store import locks
-from img2shards.store.folder import Folder
-from img2shards.store.job.record import read_job
 from tests.running import fingerprints, serve_pictures, write_list
 
 

@@ -19,8 +19,8 @@ from img2shards.execution import engine as engine_module
 from img2shards.execution.cluster.batch import run_batch
 from img2shards.execution.engine import Engine
 from img2shards.execution.supervisor import Supervisor
+from img2shards.folder.folder import Folder
 from img2shards.options.job import RunOptions
-from img2shards.store.folder import Folder
 from tests.dataset.building import build, build_foreign, overwrite_bytes
 from tests.execution.test_cluster import Threads
 from tests.running import fingerprints, picture, run, serve_pictures, write_list

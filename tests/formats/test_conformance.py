@@ -13,11 +13,11 @@ import pytest
 from PIL import Image
 
 from img2shards import open_dataset
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.shard.soundness import Depth, check_shard
 from img2shards.formats.registry import all_formats
 from img2shards.records import Failure
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
-from img2shards.store.shard.soundness import Depth, check_shard
 from tests.inline import Inline
 from tests.running import markers, members, metadata, picture, run, serve_pictures, snapshot, write_list
 

@@ -7,7 +7,7 @@ from PIL import Image, ImageFilter
 from img2shards.images.measures import measure, measure_stored
 from img2shards.images.pipeline import Pipeline
 from img2shards.options.images import ImageOptions
-from tests.dataset.scenes import saved, scene
+from tests.curate.scenes import saved, scene
 from tests.shared_data import SHARED, needs_shared
 
 

@@ -1,8 +1,8 @@
-"""The longer runs of tests/store/test_crashes.py."""
+"""The longer runs of tests/folder/test_crashes.py."""
 
 import pytest
 
-from tests.store.test_crashes import FAULTS, fail_each_call
+from tests.folder.test_crashes import FAULTS, fail_each_call
 
 
 @pytest.mark.parametrize("fault", FAULTS)

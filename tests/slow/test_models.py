@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import img2shards
+from tests.curate.scenes import download, rows
 from tests.dataset.building import build
-from tests.dataset.scenes import download, rows
 from tests.running import environment, run
 from tests.shared_data import SHARED, needs_shared
 from tests.slow.readers import OFFLINE, ROOT, require, unavailable

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from tests.curate.scenes import download
 from tests.dataset.building import build, build_foreign
-from tests.dataset.scenes import download
 from tests.running import members, metadata, picture, run
 from tests.servers.web import WebServer
 from tests.shared_data import SHARED, needs_shared

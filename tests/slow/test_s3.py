@@ -20,10 +20,10 @@ import pytest
 from PIL import Image
 
 from img2shards.errors import StorageError
+from img2shards.folder.folder import Folder
 from img2shards.options.job import StorageOptions
 from img2shards.storage import retry
 from img2shards.storage.s3 import PART_SIZE
-from img2shards.store.folder import Folder
 from tests.running import (
     environment,
     fingerprints,

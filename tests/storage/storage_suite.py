@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from img2shards.store.folder import Folder
+from img2shards.folder.folder import Folder
 
 
 def publish(folder, name, data, **options):

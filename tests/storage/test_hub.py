@@ -11,12 +11,12 @@ import pytest
 
 import img2shards
 from img2shards import TemporaryError, UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import run_lock
 from img2shards.options.job import StorageOptions
 from img2shards.records import Failure
 from img2shards.storage import hub as hub_storage
 from img2shards.storage import remote, retry
-from img2shards.store.folder import Folder
-from img2shards.store.locks import run_lock
 from tests.dataset.building import build, plain
 from tests.inline import Inline
 from tests.running import fingerprints, picture, run, serve_pictures, write_list

@@ -3,8 +3,8 @@
 import fsspec
 import pytest
 
+from img2shards.folder.folder import Folder
 from img2shards.options.job import StorageOptions
-from img2shards.store.folder import Folder
 from tests.storage.storage_suite import StorageSuite
 
 

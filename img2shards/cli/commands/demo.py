@@ -15,9 +15,9 @@ _LIST_NAME = "img2shards-demo.tsv"
 
 
 def _refuse_real_data(location: str) -> None:
-    from img2shards.store.folder import Folder
-    from img2shards.store.img2dataset.detect import detect_layout
-    from img2shards.store.job.record import read_job
+    from img2shards.folder.folder import Folder
+    from img2shards.folder.img2dataset.detect import detect_layout
+    from img2shards.folder.job.record import read_job
 
     folder = Folder(location)
     job = read_job(folder)

@@ -15,7 +15,7 @@ from img2shards.options.reshard import ReshardOptions
 from img2shards.options.settings import pick
 
 if TYPE_CHECKING:
-    from img2shards.dataset.rewrite.run import ReshardResult
+    from img2shards.curate.reshard.run import ReshardResult
 
 
 def _tell_rules(result: "ReshardResult") -> None:

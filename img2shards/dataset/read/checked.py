@@ -5,12 +5,12 @@ from functools import partial
 
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.errors import DamageError
+from img2shards.folder.shard.soundness import sample_fault
 from img2shards.formats.protocol import Found
 from img2shards.formats.samples import Entry, StoredSample
 from img2shards.records import CAPTION
 from img2shards.storage.interface import Storage
 from img2shards.storage.retry import reread
-from img2shards.store.shard.soundness import sample_fault
 
 
 def _checked(stored: StoredSample | None, entry: Entry) -> StoredSample:

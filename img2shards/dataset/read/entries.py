@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import from_sidecar, without_views
 from img2shards.errors import DamageError
+from img2shards.folder.sidecars import MATCHED_BY
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry
 from img2shards.records import HASH_NAMES
 from img2shards.storage.retry import reread
-from img2shards.store.sidecars import MATCHED_BY
 
 ROW = "_img2shards_row"
 ENTRY_COLUMNS = ("key", ROW, *LOCATION_COLUMNS)

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from img2shards.errors import UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory, Shard
+from img2shards.folder.job.record import Job
+from img2shards.folder.sidecars import SidecarIndex, stamp_of
 from img2shards.options.job import StorageOptions
 from img2shards.storage.retry import reread
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory, Shard
-from img2shards.store.job.record import Job
-from img2shards.store.sidecars import SidecarIndex, stamp_of
 
 
 @dataclass(frozen=True)

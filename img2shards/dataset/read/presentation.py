@@ -13,12 +13,12 @@ from img2shards.dataset.read.entries import ENTRY_COLUMNS, entries_of, sample_ro
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import common_schema, from_sidecar
 from img2shards.errors import DamageError, UsageError
+from img2shards.folder.sidecars import MATCHED_BY
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.plain import plain_rows
 from img2shards.formats.samples import IMAGE_EXTENSIONS, StoredSample
 from img2shards.records import CAPTION, CLASS_INDEX, NO_CLASS
 from img2shards.storage.interface import Storage
-from img2shards.store.sidecars import MATCHED_BY
 
 Transform = Callable[[dict[str, Any]], Any]
 Record = tuple[StoredSample, dict[str, Any]]

@@ -20,6 +20,11 @@ from img2shards.downloader.summary import Progress
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.errors import ListError, OptionError
 from img2shards.execution.engine import open_engine
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import Job, Segment, encode_schema
+from img2shards.folder.job.sharding import ShardRows
+from img2shards.folder.names import PRIVATE
+from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.registry import get_format
 from img2shards.lists import UrlList
@@ -28,11 +33,6 @@ from img2shards.options.commands import EstimateOptions
 from img2shards.options.settings import Settings
 from img2shards.storage.disk import storage_errors
 from img2shards.storage.remote import local_path
-from img2shards.store.folder import Folder
-from img2shards.store.job.record import Job, Segment, encode_schema
-from img2shards.store.job.sharding import ShardRows
-from img2shards.store.names import PRIVATE
-from img2shards.store.shard.open_shard import ShardTask
 
 _CHUNK_ROWS = 50_000
 _NOTICE_SECONDS = 10.0

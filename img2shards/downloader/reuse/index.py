@@ -13,13 +13,13 @@ from typing import Any
 from img2shards.downloader.reuse.old_folder import OldFolder, open_old_folder
 from img2shards.errors import DamageError, StorageError
 from img2shards.execution.engine import Engine
+from img2shards.folder.shard.open_shard import ShardTask
+from img2shards.folder.shard.rows import unpack_rows
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry, ignore_damage
 from img2shards.options.settings import Settings
 from img2shards.records import URL
 from img2shards.storage.disk import storage_errors
-from img2shards.store.shard.open_shard import ShardTask
-from img2shards.store.shard.rows import unpack_rows
 from img2shards.threads import ordered_map
 
 _CACHE_KIB = 16_000

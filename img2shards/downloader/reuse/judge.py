@@ -10,6 +10,8 @@ from img2shards.downloader.worker.decoders import Processor
 from img2shards.downloader.worker.hashes import Hasher
 from img2shards.fetch import urls
 from img2shards.fetch.policy.url_rules import UrlRules
+from img2shards.folder.shard.salvage import as_sample
+from img2shards.folder.shard.soundness import image_fault
 from img2shards.formats.samples import StoredSample
 from img2shards.hash_text import decode_hash
 from img2shards.images.editing.boxes import parse_boxes
@@ -21,8 +23,6 @@ from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions
 from img2shards.records import SERVED_URL, URL, Failure, Outcome, Row
-from img2shards.store.shard.salvage import as_sample
-from img2shards.store.shard.soundness import image_fault
 
 _UPRIGHT = "Horizontal (normal)"
 

@@ -11,14 +11,14 @@ from img2shards.dataset.read.entries import computed_hash
 from img2shards.dataset.read.manifest import require_images
 from img2shards.downloader.worker.hashes import Hasher
 from img2shards.errors import MismatchError, OptionError, UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.record import Job
 from img2shards.formats.samples import StoredSample, ignore_damage
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.settings import Settings, pick, shaping
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder
-from img2shards.store.inventory import Inventory
-from img2shards.store.job.record import Job
 
 _CHECKED_BY_SAMPLE = ("min_image_size", "max_image_area", "max_aspect_ratio", "extract_exif", "measure")
 _SAMPLES_TO_TRY = 100

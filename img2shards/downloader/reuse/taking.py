@@ -14,11 +14,11 @@ from img2shards.downloader.worker.decoders import Decoders, Processor
 from img2shards.downloader.worker.work import DownloadWork
 from img2shards.errors import DamageError
 from img2shards.execution.function import run_fault
+from img2shards.folder.shard.open_shard import OpenShard, ShardResult
 from img2shards.formats.builtin.parquet import GROUP_ROWS
 from img2shards.formats.samples import Entry, StoredSample
 from img2shards.records import Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
-from img2shards.store.shard.open_shard import OpenShard, ShardResult
 from img2shards.threads import ordered_map
 
 _BATCH = 8

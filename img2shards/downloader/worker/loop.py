@@ -27,10 +27,10 @@ from img2shards.fetch.budget import MemoryBudget
 from img2shards.fetch.descriptors import raise_file_limit
 from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.local import local_path
+from img2shards.folder.folder import Folder
+from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
 from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder
-from img2shards.store.shard.open_shard import OpenShard, ShardResult, ShardTask
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from img2shards.execution.child import Parent
+from img2shards.folder.job.record import Job
 from img2shards.machine import allow_numpy
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions, StorageOptions
 from img2shards.storage.disk import storage_errors
-from img2shards.store.job.record import Job
 
 if TYPE_CHECKING:
     from img2shards.downloader.reuse.old_folder import OldFolder

@@ -13,13 +13,13 @@ from img2shards.execution.cluster.progress import BatchProgress, DriverAddress, 
 from img2shards.execution.messages import Done, Task
 from img2shards.execution.read_ahead import TaskStream
 from img2shards.execution.supervisor import Capacity, Supervisor
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import read_job
+from img2shards.folder.locks import shard_lock
 from img2shards.machine import usable_cores
 from img2shards.options.job import RunOptions, StorageOptions
 from img2shards.options.settings import with_absolute_paths
 from img2shards.storage.disk import storage_errors
-from img2shards.store.folder import Folder
-from img2shards.store.job.record import read_job
-from img2shards.store.locks import shard_lock
 
 # NFS keeps a dead client's locks for a lease of 90 seconds.
 _LOCK_SECONDS = 150.0

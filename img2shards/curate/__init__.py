@@ -1,0 +1,1 @@
+"""Make a better set from shards: annotate, report and reshard."""

@@ -1,0 +1,110 @@
+"""Match a file's entries to samples. Both are spelled alike first, so that equal text means the same thing."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from img2shards.curate.selection.samples import NUMBER, SampleTable, spelled
+from img2shards.curate.selection.tables import TableFile
+from img2shards.dataset.query.database import name_columns
+from img2shards.errors import OptionError
+from img2shards.hash_text import decode_hash
+from img2shards.lists.readers.arrays import is_binary
+from img2shards.lists.readers.reader import fold
+from img2shards.records import EXPECTED_HASH, HASH_NAMES, URL
+
+UID = "uid"
+_HASHES = (*HASH_NAMES, EXPECTED_HASH, UID)
+_IDENTIFIERS = ("key", URL, *_HASHES)
+
+
+def meaning(name: str) -> str:
+    """A list's column of hashes is saved as input_sha256 where sha256 is ours, and still holds those."""
+    plain = fold(name).removeprefix("input_")
+    return plain if plain in _HASHES else name
+
+
+def identifying_columns(schema: pa.Schema) -> list[str]:
+    return [name for name in schema.names if meaning(name) in _IDENTIFIERS]
+
+
+def namesakes(table: SampleTable, name: str) -> list[str]:
+    """A column, and any other that holds the same kind of hash."""
+    verified = {(each.job.setting("verify_hash") or [None])[-1] for each in table.sources.manifests}
+    alike = {name, *([EXPECTED_HASH] if name in verified else [])}
+    return [each for each in table.schema.names if each in alike or meaning(each) == name]
+
+
+def pair_columns(table: SampleTable, file: TableFile, flag: str, on: str | None) -> tuple[str, list[str]]:
+    """The file's column that names samples, and the samples' columns that it is compared with."""
+    names = file.schema.names
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise OptionError(f'{file.label} has several columns named "{repeated[0]}". Rename one.')
+    if on is not None:
+        theirs, _, ours = on.partition("=")
+        if (found := spelled(theirs, names)) is None:
+            raise OptionError(f'{file.label} has no column "{theirs}" for --on. {name_columns(file.schema)}')
+        return found, namesakes(table, fold(ours or theirs)) or [table.column(ours or theirs, "on")]
+    shared = [name for name in names if spelled(name, table.schema.names) or namesakes(table, fold(name))]
+    likely = [name for name in shared if fold(name) in _IDENTIFIERS or fold(name).endswith("id") or len(names) == 1]
+    if len(likely) != 1:
+        raise OptionError(
+            f"Say which column of {file.label} names samples for --{flag}, with --on COLUMN or --on THEIRS=OURS. "
+            f"It has: {', '.join(names)}. The samples have: {', '.join(table.schema.names)}."
+        )
+    return pair_columns(table, file, flag, likely[0])
+
+
+def _hash_in_hex(cell: str | bytes | None) -> str | None:
+    if isinstance(cell, bytes):
+        cell = cell.decode() if len(cell) >= 32 and cell.isalnum() else cell.hex()
+    return digest.hex() if cell and (digest := decode_hash(cell)) else cell
+
+
+def comparable(cells: pa.ChunkedArray, name: str) -> pa.ChunkedArray | pa.Array:
+    """Cells as text, to be compared with the samples' column of this name. A hash is in lower-case hex."""
+    is_hash = meaning(name) in _HASHES
+    try:
+        if pa.types.is_floating(cells.type):  # Ids that have been through pandas, which also makes null NaN.
+            cells = pc.if_else(pc.is_nan(cells), None, cells).cast(pa.int64())
+        if not (is_hash and is_binary(cells.type)):
+            cells = pc.utf8_rtrim(pc.utf8_trim_whitespace(cells.cast(pa.string())), ",;")
+    except pa.ArrowException as error:
+        raise OptionError(
+            f"Values of {cells.type} cannot name samples by {name}. Use text or whole numbers."
+        ) from error
+    if name == "key":
+        return pc.replace_substring_regex(cells, r"\.0$", "")
+    if is_hash and (is_binary(cells.type) or not pc.all(pc.match_substring_regex(cells, "^[0-9a-f]*$")).as_py()):
+        return pa.array(map(_hash_in_hex, cells.to_pylist()), pa.string())
+    return cells
+
+
+def find_matches(table: SampleTable, entries: str, names: Sequence[str]) -> None:
+    """Make the table matches(number, value), of the samples that have an entry's `value` in one of these columns."""
+    padded = f"SELECT list(DISTINCT length(value)) FROM {entries} WHERE regexp_full_match(value, '0[0-9]+')"
+    widths = pa.array(("key" in names and table.value(padded)) or [], pa.int32())
+
+    def cells() -> Iterator[pa.Table]:
+        for _, rows in table.scan(names):
+            yield from (pa.table([rows[NUMBER], comparable(rows[name], name)], ["number", "value"]) for name in names)
+            if "key" in names:
+                # A spreadsheet strips a key's leading zeros. An entry as wide as those that have theirs has lost none.
+                bare = pc.replace_substring_regex(rows["key"], "^0+(.)", r"\1")
+                plausible = pc.invert(pc.is_in(pc.utf8_length(bare), widths))
+                yield pa.table([rows[NUMBER], bare], ["number", "value"]).filter(plausible)
+
+    with table.view("cells", {"number": pa.int64(), "value": pa.string()}, cells):
+        table.database.sql(f"CREATE OR REPLACE TABLE matches AS FROM cells SEMI JOIN {entries} USING (value)")
+
+
+def no_match(table: SampleTable, flag: str, entries: str, names: Sequence[str]) -> OptionError:
+    """Shows a value from each side, from which the cause is usually plain."""
+    _, rows = next(table.scan(names))
+    examples = ", ".join(f"{name} {rows[name][0].as_py()!r:.80}" for name in names)
+    first = table.value(f"SELECT min(value) FROM {entries}")
+    return OptionError(
+        f"Nothing in the --{flag} file matches a sample of {table.sources.name}. It has {first!r:.80}, and the first "
+        f"sample has {examples}. Check that the file is for this folder, or name another column with --on."
+    )

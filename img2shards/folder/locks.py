@@ -1,0 +1,150 @@
+"""One writer per shard. The kernel frees these locks when their holder dies, so none needs removing by hand."""
+
+import errno
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from img2shards.errors import AccessError, BusyError, Img2ShardsError, StorageError, UsageError
+from img2shards.folder import packing
+from img2shards.folder.folder import Folder
+from img2shards.storage.disk import storage_errors
+
+# `status` holds a run's lock for an instant, to see whether it is free.
+_RUN_TIMEOUT = 0.3
+# The workers of a killed run may outlive it for a moment.
+_SHARD_TIMEOUT = 6.0
+_JOB_TIMEOUT = 120.0
+_STALE_TIMEOUT = 10.0
+
+
+def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK):
+            raise
+        raise UsageError(
+            f"The file system of {path.parent} has no locks, so a second run could not be kept out. "
+            "Mount it with flock support, or write to another place."
+        ) from error
+    return True
+
+
+def _open_locked(path: Path, mode: int) -> int | None:
+    # The last holder may remove the file that we open, or its folder.
+    with ExitStack() as stack, suppress(FileNotFoundError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        stack.callback(os.close, descriptor)
+        if _try_lock(descriptor, mode, path) and os.path.samestat(os.fstat(descriptor), path.stat()):
+            stack.pop_all()
+            return descriptor
+    return None
+
+
+def _acquire(path: Path, mode: int, timeout: float) -> int | None:
+    start = time.monotonic()
+    while True:
+        try:
+            descriptor = _open_locked(path, mode)
+            if descriptor is not None or time.monotonic() - start >= timeout:
+                return descriptor
+        except OSError as error:
+            # On NFS, that removal shows as a stale handle.
+            if error.errno != errno.ESTALE or time.monotonic() - start >= _STALE_TIMEOUT:
+                raise
+        time.sleep(0.02)
+
+
+@contextmanager
+def _holding(folder: Folder, name: str, timeout: float, *, shared: bool = False) -> Iterator[int]:
+    path = folder.locks / f"{name}.lock"
+    descriptor = _acquire(path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, timeout)
+    if descriptor is None:
+        holders = "; ".join(live_runs(folder)) or "a process that left no name"
+        subject = f"Shard {name} of {folder.name}" if name.isdigit() else folder.name
+        raise BusyError(f"{subject} is in use by another run ({holders}). Wait for it to end, or stop it.")
+    try:
+        yield descriptor
+    finally:
+        if name != "folder":
+            with suppress(OSError):
+                path.unlink()
+        os.close(descriptor)
+
+
+def live_runs(folder: Folder) -> list[str]:
+    """A description of each run that holds the folder now."""
+    runs = []
+    for path in sorted(folder.locks.glob("run-*.lock")):
+        try:
+            with path.open("rb") as file:
+                if not _try_lock(file.fileno(), fcntl.LOCK_SH, path):
+                    runs.append(file.read().decode(errors="replace") or "a run that is starting")
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # The run has just ended.
+                raise
+    return runs
+
+
+@contextmanager
+def _writing(folder: Folder, writers: int) -> Iterator[None]:
+    """Once writing is known to be allowed, a refusal stops the run only for now: credentials lapse, disks remount."""
+    try:
+        with storage_errors(folder.name), folder.storage.batch(writers) as allowed:
+            folder.known_writable |= allowed or folder.root is not None
+            yield
+    except AccessError as error:
+        if not folder.known_writable:
+            raise
+        raise StorageError(f"Access was lost during the run. {error}") from error
+
+
+def _pack_if_last(folder: Folder) -> None:
+    # Nothing is lost if it fails, and the next run tries again.
+    with suppress(OSError, Img2ShardsError):
+        if packing.should_pack(folder):
+            with _holding(folder, "folder", 0):
+                packing.pack(folder)
+
+
+@contextmanager
+def run_lock(folder: Folder, command: str, rank: int = 0, world_size: int = 1) -> Iterator[None]:
+    """Surround a run that writes. Ranks share the folder with other ranks, and any other run has it alone."""
+    with ExitStack() as stack:
+        stack.callback(_pack_if_last, folder)
+        stack.enter_context(_holding(folder, "folder", _RUN_TIMEOUT, shared=world_size > 1))
+        descriptor = stack.enter_context(_holding(folder, f"run-{rank}-of-{world_size}", _RUN_TIMEOUT))
+        who = command if world_size == 1 else f"{command}, rank {rank} of {world_size}"
+        since = time.strftime("%Y-%m-%d %H:%M:%S")
+        with suppress(OSError):  # A full disk is reported by the first write that matters.
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"{who}, process {os.getpid()} on {socket.gethostname()}, since {since}".encode())
+        folder.prepare()
+        if world_size == 1:
+            folder.sweep("folder")
+        with job_lock(folder):
+            packing.unpack(folder)
+        with _writing(folder, world_size):
+            yield
+
+
+@contextmanager
+def shard_lock(folder: Folder, stem: str) -> Iterator[None]:
+    with _holding(folder, stem, _SHARD_TIMEOUT):
+        folder.sweep(stem)
+        yield
+
+
+@contextmanager
+def job_lock(folder: Folder) -> Iterator[None]:
+    """Held for a change to job.json, which ranks share."""
+    with _holding(folder, "job", _JOB_TIMEOUT):
+        yield

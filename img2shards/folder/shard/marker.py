@@ -1,0 +1,143 @@
+"""A shard's commit marker, NNNNN_stats.json: img2dataset's statistics, and what proves the shard whole."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from img2shards.errors import UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.img2dataset.error_messages import reason_for_message
+from img2shards.folder.names import ADOPTED, MARKER_SUFFIX
+from img2shards.folder.packing import read_private
+from img2shards.reasons import REASONS
+from img2shards.records import Failure
+from img2shards.storage.interface import Listing
+from img2shards.version import __version__
+
+FORMAT_VERSION = 1
+
+
+def needs_upgrade(name: str, finding: str) -> UsageError:
+    return UsageError(
+        f"{name} needs a newer img2shards than this one, {__version__}: {finding}. Nothing was changed. Upgrade "
+        "img2shards, and run the command again."
+    )
+
+
+def require_known_version(version: object, name: str) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise needs_upgrade(name, f"it has format version {version}, and this release knows up to {FORMAT_VERSION}")
+
+
+def require_known(names: Iterable[str], known: Container[str], kind: str, name: str) -> None:
+    for unknown in (each for each in names if each not in known):
+        raise needs_upgrade(name, f'it has the unknown {kind} "{unknown}"')
+
+
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    """What a marker records of one of the shard's files."""
+
+    size: int
+    sha256: str
+
+    def size_fault(self, name: str, size: int | None) -> str | None:
+        return None if size in (None, self.size) else f"{name} has {size:,} bytes, not {self.size:,}"
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """The counts of a finished shard and, if we wrote the marker, the sizes and hashes of its files."""
+
+    count: int
+    successes: int
+    reasons: dict[str, int]
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    digest: str | None = None
+    """Of the input rows. None in a marker of img2dataset's that we have not adopted."""
+    list_stamp: str | None = None
+    """While the list's file keeps this stamp, the digest need not be computed again."""
+    unanswered: bool = False
+    """No row got a reply, so the next run fetches the shard again."""
+    identity: str = ""
+    """Differs between any two commits."""
+    adopted: bool = False
+
+    @property
+    def foreign(self) -> bool:
+        return self.digest is None
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+    def faults(self, listing: Listing, names: Iterable[str] | None = None) -> tuple[str, ...]:
+        """What a listing of the folder shows to be wrong with these files, or with those that the marker records."""
+        faults = []
+        for name in self.files if names is None else names:
+            if name not in listing:
+                faults.append(f"{name} is missing")
+            elif name in self.files and (fault := self.files[name].size_fault(name, listing[name])):
+                faults.append(fault)
+        return tuple(faults)
+
+
+def encode_marker(marker: Marker, failures: Iterable[Failure], start_time: float, end_time: float) -> bytes:
+    messages = Counter(failure.message for failure in failures)
+    statuses = Counter[str]()
+    for reason, count in marker.reasons.items():
+        statuses[REASONS[reason].status] += count
+    document = {
+        "count": marker.count,
+        "successes": marker.successes,
+        "failed_to_download": statuses["failed_to_download"],
+        "failed_to_resize": statuses["failed_to_resize"],
+        "duration": end_time - start_time,
+        "start_time": start_time,
+        "end_time": end_time,
+        "status_dict": ({"success": marker.successes} if marker.successes else {}) | dict(messages.most_common()),
+        "format_version": FORMAT_VERSION,
+        "reasons": marker.reasons,
+        "unanswered": marker.unanswered,
+        "rows_digest": marker.digest,
+        "list_stamp": marker.list_stamp,
+        "files": {name: {"size": record.size, "sha256": record.sha256} for name, record in marker.files.items()},
+    }
+    return json.dumps(document, indent=4).encode()
+
+
+def decode_marker(data: bytes, name: str, *, adopted: bool = False) -> Marker | None:
+    """None for bytes that are no whole marker, as img2dataset leaves when it is killed."""
+    identity = hashlib.sha256(data).hexdigest()[:16]
+    try:
+        document: dict[str, Any] = json.loads(data)
+        count, successes = int(document["count"]), int(document["successes"])
+        if "format_version" not in document:
+            reasons = Counter[str]()
+            for message, rows in document["status_dict"].items():
+                if message != "success":
+                    reasons[reason_for_message(message)] += rows
+            return Marker(count, successes, dict(reasons), identity=identity)
+        require_known_version(document["format_version"], name)
+        files = {name: FileRecord(int(entry["size"]), entry["sha256"]) for name, entry in document["files"].items()}
+        reasons, digest, stamp = document["reasons"], str(document["rows_digest"]), document["list_stamp"]
+        if successes + sum(reasons.values()) != count:
+            return None
+        require_known(reasons, REASONS, "reason", name)
+        return Marker(count, successes, reasons, files, digest, stamp, document["unanswered"], identity, adopted)
+    except UsageError:  # It is a ValueError too.
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def read_marker(folder: Folder, stem: str) -> Marker | None:
+    name = stem + MARKER_SUFFIX
+    data = folder.storage.read(name)
+    marker = None if data is None else decode_marker(data, f"{folder.name}/{name}")
+    if marker is not None and marker.foreign and (ours := read_private(folder, f"{ADOPTED}/{name}")) is not None:
+        return decode_marker(ours, f"{folder.name}/{ADOPTED}/{name}", adopted=True) or marker
+    return marker

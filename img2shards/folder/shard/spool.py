@@ -1,0 +1,193 @@
+"""A shard's spool: outcomes appended as they come, each with a length and a checksum.
+
+A record is MAGIC, a checksum, the row's index, two lengths, the image's checksum, a JSON note and the image.
+The first checksum covers all but the image, and is seeded with the job's id and the digest of the shard's rows, so
+a record never passes in another job or for another list.
+"""
+
+import json
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from img2shards.errors import DamageError
+from img2shards.folder.shard.marker import require_known
+from img2shards.reasons import REASONS
+from img2shards.records import Failure, Measures, Outcome, Picture, Sample
+from img2shards.storage import disk
+
+MAGIC = b"\xffi2s"
+_FRAME = struct.Struct("<4sI")
+_SIZES = struct.Struct("<IIQI")
+_PREFIX = _FRAME.size + _SIZES.size
+_HEADER_INDEX = 0xFFFFFFFF
+_SEARCH_STEP = 1 << 20
+
+
+@dataclass(frozen=True)
+class SpoolHeader:
+    digest: str
+    """Of the shard's input rows."""
+    base: str | None
+    """The identity of the marker that was in place when the spool began."""
+
+
+class _SpoolRecord(NamedTuple):
+    row: int
+    note: dict[str, Any]
+    image_offset: int
+    image_size: int
+    image_crc: int
+
+
+def _seed(*parts: str) -> int:
+    return crc32("/".join(parts).encode())
+
+
+def _read(descriptor: int, size: int, offset: int) -> bytes:
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+def _record_at(descriptor: int, offset: int, end: int, seed: int) -> _SpoolRecord | None:
+    prefix = _read(descriptor, _PREFIX, offset)
+    if len(prefix) < _PREFIX:
+        return None
+    magic, crc = _FRAME.unpack_from(prefix)
+    row, note_size, image_size, image_crc = _SIZES.unpack_from(prefix, _FRAME.size)
+    if magic != MAGIC or offset + _PREFIX + note_size + image_size > end:
+        return None
+    note = _read(descriptor, note_size, offset + _PREFIX)
+    if crc32(prefix[_FRAME.size :] + note, seed) != crc:
+        return None
+    return _SpoolRecord(row, json.loads(note), offset + _PREFIX + note_size, image_size, image_crc)
+
+
+def _image_of(descriptor: int, record: _SpoolRecord) -> bytes | None:
+    image = _read(descriptor, record.image_size, record.image_offset)
+    return image if len(image) == record.image_size and crc32(image) == record.image_crc else None
+
+
+def _sound_records(descriptor: int, end: int, seed: int) -> Iterator[tuple[int, _SpoolRecord]]:
+    offset = 0
+    while offset < end:
+        record = _record_at(descriptor, offset, end, seed)
+        if record is not None and _image_of(descriptor, record) is not None:
+            yield offset, record
+            offset = record.image_offset + record.image_size
+        else:
+            found = _read(descriptor, _SEARCH_STEP + len(MAGIC), offset + 1).find(MAGIC)
+            offset += _SEARCH_STEP if found == -1 else found + 1
+
+
+def read_header(path: Path, job_id: str) -> SpoolHeader | None:
+    """None if there is no spool, its header is torn, or it belongs to another job."""
+    try:
+        with path.open("rb") as file:
+            record = _record_at(file.fileno(), 0, os.fstat(file.fileno()).st_size, _seed(job_id, path.stem))
+    except FileNotFoundError:
+        return None
+    return SpoolHeader(**record.note) if record else None
+
+
+class Spool:
+    """The outcomes of one shard's rows so far. `append` may be called from several threads."""
+
+    def __init__(self, path: Path, job_id: str, header: SpoolHeader) -> None:
+        self._seed = _seed(job_id, path.stem, header.digest)
+        self._folder = path.parent
+        self._lock = threading.Lock()
+        self._offsets: dict[int, int] = {}
+        self.samples: set[int] = set()
+        self._descriptor = disk.create(path)
+        try:
+            self._end = os.fstat(self._descriptor).st_size
+            for offset, record in _sound_records(self._descriptor, self._end, self._seed):
+                require_known([record.note["reason"]] if "reason" in record.note else [], REASONS, "reason", str(path))
+                self._remember(record.row, offset, "reason" not in record.note)
+            if self._end == 0:
+                self._write(_HEADER_INDEX, asdict(header), b"", _seed(job_id, path.stem))
+        except BaseException:
+            self.close()
+            raise
+
+    def __contains__(self, row: int) -> bool:
+        return row in self._offsets
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def append(self, row: int, outcome: Outcome) -> None:
+        note: dict[str, Any]
+        if isinstance(outcome, Failure):
+            note, image = {"reason": outcome.reason, "message": outcome.message}, b""
+        else:
+            picture = outcome.picture
+            sizes = [picture.width, picture.height, picture.original_width, picture.original_height]
+            note = {"format": picture.format, "sizes": sizes, "exif": picture.exif, "hash": outcome.hash}
+            note["hash_mismatch"], image = outcome.hash_mismatch, picture.data
+            if outcome.served_url:
+                note["served_url"] = outcome.served_url
+            if picture.measures:
+                note["measures"] = picture.measures
+        with self._lock:
+            self._remember(row, self._write(row, note, image, self._seed), isinstance(outcome, Sample))
+
+    def outcome(self, row: int) -> Outcome:
+        """The row's outcome, without the image's bytes. A damaged record is forgotten, and raises DamageError."""
+        note = self._record(row).note
+        if "reason" in note:
+            return Failure(note["reason"], note["message"])
+        width, height, original_width, original_height = note["sizes"]
+        measures = Measures(*note["measures"]) if "measures" in note else None
+        picture = Picture(b"", note["format"], width, height, original_width, original_height, note["exif"], measures)
+        return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"))
+
+    def image(self, row: int) -> bytes | None:
+        if row not in self.samples:
+            return None
+        image = _image_of(self._descriptor, self._record(row))
+        if image is None:
+            raise self._forget(row)
+        return image
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _record(self, row: int) -> _SpoolRecord:
+        record = _record_at(self._descriptor, self._offsets[row], self._end, self._seed)
+        if record is None or record.row != row:
+            raise self._forget(row)
+        return record
+
+    def _forget(self, row: int) -> DamageError:
+        del self._offsets[row]
+        self.samples.discard(row)
+        return DamageError(f"the spool's record of row {row} is damaged")
+
+    def _remember(self, row: int, offset: int, is_sample: bool) -> None:
+        if is_sample or row not in self.samples:
+            self._offsets[row] = offset
+        if is_sample:
+            self.samples.add(row)
+
+    def _write(self, row: int, note: dict[str, Any], image: bytes, seed: int) -> int:
+        text = json.dumps(note).encode()
+        covered = _SIZES.pack(row, len(text), len(image), crc32(image)) + text
+        offset = self._end
+        try:
+            disk.write(self._descriptor, _FRAME.pack(MAGIC, crc32(covered, seed)) + covered, image)
+        except OSError as error:
+            error.filename = self._folder
+            self._end = os.fstat(self._descriptor).st_size
+            raise
+        self._end += _FRAME.size + len(covered) + len(image)
+        return offset
