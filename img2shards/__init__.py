@@ -67,13 +67,13 @@ __all__ = [
 
 # No module of this package may share a name with one of these: importing it would take the name's place.
 _LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
-    "AnnotateResult": "dataset.annotate.run",
+    "AnnotateResult": "curate.annotate.run",
     "Estimate": "downloader.estimate.result",
     "IndexResult": "dataset.index",
     "QueryResult": "dataset.query.run",
     "RepairResult": "downloader.repair",
-    "ReportResult": "dataset.report.result",
-    "ReshardResult": "dataset.rewrite.run",
+    "ReportResult": "curate.report.result",
+    "ReshardResult": "curate.reshard.run",
     "Status": "dataset.status",
     "Summary": "downloader.summary",
     "VerifyResult": "dataset.verify",

@@ -1,0 +1,79 @@
+"""A folder's record of the pictures that were taken down, which no later run may store there again."""
+
+import json
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from img2shards.errors import DamageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.names import PRIVATE
+from img2shards.folder.packing import read_private
+from img2shards.records import HASH_NAMES, SERVED_URL, URL, short_form
+
+TAKEDOWNS = f"{PRIVATE}/takedowns.json"
+TAKEN_DOWN = "taken_down"
+"""The reason of such a row."""
+MESSAGE = "the picture was taken down"
+
+
+@dataclass(frozen=True)
+class Takedowns:
+    """The URLs that gave those pictures, as the metadata spells them, and the hashes of their bytes, in hex."""
+
+    urls: frozenset[str] = frozenset()
+    hashes: frozenset[str] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.urls or self.hashes)
+
+    def __or__(self, other: "Takedowns") -> "Takedowns":
+        return Takedowns(self.urls | other.urls, self.hashes | other.hashes)
+
+    def has_url(self, url: str | None) -> bool:
+        return bool(self.urls and url and short_form(url.strip()) in self.urls)
+
+    def among(self, rows: pa.Table) -> list[bool]:
+        """For each row of some metadata, whether its URL or its hash is recorded."""
+        found = [False] * rows.num_rows
+        for name in {URL, SERVED_URL, *HASH_NAMES}.intersection(rows.column_names) if self else ():
+            is_recorded = self.hashes.__contains__ if name in HASH_NAMES else self.has_url
+            found = [before or is_recorded(cell) for before, cell in zip(found, rows[name].to_pylist(), strict=True)]
+        return found
+
+
+def read_takedowns(folder: Folder) -> Takedowns:
+    try:
+        document = json.loads(read_private(folder, TAKEDOWNS) or b'{"urls": [], "hashes": []}')
+        return Takedowns(frozenset(document["urls"]), frozenset(document["hashes"]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamageError(
+            f"{folder.name}/{TAKEDOWNS} is damaged. Restore it, or delete it and run each takedown again."
+        ) from error
+
+
+def add_takedowns(folder: Folder, more: Takedowns) -> None:
+    """The caller holds a run's lock."""
+    if more and (after := (before := read_takedowns(folder)) | more) != before:
+        folder.write(
+            TAKEDOWNS, json.dumps({"urls": sorted(after.urls), "hashes": sorted(after.hashes)}, indent=2).encode()
+        )
+
+
+def blanked(metadata: pa.Table, gone: list[bool]) -> pa.Table:
+    """A shard's metadata, in which the rows that are gone have failed and keep only their key and URL."""
+    failure = {"status": "failed_to_download", "error_message": MESSAGE, "reason": TAKEN_DOWN}
+    others = pa.array([None if is_gone else row for row, is_gone in enumerate(gone)], pa.int64())
+
+    def column(name: str) -> pa.Array | pa.ChunkedArray:
+        cells = metadata[name]
+        if name not in (URL, *failure):
+            return cells if name == "key" else cells.take(others)
+        pairs = zip(cells.to_pylist(), gone, strict=True)
+        # A data: URL is the picture itself.
+        return pa.array(
+            [failure.get(name, old and short_form(old)) if is_gone else old for old, is_gone in pairs], cells.type
+        )
+
+    schema = pa.schema([field.with_nullable(True) for field in metadata.schema])
+    return pa.table(list(map(column, schema.names)), schema=schema)
