@@ -55,7 +55,7 @@ def unpack(folder: Folder) -> None:
 
 
 def _is_packed_name(name: str) -> bool:
-    return name == JOB or bool(re.fullmatch(rf"{PRIVATE}/[\w-]+\.log|{ADOPTED}/\w+\.json", name))
+    return bool(re.fullmatch(rf"{PRIVATE}/([\w-]+\.(log|json)|rests)|{ADOPTED}/\w+\.json", name))
 
 
 def should_pack(folder: Folder) -> bool:
