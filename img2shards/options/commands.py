@@ -60,6 +60,9 @@ class DemoOptions(Group):
 
     output_folder: str = option("demo-shards", PATH, "Where the shards go. Those of an earlier demo are replaced.")
     images: int = option(300, integer(1, 100_000), "How many images to generate.")
+    serve: str | None = option(
+        None, PATH, "Download nothing: write the demo's list to this new file, and serve its URLs until Ctrl-C."
+    )
 
 
 @dataclass(frozen=True)
