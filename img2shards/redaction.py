@@ -1,10 +1,54 @@
-"""Take the password and the signature out of a URL."""
+"""Take passwords and signatures out of URLs, so that none is stored or shown."""
 
 import re
 
+MAY_HOLD_SECRET = r"(?i)@|signature=|sig="
+"""A quick test that lets through all that `redact` would change. It is valid for RE2, and so for pyarrow."""
+
+_MARK = "REDACTED"
+_MAY_HOLD_SECRET = re.compile(MAY_HOLD_SECRET)
+# In Azure's container@account.dfs.core.windows.net, what looks like a user is the container.
+_USER = re.compile(r"(?i)(\bhttps?:[/\\]*|^\s*//|(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(?<!az)://)[^/\\?#\s]*@")
+_QUERY = re.compile(r"(?<=\?)[^\s#\"<>]*[^\s#\"<>'.,:)]")
+_MARKED = re.compile(rf"[:/\\]{_MARK}@|(?i:sig|signature)={_MARK}")
+_SEPARATOR = re.compile(r"(&(?:amp;)*)")
+
+_SIGNATURES = (
+    # Each has the parameter that is the secret, one that tells it from a site's own, and those that go with them.
+    ("x-amz-signature", "", r"x-amz-(?:algorithm|credential|date|expires|signedheaders|security-token)"),
+    ("x-goog-signature", "", r"x-goog-(?:algorithm|credential|date|expires|signedheaders)"),
+    ("signature", r"awsaccesskeyid|googleaccessid|key-pair-id|keyname", r"expires|policy|x-amz-security-token"),
+    ("sig", "sv", r"s[eitp]|s[rs]|spr|srt|sip|sk[a-z]+"),
+)
+
+
+def redact(text: str) -> str:
+    """The same URL, or message with URLs, with a mark in place of each password and S3, Google or Azure signature.
+
+    The dates and keys that go with a signature are dropped too, so a URL that is signed anew gives the same result.
+    """
+    if not _MAY_HOLD_SECRET.search(text):
+        return text
+    return _QUERY.sub(_unsigned, _USER.sub(rf"\1{_MARK}@", text))
+
+
+def is_redacted(url: str) -> bool:
+    """Whether `redact` has taken something from this URL, so that only the list has all of it."""
+    return _MARK in url and _MARKED.search(url) is not None
+
 
 def without_secrets(url: str) -> str:
-    # In Azure's container@account.dfs.core.windows.net, what looks like a user is the container.
-    if not re.match(r"(abfss?|wasbs?|az)://[^/:@]*@", url):
-        url = re.sub(r"(?<=://)[^/@]*@", "", url)
-    return re.sub(r"\?.*=.*", "", url)
+    """The address of a list or a folder as it is shown. Any query may be a token there, so it goes too."""
+    return re.sub(r"\?.*=.*", "", redact(url).replace(f"{_MARK}@", ""))
+
+
+def _unsigned(query: re.Match[str]) -> str:
+    parts = _SEPARATOR.split("&" + query[0])
+    fields = [(gap, field, field.partition("=")[0]) for gap, field in zip(parts[1::2], parts[2::2], strict=True)]
+    for secret, telltale, others in _SIGNATURES:
+        found = [name for _, _, name in fields if name.lower() == secret]
+        if found and any(re.fullmatch(telltale or secret, name.lower()) for _, _, name in fields):
+            signing = re.compile("|".join(filter(None, (secret, telltale, others))), re.IGNORECASE)
+            kept = "".join(gap + field for gap, field, name in fields if not signing.fullmatch(name))
+            return _SEPARATOR.sub("", f"{kept}&{found[0]}={_MARK}", count=1)
+    return query[0]

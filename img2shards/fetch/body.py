@@ -35,10 +35,12 @@ class BodyStore:
 class Body:
     """The bytes of one reply. Close it on the store's thread; any thread may read it before that."""
 
-    __slots__ = ("_file", "_pieces", "_store", "size")
+    __slots__ = ("_file", "_pieces", "_store", "hosts", "size")
 
     def __init__(self, store: BodyStore) -> None:
         self.size = 0
+        self.hosts: tuple[str, ...] = ()
+        """The names of the hosts that redirects led through, in order."""
         self._store = store
         self._pieces: list[bytes] = []
         self._file: BinaryIO | None = None

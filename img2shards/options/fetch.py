@@ -9,13 +9,13 @@ from img2shards.errors import OptionError
 from img2shards.options.declare import Group, option
 from img2shards.options.parsers import BOOLEAN, PATH, SECONDS, SIZE, TEXT, TEXTS, Kind, integer, number
 
-_HEADER = re.compile(r"(?:([\w.-]+(?::\d+)?|\[[\da-fA-F:.]+\](?::\d+)?)=)?([\w!#$%&'*+.^`|~-]+):(.*)", re.ASCII)
+_HEADER = re.compile(r"(?:(\*|(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d+)?)=)?([\w!#$%&'*+.^`|~-]+):(.*)", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _FRAMING = ("content-length", "transfer-encoding")
 
 
 def split_header(text: str) -> tuple[str, str, str]:
-    """The host, which is empty for all hosts, the name and the value."""
+    """The host, which is * for all hosts and empty if none is given, the name and the value."""
     match = _HEADER.fullmatch(text.strip())
     if not match or _CONTROL.search(match[3]):
         raise ValueError("'Name: value' or 'host=Name: value', on one line")
@@ -91,7 +91,12 @@ class FetchOptions(Group):
     blocked_domains: str | None = option(
         None, PATH, "A file of domains, one a line, never to ask, subdomains too.", once=True
     )
-    public_only: bool = option(False, BOOLEAN, "Refuse every address that is not public.")
+    public_only: bool = option(
+        None,
+        BOOLEAN,
+        "Refuse addresses on private networks. By default they are refused, "
+        "unless most of the list's first hosts are private, which makes the list your own.",
+    )
     allow_local_files: bool = option(False, BOOLEAN, "Read file:// URLs and paths from disk.")
     allow_bucket_urls: bool = option(False, BOOLEAN, "Read s3:// and gs:// image URLs, with your own credentials.")
     user_agent: str | None = option(None, TEXT, "Replaces the User-Agent.")
@@ -105,7 +110,8 @@ class FetchOptions(Group):
     header: tuple[str, ...] = option(
         (),
         Kind("HEADER", _headers),
-        "A request header, 'Name: value', or 'host=Name: value' for one host. May be repeated.",
+        "A request header: 'host=Name: value' for one host, '*=Name: value' for every host of the list, "
+        "or 'Name: value' if the list has one host or the header is harmless, as Referer is. May be repeated.",
         secret=True,
         repeatable=True,
     )

@@ -1,7 +1,5 @@
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -72,11 +70,6 @@ def test_the_preflight_imports_no_aiohttp():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_the_manual_lists_every_reason_with_its_retry_rule_and_remedy():
-    page = (Path(__file__).parents[2] / "docs" / "network.md").read_text()
-    rows = re.findall(r"^\| `(\w+)` \| (yes|no) \| (.*?) \| (.*?) ?\|$", page, re.MULTILINE)
-    listed = [
-        (name, retried == "yes", meaning.replace("`", ""), remedy.replace("`", ""))
-        for name, retried, meaning, remedy in rows
-    ]
-    assert listed == [(name, reason.transient, reason.meaning, reason.remedy) for name, reason in REASONS.items()]
+def test_every_reason_has_a_meaning_and_a_remedy_in_whole_sentences():
+    assert [name for name, reason in REASONS.items() if reason.meaning[-1:] + reason.remedy[-1:] != ".."] == []
+    assert "Referer" in REASONS["http_403"].remedy

@@ -67,7 +67,7 @@ class Requests:
         await self.resolver.close()
 
     def new_attempt(self, target: Target, first: Site | None, public_only: bool, spent: float = 0.0) -> HttpAttempt:
-        now, public_only = self._clock.now(), public_only or self._options.public_only
+        now, public_only = self._clock.now(), public_only or bool(self._options.public_only)
         deadline = now + self._seconds - spent
         return HttpAttempt(target, first, self._clock, public_only, started=now, deadline=deadline, heard=now)
 

@@ -37,17 +37,21 @@ class UrlRules:
     def __init__(self, options: FetchOptions) -> None:
         self._blocked = read_domains(options.blocked_domains)
 
-    def objection(self, target: Target, *, public_only: bool, redirected: bool = False) -> Failure | None:
-        site, blocked = target.site, self._blocked
-        name = site.name.rstrip(".")
+    def objection(self, target: Target, *, public_only: bool | None, redirected: bool = False) -> Failure | None:
+        name = target.site.name.rstrip(".")
+        if self.blocks(name):
+            return BLOCKED
         if redirected and _STAND_INS.match(name + target.path):
             return PLACEHOLDER
-        if site.is_address:
-            return BLOCKED if name in blocked else addresses.objection(name, public_only)
-        if public_only and name.rpartition(".")[2] == "localhost":
-            return addresses.NOT_PUBLIC
-        while blocked and name:
-            if name in blocked:
-                return BLOCKED
+        if target.site.is_address:
+            return addresses.objection(name, bool(public_only))
+        return addresses.NOT_PUBLIC if public_only and name.rpartition(".")[2] == "localhost" else None
+
+    def blocks(self, name: str) -> bool:
+        """Whether a host, or a domain above it, is in --blocked_domains."""
+        name = name.rstrip(".")
+        while self._blocked and name:
+            if name in self._blocked:
+                return True
             name = name.partition(".")[2]
-        return None
+        return False
