@@ -26,6 +26,8 @@ SERVED_URL = "served_url"
 """Where a sample came from. Only a job with `fallback_url_col` has this column."""
 FALLBACK_RANK = b"fallback"
 """In the metadata of a field of the input rows: its place in `fallback_url_col`."""
+GIVEN_KEY = "input_key"
+"""The column `key` of a list, under the name that it is saved by."""
 PROBLEM = "_problem"
 """Why a row of the list is unusable, or null. It travels with the rows and is never saved as a column."""
 
@@ -59,6 +61,11 @@ def short_form(url: str) -> str:
     if url[:5].lower() != "data:" or is_short_form(url):
         return url
     return f"data:{url[5:80].partition(',')[0]},sha256:{hashlib.sha256(url.encode()).hexdigest()}"
+
+
+def stored_url(url: str) -> str:
+    """A row's URL as the metadata of its sample has it."""
+    return short_form(url)
 
 
 def is_short_form(url: str) -> bool:

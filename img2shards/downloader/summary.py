@@ -55,6 +55,8 @@ class Summary:
     """Images that this run took from the folder that `reuse` names."""
     not_reused: int = 0
     """Rows whose image is there too, but is now blocked or filtered, damaged, or not right under these settings."""
+    repeats: tuple[str, ...] = ()
+    """A sentence on each picture that a host gave for many URLs, though nothing showed it to be a stand-in."""
     seconds: float = 0.0
     complete: bool = False
     """Every shard of the folder is committed, those of other ranks too."""

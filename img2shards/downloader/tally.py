@@ -12,7 +12,7 @@ from img2shards.errors import DamageError
 from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
 from img2shards.folder.progress import LiveProgress, write_progress
-from img2shards.folder.shard.marker import Marker
+from img2shards.folder.shard.marker import Marker, Repeats
 from img2shards.folder.shard.open_shard import ShardResult
 from img2shards.reasons import REASONS
 
@@ -37,6 +37,7 @@ class Tally:
     saved: int = 0
     size: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
+    repeats: Repeats = field(default_factory=Repeats)
     written: dict[int, Marker] = field(default_factory=dict)
     damaged: list[int] = field(default_factory=list)
     recovered: int = 0
@@ -63,6 +64,7 @@ class Tally:
         self.saved += marker.successes
         self.size += marker.size
         self.reasons.update(marker.reasons)
+        self.repeats.add(marker)
 
     def report(self, event: Event) -> None:
         match event:
@@ -135,6 +137,7 @@ class Tally:
             recovered=self.recovered,
             reused=self._fetched["reused"],
             not_reused=self._fetched["not_reused"],
+            repeats=tuple(self.repeats.notices()),
             seconds=time.monotonic() - self._start,
             complete=complete,
             limited_by=bottleneck.name if bottleneck else None,

@@ -1,17 +1,21 @@
-"""One writer per shard. The kernel frees these locks when their holder dies, so none needs removing by hand."""
+"""One writer per shard, and no rewrite under a reader.
+
+The kernel frees these locks when their holder dies, so none needs removing by hand.
+"""
 
 import errno
 import fcntl
 import os
 import socket
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from img2shards.errors import AccessError, BusyError, Img2ShardsError, StorageError, UsageError
 from img2shards.folder import packing
-from img2shards.folder.folder import Folder
+from img2shards.folder.folder import Folder, machine_folder
 from img2shards.storage.disk import storage_errors
 
 # `status` holds a run's lock for an instant, to see whether it is free.
@@ -80,10 +84,10 @@ def _holding(folder: Folder, name: str, timeout: float, *, shared: bool = False)
         os.close(descriptor)
 
 
-def live_runs(folder: Folder) -> list[str]:
+def live_runs(folder: Folder, kind: str = "run") -> list[str]:
     """A description of each run that holds the folder now."""
     runs = []
-    for path in sorted(folder.locks.glob("run-*.lock")):
+    for path in sorted(folder.locks.glob(f"{kind}-*.lock")):
         try:
             with path.open("rb") as file:
                 if not _try_lock(file.fileno(), fcntl.LOCK_SH, path):
@@ -147,4 +151,43 @@ def shard_lock(folder: Folder, stem: str) -> Iterator[None]:
 def job_lock(folder: Folder) -> Iterator[None]:
     """Held for a change to job.json, which ranks share."""
     with _holding(folder, "job", _JOB_TIMEOUT):
+        yield
+
+
+@contextmanager
+def _directory_lock(folder: Folder, mode: int) -> Iterator[bool]:
+    """Readers lock the directory itself, since they may not write in it. Gives False if the lock is taken."""
+    if (path := folder.root) is None:
+        (path := machine_folder() / folder.identity).mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        is_free, deadline = True, time.monotonic() + _RUN_TIMEOUT
+        # A folder that is missing is reported by what reads it, and one without locks has no run that could rewrite it.
+        with suppress(OSError, UsageError):
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+            while not (is_free := _try_lock(descriptor, mode, path)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        yield is_free
+
+
+@contextmanager
+def reading(folder: Folder) -> Iterator[None]:
+    """Keep the committed shards as they are. Other readers, and a download that only adds shards, are not held up."""
+    with _directory_lock(folder, fcntl.LOCK_SH) as is_free:
+        if not is_free or live_runs(folder, "rewrite"):
+            holders = "; ".join(live_runs(folder))
+            raise BusyError(f"{folder.name} is being rewritten by another run ({holders}). Wait for it to end.")
+        yield
+
+
+@contextmanager
+def rewriting(folder: Folder) -> Iterator[None]:
+    """Surround what replaces or deletes committed shards, within a run's lock. Several ranks may do so at once."""
+    # Each side shows its own lock before it looks for the other's, so they cannot both get in.
+    with _holding(folder, f"rewrite-{uuid.uuid4().hex}", _RUN_TIMEOUT):
+        with _directory_lock(folder, fcntl.LOCK_EX) as is_free:
+            if not is_free:
+                raise BusyError(
+                    f"{folder.name} is being read by another command, such as reshard or a download with --reuse, so "
+                    "its shards cannot be rewritten now. Wait for that to end, and run this command again."
+                )
         yield

@@ -55,6 +55,10 @@ class Naming:
     def key(self, shard: int, index: int) -> str:
         return f"{shard * 10**self.row_digits + index:0{self.shard_digits + self.row_digits}d}"
 
+    def keys(self, shard: int, count: int) -> list[str]:
+        first, digits = shard * 10**self.row_digits, self.shard_digits + self.row_digits
+        return [f"{number:0{digits}d}" for number in range(first, first + count)]
+
     def index(self, shard: int, key: object) -> int | None:
         """The row that a key stands for, or None if it is no key of this shard."""
         if not (isinstance(key, str) and key.isascii() and key.isdigit()):

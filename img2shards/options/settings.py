@@ -125,6 +125,10 @@ class Settings:
     """The names that the user set, as opposed to defaults."""
     base_directory: str | None = None
     """What relative paths in the list are relative to, if not to the working directory."""
+    classes: tuple[str, ...] = ()
+    """The classes with which a new job begins, when it rebuilds a shared set."""
+    keeps_keys: bool = False
+    """The list gives each row its key, as that of a shared set does."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":

@@ -69,8 +69,8 @@ def _new_job(settings: Settings, url_list: UrlList) -> Job:
     segment = Segment(0, list_entries(url_list), list_settings(url_list), source, list_rules=url_list.rules)
     schema = encode_schema(url_list.schema)
     job = Job(settings.shaping(), [segment], schema, url_list.boxes_column, remembered=remembered)
-    job.resizer, job.classes = resizer_name(), [] if url_list.options.label_col else None
-    job.libraries = library_versions()
+    job.resizer, job.classes = resizer_name(), list(settings.classes) if url_list.options.label_col else None
+    job.libraries, job.keeps_keys = library_versions(), settings.keeps_keys
     job.base_directory = (settings.base_directory or os.getcwd()) if settings.fetch.allow_local_files else None
     return job
 

@@ -21,6 +21,7 @@ from img2shards.formats.protocol import Format
 from img2shards.formats.registry import get_format
 from img2shards.options.format_names import BUILT_IN, IMAGEFOLDER, installed_formats
 from img2shards.options.settings import OPTIONS, Settings, storable
+from img2shards.records import GIVEN_KEY
 from img2shards.version import __version__
 
 _OTHER_FILES = 10
@@ -96,6 +97,8 @@ class Job:
     """The names that an overwrite has yet to delete."""
     resharded: dict[str, Any] | None = None
     """How `reshard` made this folder. Its keys are then the source's, and it has no list."""
+    keeps_keys: bool = False
+    """Each row has the key that its list gives it, in the column GIVEN_KEY."""
     job_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     written_by: str = f"img2shards {__version__}"
     format_version: int = FORMAT_VERSION
@@ -105,6 +108,10 @@ class Job:
         if name in self.settings:
             return self.settings[name]
         return _BEFORE_IT_EXISTED.get(name, storable(OPTIONS[name].default))
+
+    def keys(self, shard: int, rows: pa.Table) -> list[str]:
+        """The keys of a shard's rows."""
+        return list(rows[GIVEN_KEY].to_pylist()) if self.keeps_keys else self.naming.keys(shard, rows.num_rows)
 
     @property
     def format(self) -> Format:

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from img2shards.errors import UsageError
 from img2shards.folder.folder import Folder
@@ -18,6 +18,9 @@ from img2shards.storage.interface import Listing
 from img2shards.version import __version__
 
 FORMAT_VERSION = 1
+_NOTABLE_URLS, _NOTABLE_SHARE = 5, 0.001
+"""A picture is worth a notice if it came from this many URLs, and is this share of the samples."""
+_MOST_REPEATS = 10_000
 
 
 def needs_upgrade(name: str, finding: str) -> UsageError:
@@ -48,6 +51,17 @@ class FileRecord:
         return None if size in (None, self.size) else f"{name} has {size:,} bytes, not {self.size:,}"
 
 
+class Repeat(NamedTuple):
+    """A picture that one host gave for several of a shard's URLs."""
+
+    host: str
+    picture: str
+    """The hash of its bytes."""
+    urls: int
+    key: str
+    """Of one such sample."""
+
+
 @dataclass(frozen=True, slots=True)
 class Marker:
     """The counts of a finished shard and, if we wrote the marker, the sizes and hashes of its files."""
@@ -65,6 +79,8 @@ class Marker:
     identity: str = ""
     """Differs between any two commits."""
     adopted: bool = False
+    repeats: tuple[Repeat, ...] = ()
+    """The commonest few."""
 
     @property
     def foreign(self) -> bool:
@@ -83,6 +99,33 @@ class Marker:
             elif name in self.files and (fault := self.files[name].size_fault(name, listing[name])):
                 faults.append(fault)
         return tuple(faults)
+
+
+class Repeats:
+    """Adds up the repeats of a folder's markers. Nothing has shown these pictures to be stand-ins, but they may be."""
+
+    def __init__(self) -> None:
+        self._samples = 0
+        self._found: dict[tuple[str, str], Repeat] = {}
+
+    def add(self, marker: Marker) -> None:
+        self._samples += marker.successes
+        for repeat in marker.repeats:
+            first = self._found.get(repeat[:2], repeat._replace(urls=0))
+            self._found[repeat[:2]] = first._replace(urls=first.urls + repeat.urls)
+        if len(self._found) > _MOST_REPEATS:
+            self._found = {repeat[:2]: repeat for repeat in self._commonest(_MOST_REPEATS // 2)}
+
+    def notices(self) -> list[str]:
+        return [
+            f"{host} gave the same picture for {urls:,} URLs. Look at sample {key}. If it is a stand-in, leave it out "
+            f"with reshard --drop, on a file that holds its hash: {picture}"
+            for host, picture, urls, key in self._commonest(3)
+            if urls >= max(_NOTABLE_URLS, _NOTABLE_SHARE * self._samples)
+        ]
+
+    def _commonest(self, count: int) -> list[Repeat]:
+        return sorted(self._found.values(), key=lambda repeat: -repeat.urls)[:count]
 
 
 def encode_marker(marker: Marker, failures: Iterable[Failure], start_time: float, end_time: float) -> bytes:
@@ -106,6 +149,7 @@ def encode_marker(marker: Marker, failures: Iterable[Failure], start_time: float
         "list_stamp": marker.list_stamp,
         "files": {name: {"size": record.size, "sha256": record.sha256} for name, record in marker.files.items()},
     }
+    document |= {"repeats": [repeat._asdict() for repeat in marker.repeats]} if marker.repeats else {}
     return json.dumps(document, indent=4).encode()
 
 
@@ -123,11 +167,12 @@ def decode_marker(data: bytes, name: str, *, adopted: bool = False) -> Marker | 
             return Marker(count, successes, dict(reasons), identity=identity)
         require_known_version(document["format_version"], name)
         files = {name: FileRecord(int(entry["size"]), entry["sha256"]) for name, entry in document["files"].items()}
-        reasons, digest, stamp = document["reasons"], str(document["rows_digest"]), document["list_stamp"]
+        reasons, digest, stamp = document["reasons"], document["rows_digest"], document["list_stamp"]
         if successes + sum(reasons.values()) != count:
             return None
         require_known(reasons, REASONS, "reason", name)
-        return Marker(count, successes, reasons, files, digest, stamp, document["unanswered"], identity, adopted)
+        unanswered, repeats = document["unanswered"], tuple(Repeat(**each) for each in document.get("repeats", ()))
+        return Marker(count, successes, reasons, files, digest, stamp, unanswered, identity, adopted, repeats)
     except UsageError:  # It is a ValueError too.
         raise
     except (ValueError, KeyError, TypeError, AttributeError):

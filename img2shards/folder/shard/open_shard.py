@@ -251,7 +251,7 @@ class OpenShard:
         )
         refetched = sorted(recorded.samples.keys() - self._kept)
         now = read_recorded(self._folder, job, task.number, self._rows) if refetched else recorded
-        keys = {index: job.naming.key(task.number, index) for index in refetched}
+        keys = dict(zip(refetched, map(job.keys(task.number, self._rows).__getitem__, refetched), strict=True))
         return ShardResult(
             task.number,
             marker,

@@ -117,12 +117,11 @@ def stored_rows(folder: Folder, job: Job, shard: int, count: int | None) -> pa.T
     if count is None and "reason" not in table.column_names:
         raise DamageError(f"{stem}.parquet belongs to a shard that img2dataset never finished")
     count = table.num_rows if count is None else count
-    expected = [job.naming.key(shard, index) for index in range(count)]
-    needed = {"key", "error_message", *schema.names} - {PROBLEM}
-    if not needed <= set(table.column_names) or sorted(map(str, table["key"].to_pylist())) != expected:
+    is_whole = {"key", "error_message", *schema.names} - {PROBLEM} <= set(table.column_names) and len(table) == count
+    if is_whole and table["key"].to_pylist() != job.keys(shard, table):
+        table = table.sort_by("key")  # img2dataset stores rows as they come.
+    if not is_whole or table["key"].to_pylist() != job.keys(shard, table):
         raise DamageError(f"{stem}.parquet does not hold every row of its shard")
-    if table["key"].to_pylist() != expected:
-        table = table.sort_by("key")
 
     def column(field: pa.Field) -> pa.ChunkedArray | pa.Array:
         if field.name == PROBLEM:

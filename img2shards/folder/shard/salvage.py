@@ -42,6 +42,10 @@ def _check_url(folder: Folder, key: str, stored: object, listed: str | None) -> 
         )
 
 
+def _indexes(job: Job, shard: int, rows: pa.Table) -> dict[object, int]:
+    return {key: index for index, key in enumerate(job.keys(shard, rows))}
+
+
 def read_recorded(folder: Folder, job: Job, shard: int, rows: pa.Table) -> RecordedOutcomes:
     """Empty if the file is missing or not whole. Raises MismatchError for a row that is not the list's."""
     naming = job.naming
@@ -50,10 +54,9 @@ def read_recorded(folder: Folder, job: Job, shard: int, rows: pa.Table) -> Recor
         records = read_metadata(folder.storage, naming.stem(shard), columns).to_pylist()
     except (FileNotFoundError, DamageError):
         return RecordedOutcomes()
-    recorded, urls = RecordedOutcomes(), rows[URL].to_pylist()
+    recorded, urls, indexes = RecordedOutcomes(), rows[URL].to_pylist(), _indexes(job, shard, rows)
     for record in records:
-        index = naming.index(shard, record.get("key"))
-        if index is None or index >= len(urls):
+        if (index := indexes.get(record.get("key"))) is None:
             raise MismatchError(
                 f"{folder.name} was made from another list: its {naming.stem(shard)}.parquet has the key "
                 f"{record.get('key')!r}, which this list does not give it. {_REMEDY}"
@@ -86,11 +89,11 @@ def sound_samples(
     folder: Folder, job: Job, shard: int, rows: pa.Table, recorded: RecordedOutcomes
 ) -> Iterator[tuple[int, Sample]]:
     """Each sample of the data file that passes its CRC, or decodes where it has none."""
-    naming, urls = job.naming, rows[URL].to_pylist()
+    urls, indexes = rows[URL].to_pylist(), _indexes(job, shard, rows)
     try:
-        for stored in job.format.read(folder.storage, naming.stem(shard), ignore_damage):
-            index, image, fields = naming.index(shard, stored.key), stored.image, stored.fields()
-            if index is None or index >= len(urls) or image is None or fields is None:
+        for stored in job.format.read(folder.storage, job.naming.stem(shard), ignore_damage):
+            index, image, fields = indexes.get(stored.key), stored.image, stored.fields()
+            if index is None or image is None or fields is None:
                 continue
             if fields.get("key") == stored.key and not image_fault(stored, recorded.samples.get(index)):
                 # Where the parquet file confirms the row's URL, another one here is damage and not another list.

@@ -10,11 +10,13 @@ import pyarrow as pa
 
 from img2shards.errors import Img2ShardsError
 from img2shards.folder.folder import Folder
+from img2shards.folder.img2dataset.error_messages import reason_for_message
 from img2shards.folder.job.classes import with_class_index
 from img2shards.folder.job.record import Job
 from img2shards.folder.shard.commit import Staging
 from img2shards.folder.shard.marker import Marker, encode_marker
 from img2shards.folder.shard.rows import fallback_columns
+from img2shards.folder.takedowns import blanked, read_takedowns
 from img2shards.reasons import UNANSWERED
 from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample, short_form
 
@@ -28,13 +30,12 @@ def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outc
     def of_failures(value: Callable[[Failure], str], otherwise: str | None = None) -> pa.Array:
         return pa.array([value(each) if isinstance(each, Failure) else otherwise for each in outcomes], pa.string())
 
-    naming = job.naming
     # A failed row keeps the whole of a data: URL, for `retry`.
     pairs = zip(outcomes, rows[URL].to_pylist(), strict=True)
     urls = [short_form(url) if url and isinstance(each, Sample) else url for each, url in pairs]
     columns = {name: rows[name] for name in rows.column_names if name != PROBLEM} | {
         URL: pa.array(urls, rows[URL].type),
-        "key": pa.array([naming.key(shard, index) for index in range(rows.num_rows)], pa.string()),
+        "key": pa.array(job.keys(shard, rows), pa.string()),
         "status": of_failures(lambda failure: failure.status, "success"),
         "error_message": of_failures(lambda failure: failure.message),
         "width": of_samples(lambda sample: sample.picture.width, pa.int32()),
@@ -74,6 +75,13 @@ def count_outcomes(count: int, failures: Sequence[Failure], digest: str, list_st
     return Marker(count, count - len(failures), reasons, digest=digest, list_stamp=list_stamp, unanswered=unanswered)
 
 
+def failures_of(metadata: pa.Table) -> list[Failure]:
+    """img2dataset's rows have no reason, only a message."""
+    rows = metadata.select([name for name in ("status", "error_message", "reason") if name in metadata.column_names])
+    failed = ((row.get("reason"), row["error_message"] or "") for row in rows.to_pylist() if row["status"] != "success")
+    return [Failure(reason or reason_for_message(message), message) for reason, message in failed]
+
+
 def _counted(images: Iterable[bytes | None], rows: int, marker: Marker, shard: int) -> Iterator[bytes | None]:
     """No shard is committed with other counts than its marker's, whichever command planned it."""
     seen = Counter[bool]()
@@ -100,7 +108,16 @@ def seal(
     replacing: bool,
     before_commit: Callable[[], None] = lambda: None,
 ) -> Marker:
-    """Write and commit one shard. The caller holds its lock, and says if any of its files exist already."""
+    """Write and commit one shard. The caller holds its lock, and says if any of its files exist already.
+
+    Whatever the command, a picture that was taken down gets no further than this.
+    """
+    if any(gone := read_takedowns(folder).among(metadata)):
+        metadata = blanked(metadata, gone)
+        images = (None if is_gone else image for image, is_gone in zip(images, gone, strict=True))
+        failures = failures_of(metadata)
+        reasons = dict(Counter(failure.reason for failure in failures).most_common())
+        marker = replace(marker, successes=marker.count - len(failures), reasons=reasons)
     if job.classes is not None:
         metadata = with_class_index(metadata, job.classes)
     with Staging(folder, job.format, job.naming.stem(shard)) as staging:

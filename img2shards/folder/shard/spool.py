@@ -9,7 +9,9 @@ import json
 import os
 import struct
 import threading
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,6 +98,18 @@ def read_header(path: Path, job_id: str) -> SpoolHeader | None:
     except FileNotFoundError:
         return None
     return SpoolHeader(**record.note) if record else None
+
+
+def count_spooled(path: Path, job_id: str) -> Counter[str | None]:
+    """A spool's rows by their reason, and its samples under None. It reads no image, and stops at any damage."""
+    reasons: dict[int, str | None] = {}
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        descriptor, end = file.fileno(), os.fstat(file.fileno()).st_size
+        header = record = _record_at(descriptor, 0, end, _seed(job_id, path.stem))
+        seed = _seed(job_id, path.stem, header.note["digest"]) if header else 0
+        while record and (record := _record_at(descriptor, record.image_offset + record.image_size, end, seed)):
+            reasons[record.row] = record.note.get("reason")
+    return Counter(reasons.values())
 
 
 class Spool:
