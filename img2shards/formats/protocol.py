@@ -1,16 +1,20 @@
-"""What every output format can do, and a base class for those that keep a shard's samples in one file."""
+"""What every output format can do, a base class for those with one file of samples, and how a format is found."""
 
+import importlib
 import io
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import BinaryIO, Protocol
+from contextlib import suppress
+from functools import cache
+from typing import BinaryIO, Protocol, cast
 
 import pyarrow as pa
 
-from img2shards.errors import DamageError
+from img2shards.errors import DamageError, UsageError
 from img2shards.formats import parquet
 from img2shards.formats.plain import plain_rows
 from img2shards.formats.samples import Destination, Entry, Location, NewSample, OnDamage, StoredSample, ignore_damage
+from img2shards.options.format_names import BUILT_IN, installed_formats
 from img2shards.records import CLASS_INDEX, IS_CLASS
 from img2shards.storage.interface import Storage
 
@@ -112,3 +116,27 @@ class ArchiveFormat(Format):
                 if len(data) != entry.size:
                     raise DamageError(f"only {len(data):,} of its {entry.size:,} bytes are there")
                 yield next(self.read_samples(io.BytesIO(data), ignore_damage), None)
+
+
+@cache
+def get_format(name: str) -> Format:
+    if name in BUILT_IN:
+        return cast(Format, importlib.import_module(f"img2shards.formats.builtin.{name}").FORMAT)
+    entry_point = installed_formats()[name]
+    try:
+        found = entry_point.load()
+    except Exception as error:  # Importing another package can raise anything.
+        raise UsageError(f"The {name} format, from {entry_point.value}, does not load: {error!r}.") from error
+    if Format not in type(found).__mro__ or found.name != name:
+        raise UsageError(f'{entry_point.value} must be an instance of img2shards.formats.Format named "{name}".')
+    return cast(Format, found)
+
+
+@cache
+def all_formats() -> list[Format]:
+    """A broken format is left out, since it should trouble only those who ask for it."""
+    formats = []
+    for name in dict.fromkeys((*BUILT_IN, *installed_formats())):
+        with suppress(UsageError):
+            formats.append(get_format(name))
+    return formats

@@ -1,30 +1,108 @@
-"""A folder of a repository on the Hugging Face Hub, which allows about 128 commits an hour.
+"""A folder of a repository on the Hugging Face Hub, which allows about 128 commits an hour, of 100 files each.
 
 So files wait in an outbox, and a run sends them together. Until then, its reads see the outbox over the repository.
 """
 
+import enum
+import fcntl
 import hashlib
+import os
 import random
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
+from urllib.parse import quote, unquote
 
 from img2shards.errors import DamageError, ListError, StorageError, UsageError
-from img2shards.storage import remote
-from img2shards.storage.client_errors import describe, http_status
-from img2shards.storage.interface import Listing, Storage
+from img2shards.storage import disk
+from img2shards.storage.interface import Listing
 from img2shards.storage.objects import ObjectStorage
-from img2shards.storage.outbox import Change, Outbox
+from img2shards.storage.retry import describe, http_status
 
 T = TypeVar("T")
 
 SECONDS_PER_COMMIT = 45.0
 """80 commits an hour, which leaves room for each run's first and last."""
+_FILES_PER_COMMIT = 100
 _TIMEOUT = 120
+
+
+class Change(enum.Enum):
+    """If a kill leaves two changes to one name, the later one in this order counts."""
+
+    REMOVE = ".remove"
+    REPLACE = ".replace"
+    CREATE = ".create"
+
+
+class Outbox:
+    """A folder with one file for each changed name. The processes of a machine share it, and it outlasts them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def file(self, name: str, change: Change) -> Path:
+        return self._path / (quote(name, safe="") + change.value)
+
+    def change_to(self, name: str) -> Change | None:
+        return next((change for change in reversed(Change) if self.file(name, change).exists()), None)
+
+    def changes(self) -> dict[str, Change]:
+        return {unquote(file.stem): change for change in Change for file in sorted(self._path.glob(f"*{change.value}"))}
+
+    def add(self, name: str, change: Change, contents: Path | None = None) -> None:
+        """The caller holds `lock`, as for `drop`."""
+        if contents is None:
+            self.file(name, change).touch()
+        else:
+            disk.sync(contents)
+            disk.rename(contents, self.file(name, change))
+        self.drop(name, keep=change)
+        disk.sync(self._path)
+
+    def drop(self, name: str, keep: Change | None = None) -> None:
+        for change in Change:
+            if change is not keep:
+                disk.remove(self.file(name, change))
+
+    @contextmanager
+    def lock(self, name: str = "lock", mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+        self._path.mkdir(parents=True, exist_ok=True)
+        with (self._path / name).open("a") as file:
+            fcntl.flock(file, mode)
+            yield
+
+    @contextmanager
+    def collecting(self, seconds: float) -> Iterator[None]:
+        """Let changes wait this long. The caller sends what is left at the end."""
+        with self.lock("collector", fcntl.LOCK_SH):
+            with self.lock():
+                (self._path / "seconds").write_text(str(seconds))
+            yield
+
+    def is_collecting(self) -> bool:
+        try:
+            with (self._path / "collector").open() as file, self.lock("probe"):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def is_due(self) -> bool:
+        with suppress(FileNotFoundError):
+            return time.time() - os.stat(self._path / "sent").st_mtime >= float((self._path / "seconds").read_text())
+        return True
+
+    def note_sent(self) -> None:
+        (self._path / "sent").touch()
 
 
 class HubStorage(ObjectStorage):
@@ -51,30 +129,11 @@ class HubStorage(ObjectStorage):
                     waiting[entry] = None if below else self._outbox.file(name, change).stat().st_size
         return {name: size for name, size in super().list(folder).items() if name not in removed} | waiting
 
-    def exists(self, name: str) -> bool:
-        change = self._waiting(name)
-        return super().exists(name) if change is None else change is not Change.REMOVE
-
-    def read(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            if (file := self._open_waiting(name)) is None:
-                return self._request("read", name, lambda: self.cat_file(name))
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        if (file := self._open_waiting(path)) is not None:
             with file:
-                return file.read()
-        return None
-
-    def open(self, name: str, *, sequential: bool = True) -> BinaryIO:
-        return self._open_waiting(name) or remote.open_object(
-            self, name, self._size(name), f"{self.location}/{name}", 8 << 20 if sequential else 64 << 10
-        )
-
-    def read_range(self, name: str, start: int, stop: int) -> bytes:
-        if self._waiting(name) is not None:
-            return Storage.read_range(self, name, start, stop)
-        return self._request("read", name, lambda: remote.whole_range(self, name, start, stop))
-
-    def cat_file(self, path: str, start: int = 0, end: int | None = None) -> bytes:
-        """The Hub's fsspec file system would list the whole folder first, to learn the file's size."""
+                return file.read() if end is None else os.pread(file.fileno(), end - (start or 0), start or 0)
+        # The Hub's fsspec file system would list the whole folder first, to learn the file's size.
         headers = self._hub.utils.build_hf_headers(token=self._api.token)
         headers |= {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
         reply = self._hub.get_session().get(self._url(path), headers=headers)
@@ -133,15 +192,12 @@ class HubStorage(ObjectStorage):
     def _url(self, name: str) -> str:
         return str(self._hub.hf_hub_url(filename=self._path(name), endpoint=self._api.endpoint, **self._branch))
 
-    def _waiting(self, name: str) -> Change | None:
-        change = self._outbox.change_to(name)
-        return change if change and self._outbox.is_collecting() else None
-
     def _open_waiting(self, name: str) -> BinaryIO | None:
-        if (change := self._waiting(name)) is Change.REMOVE:
-            raise FileNotFoundError(name)
-        with suppress(FileNotFoundError):  # It has just been sent.
-            return None if change is None else self._outbox.file(name, change).open("rb")
+        if (change := self._outbox.change_to(name)) and self._outbox.is_collecting():
+            if change is Change.REMOVE:
+                raise FileNotFoundError(name)
+            with suppress(FileNotFoundError):  # It has just been sent.
+                return self._outbox.file(name, change).open("rb")
         return None
 
     def _list(self, folder: str) -> Listing:
@@ -151,6 +207,9 @@ class HubStorage(ObjectStorage):
         return {entry.path.rpartition("/")[2]: getattr(entry, "size", None) for entry in tree}
 
     def _size(self, name: str) -> int:
+        if (file := self._open_waiting(name)) is not None:
+            with file:
+                return file.seek(0, os.SEEK_END)
         return int(self._request("read", name, lambda: self._api.get_hf_file_metadata(url=self._url(name))).size)
 
     def _send_rest(self) -> None:
@@ -158,16 +217,20 @@ class HubStorage(ObjectStorage):
             self._send(take_turns=False)
 
     def _send(self, *, take_turns: bool) -> None:
-        """Commit everything in the outbox at once. A shard that another writer has created meanwhile is dropped."""
-        changes = self._outbox.changes()
-        if not changes:
-            return
-        additions = self._request("write", "", lambda: self._upload_files(changes))
-        while (taken := self._request("write", "", lambda: self._commit(changes, additions, take_turns))) is None:
-            time.sleep(random.random())
-        for name in changes:
-            self._outbox.drop(name)
-        self._outbox.note_sent()
+        """Commit everything in the outbox. A shard that another writer has created meanwhile is dropped."""
+        taken: set[str] = set()
+        for changes in _commits(self._outbox.changes()):
+            try:
+                additions = self._request("write", "", partial(self._upload_files, changes))
+                commit = partial(self._commit, changes, additions, take_turns)
+                while (lost := self._request("write", "", commit)) is None:
+                    time.sleep(random.random())
+            except StorageError as error:
+                raise StorageError(f"{error} The files wait in --work_dir.") from error
+            taken |= lost
+            for name in changes:
+                self._outbox.drop(name)
+            self._outbox.note_sent()
         if taken:
             raise FileExistsError(f"another run has written {self.location}/{min(taken)}")
 
@@ -194,11 +257,7 @@ class HubStorage(ObjectStorage):
                 min(max(0, head.last_modified.timestamp() + SECONDS_PER_COMMIT - time.time()), SECONDS_PER_COMMIT)
             )
         names = {self._path(name): name for name in changes}
-        present = {
-            names[entry.path]: entry
-            for start in range(0, len(names), 500)  # The Hub takes a limited number in one request.
-            for entry in self._api.get_paths_info(paths=[*names][start : start + 500], **self._branch)
-        }
+        present = {names[entry.path]: entry for entry in self._api.get_paths_info(paths=[*names], **self._branch)}
         same = {name for name in additions.keys() & present.keys() if _holds(present[name], additions[name])}
         taken = {name for name in present.keys() - same if changes[name] is Change.CREATE}
         lost_stems = {_stem(name) for name in taken}
@@ -214,13 +273,10 @@ class HubStorage(ObjectStorage):
                     operations=operations, commit_message=message, parent_commit=head.sha, **self._branch
                 )
         except self._hub.errors.HfHubHTTPError as error:
-            status, text = http_status(error), f"The Hub refused a commit to {self.location}: {describe(error)}."
-            if status == 412:
+            if http_status(error) == 412:
                 return None
-            if status == 429:  # Its limit is by the hour, so quick retries would only use it up.
-                raise StorageError(f"{text} The files wait in --work_dir.") from error
-            if status == 400:
-                raise UsageError(text) from error
+            if http_status(error) == 400:
+                raise UsageError(f"The Hub refused a commit to {self.location}: {describe(error)}.") from error
             raise
         return taken
 
@@ -239,6 +295,26 @@ class HubStorage(ObjectStorage):
 
 def _stem(name: str) -> str:
     return match[0] if (match := re.match(r"\d+", name)) else name
+
+
+def _commits(changes: dict[str, Change]) -> list[dict[str, Change]]:
+    """Divide changes among commits, so that the repository is a sound folder after each.
+
+    The files of a shard stay together. job.json precedes the shards that it describes, and the indexes follow them.
+    """
+    groups: defaultdict[str, dict[str, Change]] = defaultdict(dict)
+    for name, change in changes.items():
+        groups[_stem(name)][name] = change
+
+    def turn(stem: str) -> tuple[bool, bool, bool]:
+        return set(groups[stem].values()) != {Change.REMOVE}, not stem.startswith("_"), not stem.isdecimal()
+
+    commits: list[dict[str, Change]] = []
+    for stem in sorted(groups, key=turn):
+        if not commits or len(commits[-1]) + len(groups[stem]) > _FILES_PER_COMMIT:
+            commits.append({})
+        commits[-1] |= groups[stem]
+    return commits
 
 
 def _holds(entry: Any, addition: Any) -> bool:

@@ -42,6 +42,7 @@ class Storage(Protocol):
 
     def recover(self, name: str) -> None:
         """Finish or undo a `publish` of this name that was killed. Nothing that a person added is lost."""
+        return
 
     def flush(self) -> None:
         """Send the changes that a store holds back to batch them, unless a run on this machine will send them."""

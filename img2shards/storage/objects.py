@@ -9,15 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from img2shards.errors import UsageError
+from img2shards.errors import Img2ShardsError, UsageError
 from img2shards.storage import remote
 from img2shards.storage.interface import Listing, Storage
-from img2shards.storage.retry import retrying
+from img2shards.storage.retry import retrying, s3_code
 from img2shards.threads import ordered_map
 
 T = TypeVar("T")
 
+
 _REMOVALS_AT_ONCE = 10
+PART_SIZE = 16 << 20
+"""A file of twice this size or more goes up to S3 in parts."""
+_PARTS_AT_ONCE = 4
+_UPLOAD_SECONDS = 120
+_SLOWEST_UPLOAD = 50_000  # Bytes a second.
 
 
 class ObjectStorage(Storage):
@@ -53,16 +59,20 @@ class ObjectStorage(Storage):
 
     def read(self, name: str) -> bytes | None:
         try:
-            return bytes(self._request("read", name, lambda: self._filesystem.cat_file(self._path(name))))
+            return self._request("read", name, lambda: self.cat_file(name))
         except FileNotFoundError:
             return None
 
     def open(self, name: str, *, sequential: bool = True) -> BinaryIO:
         label, buffer_size = f"{self.location}/{name}", 8 << 20 if sequential else 64 << 10
-        return remote.open_object(self._filesystem, self._path(name), self._size(name), label, buffer_size)
+        return remote.open_object(self, name, self._size(name), label, buffer_size)
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        return self._request("read", name, lambda: remote.whole_range(self._filesystem, self._path(name), start, stop))
+        return self._request("read", name, lambda: remote.whole_range(self, name, start, stop))
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        """Make one attempt at a file's bytes, or at a range of them. Every read comes here."""
+        return bytes(self._filesystem.cat_file(self._path(path), start=start, end=end))
 
     def publish(self, finished: Path, name: str, *, exclusive: bool = False) -> None:
         try:
@@ -80,9 +90,6 @@ class ObjectStorage(Storage):
 
     def remove(self, names: Iterable[str]) -> None:
         deque(ordered_map(self._remove, names, _REMOVALS_AT_ONCE), maxlen=0)
-
-    def recover(self, name: str) -> None:
-        pass
 
     def _list(self, folder: str) -> Listing:
         path = self._path(folder)
@@ -120,3 +127,66 @@ class ObjectStorage(Storage):
 
 def _sha256(file: Any) -> bytes:
     return hashlib.file_digest(file, "sha256").digest()
+
+
+class S3Storage(ObjectStorage):
+    """Adds listings by page, conditional writes, and uploads in parts."""
+
+    def publish(self, finished: Path, name: str, *, exclusive: bool = False) -> None:
+        in_parts = finished.stat().st_size >= 2 * PART_SIZE
+        try:
+            super().publish(finished, name, exclusive=exclusive)
+        finally:
+            # Even after a success: a request whose reply was lost leaves an upload that the client never heard of.
+            if in_parts:
+                self.recover(name)
+
+    def recover(self, name: str) -> None:
+        # Parts of a killed upload are invisible but billed. Not every key may list them, and no data hangs on it.
+        with suppress(OSError, Img2ShardsError):
+            self._request("abort the uploads of", name, lambda: self._abort_uploads(name))
+
+    def _list(self, folder: str) -> Listing:
+        """A big folder has a thousand pages. A failure repeats only one, and only names and sizes are kept."""
+        bucket, key, _ = self._filesystem.split_path(self._path(folder))
+        prefix = key and f"{key}/"
+        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self._filesystem.req_kw}
+        sizes: Listing = {}
+        while True:
+            page = self._request("list", folder, lambda: self._filesystem.call_s3("list_objects_v2", **query))
+            sizes |= {each["Prefix"][len(prefix) : -1]: None for each in page.get("CommonPrefixes", ())}
+            sizes |= {each["Key"][len(prefix) :]: each["Size"] for each in page.get("Contents", ())}
+            if not page.get("IsTruncated"):
+                sizes.pop("", None)  # A web console's stand-in for the folder itself.
+                return sizes
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _upload(self, finished: Path, path: str, exclusive: bool) -> None:
+        # The client's own timeout covers only replies, so a store that stops reading would hold it for ever.
+        timeout = _UPLOAD_SECONDS + finished.stat().st_size / _SLOWEST_UPLOAD
+        mode = "create" if exclusive else "overwrite"
+        try:
+            self._filesystem.put_file(
+                str(finished), path, chunksize=PART_SIZE, max_concurrency=_PARTS_AT_ONCE, timeout=timeout, mode=mode
+            )
+        except OSError as error:
+            code = s3_code(error)
+            if code == "PreconditionFailed":
+                raise FileExistsError(path) from error
+            if code == "NoSuchUpload":
+                raise OSError("the multipart upload was lost") from error
+            if not (code == "NotImplemented" and exclusive):
+                raise
+            self._upload(finished, path, exclusive=False)
+
+    def _abort_uploads(self, name: str) -> None:
+        bucket, key, _ = self._filesystem.split_path(self._path(name))
+        try:
+            uploads = self._filesystem.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", ())
+        except OSError as error:
+            if s3_code(error) == "NotImplemented":
+                return
+            raise
+        for upload in (each for each in uploads if each["Key"] == key):
+            with suppress(FileNotFoundError):
+                self._filesystem.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])

@@ -11,8 +11,7 @@ from typing import Any, BinaryIO, cast
 
 from img2shards.errors import UsageError, missing_extra
 from img2shards.redaction import without_secrets
-from img2shards.storage.client_errors import describe
-from img2shards.storage.retry import retrying
+from img2shards.storage.retry import asked_wait, describe, retrying
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
 _S3_REQUEST_ATTEMPTS = 4
@@ -86,6 +85,7 @@ def _for_s3(settings: dict[str, Any]) -> dict[str, Any]:
 
     With the defaults and s3fs's own two loops, the attempts would multiply, and a dead store take hours to report.
     """
+    from aiobotocore.hooks import AioHierarchicalEmitter  # type: ignore[import-not-found, import-untyped, unused-ignore]
     from botocore.config import Config
 
     config = dict(settings.get("config_kwargs") or {})
@@ -97,8 +97,15 @@ def _for_s3(settings: dict[str, Any]) -> dict[str, Any]:
         for name in Config.OPTION_DEFAULTS.keys() & {"request_checksum_calculation", "response_checksum_validation"}:
             if f"AWS_{name.upper()}" not in os.environ:
                 config.setdefault(name, "when_required")
+    hooks = AioHierarchicalEmitter()
+    hooks.register("needs-retry.s3", _leave_waits_to_us)
     # With any more concurrency, s3fs asks for an object's size before every read.
-    return {"max_concurrency": 1} | settings | {"config_kwargs": config}
+    return {"max_concurrency": 1, "event_hooks": hooks} | settings | {"config_kwargs": config}
+
+
+def _leave_waits_to_us(response: Any = None, **_: Any) -> bool | None:
+    """botocore ignores Retry-After. False keeps it from trying again, and None leaves the choice to it."""
+    return False if response and asked_wait(response[0].headers) else None
 
 
 def whole_range(filesystem: Any, path: str, start: int, end: int) -> bytes:

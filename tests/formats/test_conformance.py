@@ -16,7 +16,7 @@ from img2shards import open_dataset
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.shard.soundness import Depth, check_shard
-from img2shards.formats.registry import all_formats
+from img2shards.formats.protocol import all_formats
 from img2shards.records import Failure
 from tests.inline import Inline
 from tests.running import markers, members, metadata, picture, run, serve_pictures, snapshot, write_list

@@ -15,8 +15,9 @@ _PAGE = 1000
 
 
 class Refusal(Exception):
-    def __init__(self, status, message, code=None):
-        self.status, self.message, self.code = status, message, code
+    def __init__(self, status, message, code=None, headers=None):
+        self.status, self.message = status, message
+        self.headers = {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {}) | (headers or {})
 
 
 class Hub:
@@ -24,7 +25,7 @@ class Hub:
         self.commits_an_hour, self.files_in_a_folder = 128, 10_000
         self.files, self.commits, self.bytes_read = {}, [], Counter()
         self.last_modified = datetime.datetime(2020, 1, 1)
-        self.before_commit = lambda: None
+        self.before_request = self.before_commit = lambda: None
         self.replies_to_lose = 0
         self._blobs, self._lock = {}, threading.RLock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -64,6 +65,7 @@ class Hub:
             return b"", 200, {}
         if path == "/api/validate-yaml":
             return {}, 200, {}
+        self.before_request()
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         match = re.fullmatch(rf"(?:/api)?/datasets/{REPOSITORY}(?:\.git/info)?/?([^/]*)/?([^/]*)/?(.*)", path)
         if token not in (TOKEN, READ_TOKEN) or not match:
@@ -126,6 +128,8 @@ class Hub:
             header, *lines = map(json.loads, body.splitlines())
             if header["value"].get("parentCommit", self.head) != self.head:
                 raise Refusal(412, "A commit has happened since. Please refresh and try again.")
+            if len(lines) > 100:
+                raise Refusal(400, "A commit should hold at most 100 files.")
             self.commit({line["value"]["path"]: self._contents(line["key"], line["value"]) for line in lines})
             if self.replies_to_lose:
                 self.replies_to_lose -= 1
@@ -145,8 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             reply, status, headers = self.server.hub.answer(self.command, self.path, self.headers, body)
         except Refusal as refusal:
-            reply, status = {"error": refusal.message}, refusal.status
-            headers = {"X-Error-Message": refusal.message} | ({"X-Error-Code": refusal.code} if refusal.code else {})
+            reply, status, headers = {"error": refusal.message}, refusal.status, refusal.headers
         data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(data)}).items():

@@ -28,6 +28,9 @@ class Exchange:
     def slow_down(self):
         self.fail(503, "SlowDown")
 
+    def ask_to_wait(self):
+        self._request.send(reply_head(503, [("Retry-After", "40")], 0))
+
     def pretend(self):
         """A success, though the server never hears of it."""
         self._request.reply()

@@ -13,6 +13,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,7 +24,7 @@ from img2shards.errors import StorageError
 from img2shards.folder.folder import Folder
 from img2shards.options.job import StorageOptions
 from img2shards.storage import retry
-from img2shards.storage.s3 import PART_SIZE
+from img2shards.storage.objects import PART_SIZE
 from tests.running import (
     environment,
     fingerprints,
@@ -107,6 +108,14 @@ class TestStorageOnS3(StorageSuite):
     @pytest.fixture
     def folder(self, s3, tmp_path):
         return Place(s3, s3.options, tmp_path).folder()
+
+
+def test_retry_after_is_obeyed_before_any_other_attempt(place, proxy, monkeypatch):
+    waits, storage = [], place.folder().storage
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append))
+    proxy.rule = lambda exchange: exchange.relay() if waits else exchange.ask_to_wait()
+    assert storage.read("job.json") is None
+    assert (len(proxy.seen), list(map(int, waits))) == (2, [40])
 
 
 class TestUploads:

@@ -5,6 +5,8 @@ import json
 import socket
 import threading
 import time
+from collections import Counter
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -20,7 +22,7 @@ from img2shards.storage import remote, retry
 from tests.dataset.building import build, plain
 from tests.inline import Inline
 from tests.running import fingerprints, picture, run, serve_pictures, write_list
-from tests.servers.hub import READ_TOKEN, REPOSITORY, Hub
+from tests.servers.hub import READ_TOKEN, REPOSITORY, Hub, Refusal
 from tests.storage.storage_suite import StorageSuite, publish
 
 pytestmark = [
@@ -83,14 +85,18 @@ class TestStorageDuringARun(StorageSuite):
         assert (folder.storage.list(), folder.storage.read("00000.tar")) == ({}, None)
 
 
-def test_a_job_of_more_files_than_an_hour_has_commits_takes_two_and_leaves_no_files(hub, server, tmp_path):
+def test_a_job_of_more_files_than_an_hour_has_commits_takes_three_and_leaves_no_files(hub, server, tmp_path):
     flags = {"url_list": write_list(tmp_path / "l.tsv", serve_pictures(server, 44)), "number_sample_per_shard": 1}
     (temporary := tmp_path / "tmp").mkdir()
     hub_flags = {"storage_options": json.dumps(hub.options), "env": {"TMPDIR": temporary}}
     started = time.monotonic()
     run(**flags, **hub_flags, output_folder=OUT, processes_count=2)
     assert len(hub.files) == 44 * 3 + 2 > hub.commits_an_hour
-    assert 2 <= len(hub.commits) <= 2 + (time.monotonic() - started) // hub_storage.SECONDS_PER_COMMIT
+    assert hub.commits[0] == ["data/_img2shards/job.json"]
+    assert "data/sizes.json" in hub.commits[-1]
+    for names in hub.commits:
+        assert set(Counter(name[:10] for name in names if name[5].isdecimal()).values()) <= {3}, "A shard was parted."
+    assert 3 <= len(hub.commits) <= 3 + (time.monotonic() - started) // hub_storage.SECONDS_PER_COMMIT
     left = {path.name for path in temporary.rglob("*") if path.is_file() and path.stat().st_size > 10}
     assert left == {"run.log"}
     run(**flags, output_folder=tmp_path / "local", processes_count=1)
@@ -126,6 +132,24 @@ def test_a_spent_hour_is_exit_75_and_nothing_is_fetched_again(hub, flags):
     hub.commits_an_hour = 128
     assert (engine := Inline(REPLIES)).download(**flags).saved == 8
     assert (engine.asked, len(tars(hub)), img2shards.status(OUT, **place).complete) == ([], 4, True)
+
+
+@pytest.mark.parametrize("moment", ["before_request", "before_commit"])
+@pytest.mark.parametrize("header", [("RateLimit", '"api";r=0;t={}'), ("Retry-After", "{}"), None])
+def test_a_spent_window_of_five_minutes_is_waited_out(hub, tmp_path, monkeypatch, moment, header):
+    folder, waits = machine(hub, tmp_path), []
+
+    def refuse():
+        if (left := 300 - int(sum(waits))) > 0:
+            raise Refusal(429, "Too many requests", headers=header and {header[0]: header[1].format(left)})
+
+    setattr(hub, moment, refuse)
+    monkeypatch.setattr(retry, "FIRST_WAIT", 0.25)
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr(hub_storage, "SECONDS_PER_COMMIT", 0)
+    folder.write("0.json", b"{}", exclusive=moment == "before_request")
+    assert hub.files == {"data/0.json": b"{}"}
+    assert 300 <= sum(waits) <= (301 if header else 360)
 
 
 def test_retry_index_and_overwrite_each_take_one_commit(hub, flags, tmp_path):

@@ -11,7 +11,7 @@ from img2shards.storage import remote, retry
 @pytest.fixture
 def waits(monkeypatch):
     waits = []
-    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append, time=lambda: 0))
     return waits
 
 
@@ -91,6 +91,33 @@ def test_a_lasting_error_is_exit_75_and_names_the_object_but_no_secret(waits):
         retry.retrying(call, "read s3://b/k")
     assert str(raised.value) == 'Could not read s3://b/k, in 7 attempts: No route to "http://store/b/k".'
     assert (call.calls, raised.value.exit_code) == (7, 75)
+
+
+def busy(status, **headers):
+    """As aiohttp raises it."""
+    error = OSError(f"HTTP {status}")
+    error.status, error.headers = status, {name.replace("_", "-"): value for name, value in headers.items()}
+    return error
+
+
+@pytest.mark.parametrize(("value", "seconds"), [("120", 120), ("Thu, 01 Jan 1970 00:01:30 GMT", 90), ("soon", 0)])
+def test_retry_after_is_obeyed_in_full(waits, value, seconds):
+    assert retry.retrying(Failing(busy(503, Retry_After=value)), "read k") == "answer"
+    assert seconds < sum(waits) <= seconds + retry.FIRST_WAIT
+
+
+@pytest.mark.parametrize("error", [busy(429), OSError("SlowDown")])
+def test_a_store_that_stays_throttled_is_tried_for_over_five_minutes_and_not_for_ever(waits, error):
+    error.response = None if hasattr(error, "status") else {"Error": {"Code": "SlowDown"}}
+    with pytest.raises(StorageError):
+        retry.retrying(Failing(*[error] * 100), "read k")
+    assert 360 < sum(waits) < 900
+
+
+def test_a_wait_of_an_hour_is_exit_75_at_once_and_is_named(waits):
+    with pytest.raises(StorageError, match="asks us to wait 3,600 s"):
+        retry.retrying(Failing(busy(429, Retry_After="3600")), "read k")
+    assert waits == []
 
 
 @pytest.mark.parametrize(

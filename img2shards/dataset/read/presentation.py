@@ -8,8 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from img2shards.dataset.read.checked import read_samples
-from img2shards.dataset.read.entries import ENTRY_COLUMNS, entries_of, sample_rows
+from img2shards.dataset.read.entries import ENTRY_COLUMNS, entries_of, read_samples, sample_rows
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import common_schema, from_sidecar
 from img2shards.errors import DamageError, UsageError

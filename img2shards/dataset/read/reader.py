@@ -1,17 +1,132 @@
-"""A folder of shards as a sequence of samples."""
+"""A folder of shards as a sequence of samples, each of which can be found by its number or its key."""
 
+import bisect
 import operator
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import Any, SupportsIndex
 
 import pyarrow as pa
+import pyarrow.compute as pc
+from cachetools import LRUCache
 
-from img2shards.dataset.read.keys import KeyIndex
-from img2shards.dataset.read.lookup import SampleLookup
-from img2shards.dataset.read.manifest import Manifest, open_manifest
-from img2shards.dataset.read.presentation import Presentation, Transform
+from img2shards.dataset.read.entries import ROW, sample_rows
+from img2shards.dataset.read.manifest import Manifest, locate, open_manifest
+from img2shards.dataset.read.presentation import Presentation, Record, Transform
+from img2shards.errors import DamageError, StorageError
+from img2shards.formats.builtin.parquet import GROUP_ROWS
+from img2shards.formats.samples import ignore_damage
 from img2shards.options.job import StorageOptions
+from img2shards.threads import ordered_map, reading_threads
+
+_CACHED_SHARDS = 256
+
+
+class KeyIndex:
+    """A download's key names its shard. After a reshard it does not, and all keys are read once and sorted."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._cached_keys = lru_cache(_CACHED_SHARDS)(self._keys)
+
+    def _keys(self, shard: int) -> pa.Array:
+        return sample_rows(self._manifest, shard)["key"].cast(pa.large_string()).combine_chunks()
+
+    @cached_property
+    def _all(self) -> tuple[pa.ChunkedArray, pa.Array]:
+        threads = reading_threads(remote=not self._manifest.folder.root)
+        keys = pa.chunked_array(list(ordered_map(self._keys, self._manifest.shards, threads)), pa.large_string())
+        return keys, pc.sort_indices(keys)
+
+    def number(self, key: str) -> int:
+        """Of the first sample that has the key."""
+        manifest = self._manifest
+        if manifest.job.resharded is None and key.isdecimal():
+            shard = bisect.bisect_left(manifest.numbers, int(key) // 10**manifest.job.naming.row_digits)
+            if shard in manifest.shards and (place := self._cached_keys(shard).index(key).as_py()) >= 0:
+                return int(manifest.starts[shard] + place)
+        keys, order = self._all
+        place = bisect.bisect_left(order, key, key=lambda number: keys[number.as_py()].as_py())
+        if place == len(order) or keys[number := int(order[place].as_py())].as_py() != key:
+            raise KeyError(f"{manifest.folder.name} has no sample with the key {key!r}.")
+        return number
+
+
+# A sample takes about 45, and more with columns of metadata.
+_MOST_BYTES = 180_000_000
+
+
+def _with_ranges(manifest: Manifest, shard: int, rows: pa.Table) -> pa.Table:
+    """Learn the byte ranges that img2dataset does not record, so that only the first look-up scans the file."""
+    ranges = {}
+    with suppress(DamageError, StorageError, OSError):
+        for stored in manifest.job.format.read(manifest.folder.storage, manifest.stem(shard), ignore_damage):
+            if stored.image is not None and stored.fields() is not None:
+                ranges[stored.key] = (stored.offset, stored.size)
+    found = [ranges.get(key, (None, None)) for key in rows["key"].to_pylist()]
+    for position, name in enumerate(("sample_offset", "sample_size")):
+        column = pa.array([pair[position] for pair in found], pa.int64())
+        rows = rows.set_column(rows.column_names.index(name), name, column)
+    return rows
+
+
+class SampleLookup:
+    """Reads samples by their number. Threads may share it, but a forked process needs its own."""
+
+    def __init__(self, present: Presentation) -> None:
+        self._present, self._manifest = present, present.manifest
+        self._tables: LRUCache[int, pa.Table] = LRUCache(_MOST_BYTES, lambda rows: min(rows.nbytes, _MOST_BYTES))
+        self._lock = threading.Lock()
+        self._neighbours: dict[int, Record] = {}
+
+    def sample(self, number: int) -> Record:
+        if (record := self._neighbours.get(number)) is not None:
+            return record
+        manifest = self._manifest
+        shard, index = locate(manifest.starts, number)
+        rows = self._rows(shard)
+        if manifest.job.format.name == "parquet":
+            self._neighbours = neighbours = self._group(shard, index, rows)
+            return neighbours[number]
+        row = rows.slice(index, 1)
+        try:
+            [record] = self._present.records(shard, row)
+        except DamageError:
+            if not row["crc32"].null_count or row["sample_offset"].null_count:
+                raise
+            # The range was ours, and may itself have come from a short read.
+            row = row.drop_columns("sample_offset").append_column("sample_offset", pa.nulls(1))
+            [record] = self._present.records(shard, row)
+        return record
+
+    def _group(self, shard: int, index: int, rows: pa.Table) -> dict[int, Record]:
+        """The rest of the sample's row group, which is read anyway, for a caller who is counting upwards."""
+        first = self._manifest.starts[shard] + index
+        count = 1
+        if first - 1 in self._neighbours:
+            places = rows[ROW].slice(index, GROUP_ROWS).to_pylist()
+            count = bisect.bisect_left(places, places[0] - places[0] % GROUP_ROWS + GROUP_ROWS)
+        group: dict[int, Record] = {}
+        try:
+            group.update(enumerate(self._present.records(shard, rows.slice(index, count)), first))
+        except DamageError:
+            # A damaged neighbour is an error only for whoever asks for it.
+            if not group:
+                raise
+        return group
+
+    def _rows(self, shard: int) -> pa.Table:
+        with self._lock, suppress(KeyError):
+            return self._tables[shard]
+        rows = self._present.rows(shard).combine_chunks()
+        if self._manifest.job.format.has_ranges and rows["sample_offset"].null_count:
+            rows = _with_ranges(self._manifest, shard, rows)
+        with self._lock:
+            self._tables[shard] = rows
+        return rows
 
 
 def open_for_reading(
