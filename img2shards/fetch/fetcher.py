@@ -43,6 +43,7 @@ class Fetcher(Generic[T]):
         storage_options: Mapping[str, Any] | None = None,
         shared_dir: Path | None = None,
         spill_dir: Path | None = None,
+        rests_file: Path | None = None,
         workers: int = 1,
         reserved_files: int = 48,
     ) -> None:
@@ -74,11 +75,15 @@ class Fetcher(Generic[T]):
         self._woken, self._was_hungry = False, True
         self._loop_busy = 0.0
 
-    def submit(self, url: str, ticket: T) -> None:
+    def submit(self, url: str, ticket: T, *, first: bool = False) -> None:
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
         self.scheduler.add(url, ticket, self._clock.now())
         self._was_hungry = False
         self._wake()
+
+    def refused(self, url: str, ticket: T) -> None:
+        """The body for this URL was the host's way of refusing. One more `deliver` follows."""
+        self._loop.call_later(0.5, self.submit, url, ticket)
 
     def release(self, body: Body) -> None:
         """A delivered body has been dealt with."""
