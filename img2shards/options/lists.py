@@ -35,7 +35,6 @@ class ListOptions(Group):
         None,
         Kind("PATH", lambda source: source),
         "A file, archive, folder, glob or fsspec URL, or - for standard input. In Python also a list or a table.",
-        "The same as LIST: a file, folder or glob.",
         once=True,
     )
     input_format: str | None = option(

@@ -1,15 +1,74 @@
-"""Read a file of values, one a line, that an option names."""
+"""Text files as editors and spreadsheets save them: their encoding, and those that hold one value a line."""
 
+import codecs
 import os
+import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from img2shards.errors import OptionError
-from img2shards.saved_text import decode_blocks, lone_cell
+
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("gb18030", "big5", "cp932", "euc-jp", "cp949"),
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874"),
+)
+_LEAST_CONFIDENCE = 0.07
+"""chardet gives "un café à Paris" 0.06 as Cyrillic. It never has much for Windows-1252, which is mostly ASCII."""
+
+
+def decode_blocks(
+    blocks: Iterable[bytes], encoding: str | None, detected: Callable[[str], None] = lambda name: None
+) -> Iterator[str]:
+    """A bad byte becomes U+FFFD. Without an `encoding`, the first block that is not ASCII shows it.
+
+    Raises UnicodeError if that block leaves the encoding in doubt.
+    """
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")("replace")
+    for block in blocks:
+        data = block if encoding else decoder.getstate()[0] + block
+        if not encoding:
+            name, encoding = _name_encoding(data)
+            decoder = codecs.getincrementaldecoder(name)("replace")
+            detected(name)
+        yield decoder.decode(data)
+    yield decoder.decode(b"", True)
+
+
+def _name_encoding(data: bytes) -> tuple[str, str | None]:
+    """The encoding of this block, and that of the whole file if the block shows it."""
+    text = codecs.utf_8_decode(data, "surrogateescape", False)[0]
+    wide, beyond_ascii = b"\0" in data[:4], len(text) - len(text.encode("ascii", "ignore"))
+    bad = len(re.findall("[\udc80-\udcff]", text)) if beyond_ascii else 0
+    # chardet takes UTF-8 with one stray byte for Windows-1252, and can tell nothing from a single byte.
+    if not wide and 2 * bad <= beyond_ascii:
+        return "utf-8", "utf-8" if beyond_ascii else None
+    if not wide and bad == 1:
+        return "cp1252", None
+    import chardet
+
+    telling = data if wide else b"".join(line for line in data.splitlines(keepends=True) if not line.isascii())
+    guess = chardet.detect(telling, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
+    name = guess["encoding"]
+    if name is None or (name != "cp1252" and guess["confidence"] < _LEAST_CONFIDENCE):
+        raise UnicodeError("it is not UTF-8, and has too little text to show its encoding")
+    return name, name
+
+
+def values(lines: Iterable[str], headers: Collection[str]) -> Iterator[tuple[int, str]]:
+    """Each line's value with its number. Quotes, comments, empty cells and a first value among `headers` go."""
+    for number, line in enumerate(lines, 1):
+        value = re.sub(r"(^|\s)#.*", "", line.strip().lstrip("\ufeff")).rstrip(" \t,;")
+        if quoted := re.fullmatch(r"""(["'])(.*)\1""", value):
+            value = quoted[2].replace(quoted[1] * 2, quoted[1]).strip()
+        if value and not value.startswith("#"):
+            if value.lower() not in headers:
+                yield number, value
+            headers = ()
 
 
 def read_values(flag: str, path: str, headers: Collection[str]) -> Iterator[tuple[int, str]]:
-    """Each value with its line number. Comments, empty cells, and a first value among `headers` are left out."""
+    """The values in a local file that an option names."""
     place = os.path.expanduser(path)
     try:
         # Behind /dev/stdin there may be a regular file, but not in a worker.
@@ -24,8 +83,5 @@ def read_values(flag: str, path: str, headers: Collection[str]) -> Iterator[tupl
         raise OptionError(f"Cannot read --{flag} {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise OptionError(f"Cannot read --{flag} {path}: {error}. Save it as UTF-8.") from error
-    for number, line in enumerate(lines, 1):
-        if value := lone_cell(line).partition("#")[0].rstrip(" \t,;"):
-            if value.lower() not in headers:
-                yield number, lone_cell(value)
-            headers = ()
+    # No domain or hash has a #, so one starts a comment wherever it stands.
+    return values((line if '"#' in line else line.partition("#")[0] for line in lines), headers)

@@ -36,6 +36,11 @@ def given_format(options: ListOptions) -> str | None:
     return options.input_format.removesuffix(".gz") if options.input_format else None
 
 
+def binary_format(source: ByteSource) -> str | None:
+    start = source.start()
+    return next((name for name, signatures in _BINARY.items() if start.startswith(signatures)), None)
+
+
 def open_reader(source: ByteSource, request: ReadRequest) -> ListReader:
     return with_derived_columns(_open_by_format(source, request))
 
@@ -47,7 +52,7 @@ def _open_by_format(source: ByteSource, request: ReadRequest) -> ListReader:
             raise ListError(f"{source.label} is {kind}.")
     given = given_format(options)
     format = given or format_by_name(source.label)
-    binary = next((name for name, signatures in _BINARY.items() if start.startswith(signatures)), None)
+    binary = binary_format(source)
     if binary and given not in (None, binary):
         raise ListError(f"{source.label} is {binary}, not {given}. Drop --input_format, or make it {binary}.")
     # These imports take time that a text list need not spend.
