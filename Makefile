@@ -22,7 +22,7 @@ format: .venv/ready
 	.venv/bin/ruff format .
 
 docs: .venv/ready
-	.venv/bin/python -m img2shards.cli.reference > docs/options.md
+	.venv/bin/python -m img2shards.cli.reference docs
 
 # torch, Ray, Spark, S3, packaging, the long fault runs, and img2dataset. SLOW=tests/slow/test_s3.py picks one.
 SLOW ?= tests/slow

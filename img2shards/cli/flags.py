@@ -1,23 +1,51 @@
-"""Make click's flags from the option declarations, in every spelling that img2dataset's users write."""
+"""Make click's flags and their help from the option declarations, in every spelling that img2dataset's users write."""
 
 import inspect
+import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from img2shards.cli.help import help_record, write_examples
 from img2shards.display.terminal import out
 from img2shards.machine import keep_arrow_small
 from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, VerifyOptions, is_namesake
 from img2shards.options.config_file import read_config
-from img2shards.options.declare import Group
+from img2shards.options.declare import Group, Option
 from img2shards.options.job import DownloadOptions, RunOptions
 from img2shards.options.parsers import BOOLEAN, BOOLEAN_WORDS, NOTHING
 from img2shards.options.settings import OPTIONS, pick, with_positional
 
 ENVIRONMENT_PREFIX = "IMG2SHARDS_"
+
+
+def default_text(declared: Option) -> str:
+    """The default as a user would write it, or "" where there is nothing to say."""
+    default = declared.default
+    if default is None or default == ():
+        return ""
+    if isinstance(default, tuple):
+        return json.dumps(list(default), separators=(",", ":"))
+    return f"{default:g}" if isinstance(default, float) and math.isfinite(default) else str(default)
+
+
+def _help_record(name: str, declared: Option, *, brief: bool) -> tuple[str, str]:
+    """A flag as it is typed, and what it does."""
+    metavar, default = declared.kind.metavar, default_text(declared)
+    text = (brief and declared.brief) or declared.help
+    if declared.kind is BOOLEAN:
+        metavar, default = ("", "") if brief and not declared.default else ("[BOOL]", default)
+    elif "|" in metavar:
+        choices = metavar.replace("|", ", ")
+        metavar, text = "NAME", f"{choices}." if brief and declared.brief else f"{text} One of: {choices}."
+    return f"--{name} {metavar}".strip(), text + (f" [default: {default}]" if default else "")
+
+
+def write_examples(examples: Iterable[str], formatter: click.HelpFormatter) -> None:
+    with formatter.section("Examples"):
+        formatter.write("".join(f"  {line}\n" for line in examples))
 
 
 class Flag(click.Option):
@@ -45,8 +73,12 @@ class Command(click.Command):
     log_format: str | None = None
     """As it was chosen, once the flags, the variables and the files have been read."""
 
+    @property
+    def flags(self) -> list[Flag]:
+        return [each for each in self.params if isinstance(each, Flag)]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        flags = {each.name: each for each in self.params if isinstance(each, Flag)}
+        flags = {each.name: each for each in self.flags}
         switches = {name for name, flag in flags.items() if flag.declared.kind is BOOLEAN}
         spelled: list[str] = []
         seen: set[str] = set()
@@ -80,12 +112,11 @@ class Command(click.Command):
         return super().parse_args(ctx, spelled)
 
     def invoke(self, ctx: click.Context) -> Any:
-        for each in self.params:
-            if isinstance(each, Flag) and each.name:
-                if ctx.get_parameter_source(each.name) is ParameterSource.DEFAULT:
-                    del ctx.params[each.name]
-                elif ctx.params[each.name] in NOTHING:
-                    ctx.params[each.name] = None
+        for name in (str(flag.name) for flag in self.flags):
+            if ctx.get_parameter_source(name) is ParameterSource.DEFAULT:
+                del ctx.params[name]
+            elif ctx.params[name] in NOTHING:
+                ctx.params[name] = None
         files = ConfigOptions(ctx.params.pop("config", ())).config
         ctx.params = read_config(files, self.name or "") | ctx.params
         # resume takes --world_size from the folder, so the rank cannot be checked yet.
@@ -105,13 +136,12 @@ class Command(click.Command):
         self.format_options(ctx, formatter, whole=whole)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter, *, whole: bool = False) -> None:
-        flags = [each for each in self.params if isinstance(each, Flag)]
-        shown = [flag for flag in flags if whole or flag.is_common]
+        shown = [flag for flag in self.flags if whole or flag.is_common]
         sections: dict[str, list[tuple[str, str]]] = {}
         for flag in shown:
-            record = help_record(flag.name or "", flag.declared, brief=not whole)
+            record = _help_record(flag.name or "", flag.declared, brief=not whole)
             sections.setdefault(flag.section if whole else "Options", []).append(record)
-        if more := len(flags) - len(shown):
+        if more := len(self.flags) - len(shown):
             sections["Options"].append(("--help-all", f"Show {more} more."))
         for title, records in sections.items():
             with formatter.section(title):

@@ -10,7 +10,7 @@ from img2shards import api
 from img2shards.cli import flags
 from img2shards.cli.commands import download as download_module
 from img2shards.cli.main import COMMANDS
-from img2shards.cli.reference import reference
+from img2shards.cli.reference import PAGES, generated
 from img2shards.display.terminal import printable
 from img2shards.downloader.summary import Summary
 from img2shards.machine import usable_cores, usable_memory
@@ -126,7 +126,7 @@ def test_the_whole_help_groups_every_flag_and_shows_examples():
 
 def test_the_short_help_fits_a_screen_and_says_where_the_rest_is():
     lines = run("download", "--help", env={"COLUMNS": 80}).stdout.splitlines()
-    assert len(lines) <= 30
+    assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
     shown = [line.split()[0] for line in lines if line.startswith("  --")]
     assert {"--output_folder", "--image_size", "--caption_col", "--config"} < set(shown)
@@ -171,8 +171,10 @@ def test_help_imports_nothing_heavy():
     assert not {"pyarrow", "aiohttp", "PIL", "fsspec", "tqdm", "asyncio"} & set(modules)
 
 
-def test_the_option_reference_is_current():
-    assert (Path(__file__).parents[2] / "docs/options.md").read_text() == reference(), "run: make docs"
+@pytest.mark.parametrize("name", PAGES)
+def test_the_generated_reference_is_current(name):
+    page = Path(__file__).parents[2] / "docs" / name
+    assert page.read_text() == generated(page), "run: make docs"
 
 
 def test_control_characters_never_reach_the_terminal():

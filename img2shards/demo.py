@@ -1,4 +1,4 @@
-"""A small web site on loopback, with generated images and a few bad links, and the list of its URLs."""
+"""A small web site on loopback with what a real list has: pictures, copies of them, junk and bad links."""
 
 import random
 import threading
@@ -27,8 +27,10 @@ def _pages(images: int) -> dict[str, _Page]:
         body, caption = draw(seed, chance.choice(_SIZES), extension)
         pages.append((f"/images/{seed}.{extension}", _Page(caption, body)))
     photo, caption = draw(images, _SIZES[0])
-    pages += [(f"/stock/{number}.jpg", _Page(caption, photo)) for number in range(3)]
     pages += [
+        ("/stock.jpg", _Page(caption, photo)),
+        ("/stock.webp", _Page(caption, draw(images, _SIZES[0], "webp")[0])),
+        ("/pixel.gif", _Page("a tracking pixel", draw(0, (1, 1), "gif")[0])),
         ("/gone.jpg", _Page("a link that has died", status=404)),
         ("/moved-away.jpg", _Page("another link that has died", status=404)),
         ("/broken.jpg", _Page("a server with a fault", status=500)),
@@ -48,8 +50,8 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def demo_site(images: int) -> Iterator[list[tuple[str, str]]]:
-    """Yields the site's URLs and captions."""
+def demo_site(images: int) -> Iterator[str]:
+    """Serve the site, and yield the text of a TSV list of its URLs and captions."""
     pages = _pages(images)
 
     class Handler(BaseHTTPRequestHandler):
@@ -73,6 +75,7 @@ def demo_site(images: int) -> Iterator[list[tuple[str, str]]]:
     with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
-            yield [(f"http://127.0.0.1:{server.server_port}{path}", page.caption) for path, page in pages.items()]
+            site = f"http://127.0.0.1:{server.server_port}"
+            yield "url\tcaption\n" + "".join(f"{site}{path}\t{page.caption}\n" for path, page in pages.items())
         finally:
             server.shutdown()

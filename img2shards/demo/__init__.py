@@ -1,1 +1,0 @@
-"""The demo: a real download from a site on loopback."""
