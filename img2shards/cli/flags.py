@@ -123,7 +123,7 @@ class Command(click.Command):
         run = pick(RunOptions, ctx.params | {"rank": None})
         Command.log_format = run.log_format
         # Ray, Spark and Weights & Biases need numpy, and so does the work on metadata. resume may come to use them.
-        on_metadata = self.name in ("annotate", "query", "report", "reshard", "resume")
+        on_metadata = self.name in ("annotate", "query", "report", "reshard", "resume", "share", "takedown")
         uses_numpy = on_metadata or pick(VerifyOptions, ctx.params).repair
         if run.is_local and not (uses_numpy or pick(DownloadOptions, ctx.params).enable_wandb):
             keep_arrow_small()

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -11,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from img2shards.cli import completion
+from img2shards.cli import commands, completion
 from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command, write_examples
 from img2shards.display.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
@@ -30,8 +31,10 @@ class Interrupted(BaseException):
 
 
 def load_command(name: str) -> Command:
-    command: Command = getattr(importlib.import_module(f"img2shards.cli.commands.{name}"), name)
-    return command
+    """Find a command in the modules of `commands/`, none of which imports anything heavy."""
+    names = (f"{commands.__name__}.{module.name}" for module in pkgutil.iter_modules(commands.__path__))
+    found = (getattr(importlib.import_module(module), name, None) for module in names)
+    return next(command for command in found if isinstance(command, Command))
 
 
 def _overview(*, whole: bool = False) -> str:
