@@ -16,16 +16,19 @@ if TYPE_CHECKING:
         estimate,
         index,
         query,
+        rebuild,
         report,
         reshard,
         resume,
         retry,
+        share,
         status,
         verify,
     )
     from img2shards.curate.annotate.run import AnnotateResult
     from img2shards.curate.report.result import ReportResult
     from img2shards.curate.reshard.run import ReshardResult
+    from img2shards.curate.share import ShareResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.query.run import QueryResult
     from img2shards.dataset.read.reader import open_dataset
@@ -45,6 +48,7 @@ __all__ = [
     "RepairResult",
     "ReportResult",
     "ReshardResult",
+    "ShareResult",
     "Status",
     "Summary",
     "TemporaryError",
@@ -57,10 +61,12 @@ __all__ = [
     "index",
     "open_dataset",
     "query",
+    "rebuild",
     "report",
     "reshard",
     "resume",
     "retry",
+    "share",
     "status",
     "verify",
 ]
@@ -74,6 +80,7 @@ _LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
     "RepairResult": "downloader.repair",
     "ReportResult": "curate.report.result",
     "ReshardResult": "curate.reshard.run",
+    "ShareResult": "curate.share",
     "Status": "dataset.status",
     "Summary": "downloader.summary",
     "VerifyResult": "dataset.verify",

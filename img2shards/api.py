@@ -8,6 +8,7 @@ full disk, no network, a folder in use). After that, or a KeyboardInterrupt, the
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from img2shards.curate.annotate.run import AnnotateResult
     from img2shards.curate.report.result import ReportResult
     from img2shards.curate.reshard.run import ReshardResult
+    from img2shards.curate.share import ShareResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.query.run import QueryResult
     from img2shards.dataset.status import Status
@@ -78,6 +80,12 @@ def _open(command: str, location: Location, options: Mapping[str, Any]) -> tuple
 
 def _refetch_values(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in REFETCH}
+
+
+def _summary_of(folder: "Folder", splits: Mapping[str | None, Summary]) -> Summary:
+    from img2shards.dataset.splits import combined
+
+    return combined(splits, output_folder=folder.name, exit_code=min(each.exit_code for each in splits.values()))
 
 
 @partial(_with_options, positional=POSITIONAL)
@@ -139,14 +147,20 @@ def resume(folder: Location, **options: Any) -> Summary:
 
 @_with_options
 def retry(folder: Location, **options: Any) -> Summary:
-    """Fetch a folder's failed rows again, by default those that may work later. Print a summary, and return it."""
+    """Fetch a folder's failed rows again, into the same shards and under the same keys.
+
+    By default it asks only for the rows that may work later, and `reasons` names others. It needs no list, and takes
+    its settings from the folder. It prints a summary, and returns it.
+    """
     reasons = frozenset(RetryOptions(options.get("reasons") or ("transient",)).reasons)
     opened, run = _open("retry", folder, options)
+    from img2shards.dataset.splits import for_each_split
     from img2shards.downloader.retry import run_retry
 
     metrics = MetricsFile(pick(DownloadOptions, options).metrics_file, os.fspath(folder), run)
     with metrics, Display(run.log_format, on_progress=metrics.update) as display:
-        summary = metrics.summary = run_retry(opened, reasons, _refetch_values(options), display)
+        parts, _ = for_each_split(opened, lambda part: run_retry(part, reasons, _refetch_values(options), display))
+        summary = metrics.summary = _summary_of(opened, parts)
     recovered, rewritten = counted(summary.recovered, "image"), counted(summary.shards_written, "shard")
     tell_summary(summary, run.log_format, f"Recovered {recovered}, and rewrote {rewritten}.")
     return summary
@@ -158,33 +172,45 @@ def verify(folder: Location, *, repair: Literal[False] = False, **options: Any) 
 def verify(folder: Location, *, repair: Literal[True], **options: Any) -> "RepairResult": ...
 @_with_options
 def verify(folder: Location, **options: Any) -> "VerifyResult | RepairResult":
-    """Check every shard against its marker or, with `repair=True`, also restore them. Damage is no error: see `ok`."""
+    """Check every shard of a folder or a split set against its recorded sizes and hashes.
+
+    With `repair=True` it also restores the damaged shards. Damage raises no error: look at the result's `ok`.
+    """
     chosen, (opened, run) = pick(VerifyOptions, options), _open("verify", folder, options)
+    from img2shards.dataset.splits import combined, for_each_split
+    from img2shards.dataset.verify import run_verify
+
     with Display(run.log_format) as display:
-        if chosen.repair:
-            from img2shards.downloader.repair import run_repair
+        if not chosen.repair:
+            return run_verify(opened, run, display, quick=chosen.quick)
+        from img2shards.downloader.repair import run_repair
 
-            return run_repair(opened, chosen, _refetch_values(options), display)
-        from img2shards.dataset.verify import run_verify
-
-        return run_verify(opened, run, display, quick=chosen.quick)
+        parts, unbegun = for_each_split(
+            opened, lambda part: run_repair(part, chosen, _refetch_values(options), display)
+        )
+    result = combined(parts)
+    return replace(result, before=replace(result.before, unfinished=True)) if unbegun else result
 
 
 @_with_options
 def status(folder: Location, **options: Any) -> "Status":
-    """Say how far a folder has got. It reads only the markers and changes nothing, so it is safe during a run."""
+    """Say how far a folder or a split set has got, and which command to run next.
+
+    It reads no image and changes nothing, so it is safe during a run.
+    """
     opened, _ = _open("status", folder, options)
     from img2shards.dataset.status import read_status
-    from img2shards.folder.inventory import Inventory
-    from img2shards.storage.disk import storage_errors
 
-    with storage_errors(opened.name):
-        return read_status(Inventory.open(opened))
+    return read_status(opened)
 
 
 @_with_options
 def report(folder: Location, **options: Any) -> "ReportResult":
-    """Write one self-contained HTML page that shows a folder's samples, failures and repeats."""
+    """Write one HTML page about a folder or a split set: its samples, classes, captions, failures and copies.
+
+    The page is `report.html` in the folder, unless `output` names another place. `where` is a condition in SQL that
+    narrows it to some of the samples.
+    """
     chosen, (opened, run) = pick(ReportOptions, options), _open("report", folder, options)
     from img2shards.curate.report.result import run_report
 
@@ -194,29 +220,39 @@ def report(folder: Location, **options: Any) -> "ReportResult":
 
 @_with_options
 def query(folder: Location, sql: str, **options: Any) -> "QueryResult":
-    """Run one SELECT on the table `samples`, a folder's metadata. Its rows are an Arrow table, or go to `output`."""
-    refuse_unknown(options, _keywords("query"))
-    chosen = pick(QueryOptions, options)
-    from img2shards.dataset.query.run import answer
-    from img2shards.dataset.read.manifest import open_manifest
+    """Run one SELECT, in DuckDB's dialect, on the metadata of a folder or a split set.
 
-    remedy = None if chosen.allow_partial else "pass --allow_partial to query the finished shards"
-    return answer(open_manifest(folder, pick(StorageOptions, options), remedy=remedy), sql, chosen)
+    The tables are `samples`, `failures` and, for a resharded set, `dropped`. The rows come back as an Arrow table,
+    unless `output` names a CSV or parquet file for them.
+    """
+    (opened, _), chosen = _open("query", folder, options), pick(QueryOptions, options)
+    from img2shards.dataset.query.run import answer
+
+    return answer(opened, sql, chosen)
 
 
 @_with_options
 def annotate(folder: Location, **options: Any) -> "AnnotateResult":
-    """Run a step over a folder's samples, and save the columns that it gives beside each shard."""
+    """Add columns to the samples of a folder or a split set, in one small file beside each shard.
+
+    `step` is "measures", or a function or class of your own that turns samples into columns. The same call resumes.
+    """
     (opened, run), chosen = _open("annotate", folder, options), pick(AnnotateOptions, options)
     from img2shards.curate.annotate.run import run_annotate
+    from img2shards.dataset.splits import combined, split_folders
 
     with Display(run.log_format) as display:
-        return run_annotate(opened, chosen, run, display)
+        return combined(
+            {name: run_annotate(each, chosen, run, display) for name, each in split_folders(opened).items()}
+        )
 
 
 @_with_options
 def reshard(source: Location | Sequence[Location], destination: Location, **options: Any) -> "ReshardResult":
-    """Write a new set of even shards from one folder or a list of them: filtered, split, shuffled or resized."""
+    """Write a new set of even shards: filtered, merged, split, shuffled, resized or in another format.
+
+    `source` is one folder or a list of them, and is only read. The same call resumes.
+    """
     chosen, (opened, run) = pick(ReshardOptions, options), _open("reshard", destination, options)
     from img2shards.curate.reshard.run import run_reshard
 
@@ -227,9 +263,41 @@ def reshard(source: Location | Sequence[Location], destination: Location, **opti
 
 @_with_options
 def index(folder: Location, **options: Any) -> "IndexResult":
-    """Write the files that open_clip, wids, Hugging Face datasets and DALI look for."""
+    """Write the files that open_clip, wids, Hugging Face datasets and DALI look for, in a folder or a split set."""
     chosen, (opened, run) = pick(IndexOptions, options), _open("index", folder, options)
     from img2shards.dataset.index import run_index
 
     with Display(run.log_format) as display:
         return run_index(opened, chosen, run, display)
+
+
+@_with_options
+def share(folder: Location, destination: Location, **options: Any) -> "ShareResult":
+    """Write a folder or a split set as lists of URLs, from which `rebuild` makes it again elsewhere.
+
+    `destination` gets parquet files, the settings and a dataset card. It gets no pixels, EXIF, local paths, secrets of
+    URLs, or rows that were taken down. An earlier share there is replaced.
+    """
+    (opened, run), (target, _) = _open("share", folder, options), _open("share", destination, options)
+    from img2shards.curate.share import run_share
+
+    with Display(run.log_format) as display:
+        return run_share(opened, target, display)
+
+
+@_with_options
+def rebuild(source: Location, destination: Location, **options: Any) -> Summary:
+    """Download a set that `share` wrote, with its keys, splits and labels. Print how much came back, and return that.
+
+    A URL that now gives another picture is a failed row, with the reason `hash_mismatch`. Each split is an ordinary
+    download, so the same call resumes, and `retry` asks again for the rows that may work later.
+    """
+    (shared, run), (target, _) = _open("rebuild", source, options), _open("rebuild", destination, options)
+    from img2shards.downloader.rebuild import run_rebuild
+
+    with Display(run.log_format) as display:
+        summary = _summary_of(target, splits := run_rebuild(shared, target, options, display))
+    counts = ", ".join(f"{name} has {each.saved:,} of {each.rows:,}" for name, each in splits.items() if name)
+    opening = f"{summary.success_rate:.1%} of the set came back" + (f": {counts}." if counts else ".")
+    tell_summary(summary, run.log_format, opening)
+    return summary

@@ -20,8 +20,8 @@ from tests.dataset.building import build
 from tests.running import picture, serve_pictures, wait_until, write_list
 
 FUNCTIONS = (
-    *("annotate", "download", "estimate", "index", "query", "report"),
-    *("reshard", "resume", "retry", "status", "verify"),
+    *("annotate", "download", "estimate", "index", "query", "rebuild", "report"),
+    *("reshard", "resume", "retry", "share", "status", "verify"),
 )
 FIELDS = {
     "AnnotateResult": "step columns samples undecodable shards_written shards_skipped removed",
@@ -31,6 +31,7 @@ FIELDS = {
     "RepairResult": "before repaired rowless lost short altered",
     "ReportResult": "location problems",
     "ReshardResult": "destination shards written samples smallest largest left_out unmatched complete",
+    "ShareResult": "destination rows columns notes",
     "Status": "folder format complete shards shards_done rows samples bytes reasons running advice next_command",
     "Summary": "output_folder shards rows saved reasons bytes recovered seconds complete exit_code",
     "VerifyResult": "shards samples damaged missing unfinished unchecked advice",
@@ -58,7 +59,7 @@ def test_a_function_takes_the_flags_of_its_command_and_no_other_keyword(name, tm
     flags = {each.name for each in load_command(name).params if isinstance(each, Flag)} - {"json"}
     assert set(inspect.signature(function).parameters) - {"folder", "source", "destination", "sql"} == flags
     with pytest.raises(img2shards.UsageError, match="Did you mean work_dir"):
-        function(*[tmp_path] * (1 + (name in ("query", "reshard"))), workdir="scratch")
+        function(*[tmp_path] * (1 + (name in ("query", "rebuild", "reshard", "share"))), workdir="scratch")
 
 
 def test_the_example_in_the_manual_runs(server, tmp_path, monkeypatch, capsys):

@@ -5,13 +5,15 @@ Left to guess, it would take the commonest extension for the format, and the typ
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from img2shards.dataset.read.manifest import Manifest
-from img2shards.dataset.schema import common_schema
+from img2shards.dataset.saving import output_file
+from img2shards.dataset.schema import common_schema, merged_schema, open_splits
 from img2shards.folder.folder import Folder
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
@@ -70,17 +72,28 @@ def _yaml(value: Any, indent: str = "") -> str:
     return " " + json.dumps(value, ensure_ascii=False)
 
 
-def _front_matter(manifest: Manifest) -> dict[str, Any]:
-    suffix, extension = manifest.job.format.suffix, manifest.job.setting("encode_format")
+def default_config(paths: Mapping[str | None, list[str]]) -> dict[str, Any]:
+    """Name the files of each split. `datasets` allows no hyphen in a split's name."""
+    files = [{"split": (name or "train").replace("-", "_"), "path": each} for name, each in paths.items()]
+    return {"config_name": "default", "data_files": files}
+
+
+def _shard_paths(split: str | None, manifest: Manifest) -> list[str]:
     # As many digits as a shard has, so that a list or an archive in the folder is not taken for one.
     stems = ["[0-9]" * length for length in sorted({len(manifest.stem(shard)) for shard in manifest.shards})]
-    paths = [stem + (suffix or f"/*.{extension}") for stem in stems]
-    config: dict[str, Any] = {"config_name": "default", "data_files": [{"split": "train", "path": paths}]}
+    ending = manifest.job.format.suffix or f"/*.{manifest.job.setting('encode_format')}"
+    return [f"{split}/{stem}{ending}" if split else stem + ending for stem in stems]
+
+
+def _front_matter(manifests: Mapping[str | None, Manifest]) -> dict[str, Any]:
+    manifest = next(iter(manifests.values()))
+    suffix, extension = manifest.job.format.suffix, manifest.job.setting("encode_format")
+    config = default_config({name: _shard_paths(name, each) for name, each in manifests.items()})
     # `datasets` knows a local folder in its cache by its last name and its card, and never looks at the shards.
-    config["description"] = f"The shards with the fingerprint {manifest.identity}."
+    config["description"] = f"The shards with the fingerprint {' '.join(each.identity for each in manifests.values())}."
     if suffix == "":
         return {"configs": [config | {"drop_labels": True}]}
-    schema = common_schema(manifest, sidecars=False)
+    schema = merged_schema(common_schema(each, sidecars=False) for each in manifests.values())
     fields = [field for field in schema if field.name not in IMAGE_EXTENSIONS]
     features: list[Feature] = [{"name": extension, "dtype": "image"}]
     if suffix == ".parquet":
@@ -115,19 +128,34 @@ def remove_card(folder: Folder) -> None:
         folder.storage.remove([CARD])
 
 
-def write_card(manifest: Manifest) -> str:
-    """Says what was done."""
-    folder, format = manifest.folder, manifest.job.format
-    if format.name not in ("webdataset", "parquet", "files"):
-        return f"No {CARD}: Hugging Face datasets does not read {format.name}."
-    before = folder.storage.read(CARD)
+def put_card(folder: Folder, front_matter: dict[str, Any], text: str) -> bool:
+    """Write a card, unless the folder has a README.md of somebody's own. Says whether the card is there now."""
+    before, card = folder.storage.read(CARD), _with_footer(f"---{_yaml(front_matter)}\n---\n\n{text}\n")
     if before is not None and not _is_unedited(before):
-        return f"{CARD} is yours, and was left as it is. For a new dataset card, move it away and run this again."
-    card = _with_footer(
-        f"---{_yaml(_front_matter(manifest))}\n---\n\n# Image dataset\n\n"
-        f"Images in the {format.name} format. `sizes.json` counts the samples of each shard.\n\n"
-        '```python\nimport datasets\n\ndataset = datasets.load_dataset("path/to/this/folder", split="train")\n```\n\n'
-    )
+        return False
     if card != before:
-        folder.write(CARD, card)
-    return f"{CARD}: a dataset card, for Hugging Face datasets."
+        with output_file(f"{folder.url}/{CARD}", folder.options) as file:
+            file.write(card)
+    return True
+
+
+def write_card(folder: Folder, manifests: Mapping[str | None, Manifest]) -> str:
+    """Describe a folder of shards, or the splits in it. Says what was done."""
+    jobs = [each.job for each in manifests.values()]
+    format = jobs[0].format.name
+    if format not in ("webdataset", "parquet", "files"):
+        return f"No {CARD}: Hugging Face datasets does not read {format}."
+    if any((job.format.name, job.classes) != (format, jobs[0].classes) for job in jobs):
+        return f"No {CARD} for the whole set: its splits differ in their format or their classes."
+    text = (
+        f"# Image dataset\n\nImages in the {format} format. `sizes.json` counts the samples of each shard.\n\n"
+        '```python\nimport datasets\n\ndataset = datasets.load_dataset("path/to/this/folder")\n```\n'
+    )
+    if put_card(folder, _front_matter(manifests), text):
+        return f"{CARD}: a dataset card, for Hugging Face datasets."
+    return f"{CARD} is yours, and was left as it is. For a new dataset card, move it away and run this again."
+
+
+def write_set_card(folder: Folder) -> str:
+    """Describe a split set. It raises UsageError unless every split is complete."""
+    return write_card(folder, open_splits(folder, remedy="finish it first"))

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from img2shards.dataset.card import write_card
+from img2shards.dataset.card import write_card, write_set_card
 from img2shards.dataset.read.manifest import Manifest, make_manifest, require_complete, require_images
 from img2shards.dataset.sizes import write_sizes
+from img2shards.dataset.splits import combined, split_folders
 from img2shards.dataset.verify import check_shards
 from img2shards.errors import DamageError, OptionError, StorageError
 from img2shards.execution.engine import Engine, Observer, open_engine
@@ -86,10 +87,10 @@ def _write_folder_indexes(inventory: Inventory, manifest: Manifest) -> list[str]
     if inventory.job.format.suffix == ".tar":
         _write_shard_index(inventory, manifest)
         notes.append(f"{SHARD_INDEX}: for wids.")
-    return [*notes, write_card(manifest)]
+    return [*notes, write_card(inventory.folder, {None: manifest})]
 
 
-def run_index(folder: Folder, options: IndexOptions, run: RunOptions, observer: Observer) -> IndexResult:
+def _index_folder(folder: Folder, options: IndexOptions, run: RunOptions, observer: Observer) -> IndexResult:
     with storage_errors(folder.name):
         inventory = Inventory.open(folder)
     require_images(inventory)
@@ -113,3 +114,13 @@ def run_index(folder: Folder, options: IndexOptions, run: RunOptions, observer: 
         if others:
             _require_sound(engine, inventory, others)
         return IndexResult(manifest.total, [*notes, *_write_folder_indexes(inventory, manifest)], True)
+
+
+def run_index(folder: Folder, options: IndexOptions, run: RunOptions, observer: Observer) -> IndexResult:
+    parts = {name: _index_folder(each, options, run, observer) for name, each in split_folders(folder).items()}
+    if None in parts:
+        return parts[None]
+    notes = [f"In {name}, {note}" for name, each in parts.items() for note in each.notes]
+    if all(each.complete for each in parts.values()):
+        notes.append(f"For the whole set, {write_set_card(folder)}")
+    return combined(parts, notes=notes)

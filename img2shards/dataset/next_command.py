@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from img2shards.dataset.provenance import Provenance
+from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory
 from img2shards.options.declare import Option
 from img2shards.options.reshard import ReshardOptions
@@ -20,20 +21,17 @@ def _flags(values: Mapping[str, Any], declared: Mapping[str, Option]) -> Iterato
             yield from (f"--{name}", "tab" if text == "\t" else text)
 
 
-def _line(inventory: Inventory, *words: str) -> str:
-    work_dir = _flags({"work_dir": inventory.folder.options.work_dir}, OPTIONS)
-    return shlex.join(("img2shards", *words, *work_dir))
-
-
-def on_folder(inventory: Inventory, *words: str) -> str:
-    return _line(inventory, *words, inventory.folder.name)
+def _line(folder: Folder, *words: str) -> str:
+    return shlex.join(("img2shards", *words, *_flags({"work_dir": folder.options.work_dir}, OPTIONS)))
 
 
 def reshard(inventory: Inventory) -> str:
-    record, name = Provenance.decode(inventory.job.resharded or {}, inventory.folder.name), inventory.folder.name
-    destination = inventory.folder.url.rpartition("/")[0] if record.side else name
-    sources, flags = (
-        (source.location for source in record.sources),
-        _flags(record.options, ReshardOptions.declarations()),
-    )
-    return _line(inventory, "reshard", *sources, remote.redact(destination), *flags)
+    folder = inventory.folder
+    record = Provenance.decode(inventory.job.resharded or {}, folder.name)
+    destination = remote.redact(folder.url.rpartition("/")[0]) if record.side else folder.name
+    flags = _flags(record.options, ReshardOptions.declarations())
+    return _line(folder, "reshard", *(source.location for source in record.sources), destination, *flags)
+
+
+def on_folder(folder: Folder, *words: str) -> str:
+    return _line(folder, *words, folder.name)

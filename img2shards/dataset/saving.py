@@ -10,7 +10,7 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.names import FOLDER_INDEXES, split_name
 from img2shards.options.job import StorageOptions
 from img2shards.storage import remote
-from img2shards.storage.atomic import StagedFile, atomic_write
+from img2shards.storage.local import StagedFile, atomic_write
 
 
 @contextmanager

@@ -1,13 +1,18 @@
 """One schema for all of a folder's metadata. A folder that was taken over has img2dataset's and ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from img2shards.dataset.read.manifest import Manifest
+from img2shards.dataset.read.manifest import Manifest, open_manifest
+from img2shards.dataset.splits import for_each_split, split_folders
 from img2shards.errors import DamageError, UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import reading
+from img2shards.folder.shard.seal import metadata_table
 from img2shards.folder.sidecars import MATCHED_BY, Sidecar
 from img2shards.formats.parquet import open_file
 from img2shards.formats.plain import with_children
@@ -59,6 +64,8 @@ def _schema_of(manifest: Manifest, shard: int, sidecars: bool) -> pa.Schema:
 
 def common_schema(manifest: Manifest, *, sidecars: bool = True) -> pa.Schema:
     """Every column that any shard's parquet file has, and by default those of its side-cars."""
+    if not manifest.shards and manifest.job.input_schema:  # These are the columns that the first shard will have.
+        return without_views(metadata_table(manifest.job, 0, manifest.job.schema.empty_table(), []).schema)
     common = pa.schema([])
     threads = reading_threads(remote=not manifest.folder.root)
     schemas = ordered_map(lambda shard: _schema_of(manifest, shard, sidecars), manifest.shards, threads)
@@ -71,6 +78,37 @@ def common_schema(manifest: Manifest, *, sidecars: bool = True) -> pa.Schema:
                 f"before it ({error}). Keep shards of different lists in different folders."
             ) from error
     return common
+
+
+def merged_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """Every column that any split of a set has."""
+    try:
+        return pa.unify_schemas(list(schemas), promote_options="permissive")
+    except pa.ArrowException as error:
+        raise UsageError(
+            f"The columns of the splits do not fit together ({error}). Name one split's folder."
+        ) from error
+
+
+def open_splits(folder: Folder, *, remedy: str | None) -> dict[str | None, Manifest]:
+    """The shards of each split, or under None those of a plain folder. With a `remedy`, all must be complete."""
+
+    # The name is the user's own spelling, which only a URL's secrets would change.
+    manifests, unbegun = for_each_split(
+        folder, lambda part: open_manifest(part.name if part.root else part.url, part.options, remedy=remedy)
+    )
+    if unbegun and remedy:
+        raise UsageError(f"{folder.name} is not complete: {unbegun[0]} is missing. See img2shards status, or {remedy}.")
+    return manifests
+
+
+@contextmanager
+def reading_set(folder: Folder, *, remedy: str | None) -> Iterator[dict[str | None, Manifest]]:
+    """Open a set's splits, and keep other commands from rewriting them until the block ends."""
+    with ExitStack() as locks:
+        for part in split_folders(folder).values():
+            locks.enter_context(reading(part))
+        yield open_splits(folder, remedy=remedy)
 
 
 def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -1,8 +1,9 @@
-"""What a finished folder gets for other readers: sizes.json for open_clip, its classes, and a card for parquet."""
+"""What a finished folder gets for other readers: sizes.json for open_clip, its classes, and a dataset card."""
 
 import json
 from contextlib import suppress
 
+from img2shards.dataset.splits import set_of
 from img2shards.errors import DamageError, UsageError
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.job.classes import write_classes
@@ -24,18 +25,22 @@ def write_sizes(inventory: Inventory) -> bool:
     document = json.dumps(sizes, indent=2).encode()
     if SIZES not in inventory.listing or inventory.folder.storage.read(SIZES) != document:
         # A run that finds sizes.json takes the folder for finished, so that file comes last.
-        if inventory.job.format.name == "parquet":
-            _describe_parquet(inventory)
+        if inventory.job.format.name == "parquet" or (inventory.job.resharded or {}).get("side"):
+            _describe(inventory)
         inventory.folder.write(SIZES, document)
     return True
 
 
-def _describe_parquet(inventory: Inventory) -> None:
-    """Only the card can tell Hugging Face `datasets` that a column of bytes holds images."""
+def _describe(inventory: Inventory) -> None:
+    """Only a card can tell Hugging Face `datasets` that a column of bytes holds images, or where the splits are."""
     # The card's module loads pyarrow.compute, which other downloads need not wait for.
-    from img2shards.dataset.card import write_card
+    from img2shards.dataset.card import write_card, write_set_card
     from img2shards.dataset.read.manifest import make_manifest
 
+    folder = inventory.folder
     # Shards that are damaged, or whose columns disagree, are for `verify` and `index` to name.
     with suppress(DamageError, UsageError):
-        write_card(make_manifest(inventory))
+        if inventory.job.format.name == "parquet":
+            write_card(folder, {None: make_manifest(inventory)})
+        if (whole := set_of(folder, inventory.job)) is not folder:  # Only the last split to finish succeeds.
+            write_set_card(whole)

@@ -1,18 +1,24 @@
 """The state of a folder, from its listing and its markers alone. It writes nothing, so it is safe during a run."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from img2shards.dataset import next_command
 from img2shards.dataset.read.manifest import make_manifest
+from img2shards.dataset.splits import combined, for_each_split
+from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, ShardState
 from img2shards.folder.locks import live_runs
 from img2shards.folder.progress import LiveProgress, read_progress
-from img2shards.folder.shard.marker import Marker
+from img2shards.folder.shard.marker import Marker, Repeats
+from img2shards.folder.shard.spool import count_spooled
 from img2shards.folder.sidecars import sidecars_among
 from img2shards.reasons import TRANSIENT
+from img2shards.storage.disk import storage_errors
 
 _MOST_SAMPLES_TO_MEASURE = 100_000
+_LOOK = "Look at the result."
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,14 @@ class Status:
     next_command: str | None
     progress: LiveProgress | None = None
     """Of the download, retry or repair that is running."""
+    open_samples: int = 0
+    """Samples that a stopped run has left in open shards. The next run commits them."""
+    open_reasons: dict[str, int] = field(default_factory=dict)
+    """The failed rows of those shards."""
+    repeats: list[str] = field(default_factory=list)
+    """A sentence for each picture that a host gave for many URLs, and that may be a stand-in."""
+    splits: dict[str, "Status"] = field(default_factory=dict)
+    """The status of each split of a split set."""
 
 
 def _stored_bytes(inventory: Inventory, stem: str, marker: Marker) -> int:
@@ -63,7 +77,7 @@ def _step_with_gaps(inventory: Inventory) -> str | None:
 def _advise(
     inventory: Inventory, *, unfinished: bool, damaged: bool, samples: int, transient: int
 ) -> tuple[str, str | None]:
-    job = inventory.job
+    folder, job = inventory.folder, inventory.job
     if (unfinished or damaged) and not inventory.has_job:
         return "Run the command that made the folder, with img2shards in place of img2dataset.", None
     if (unfinished or damaged) and job.resharded is not None:
@@ -71,31 +85,32 @@ def _advise(
     if unfinished:
         if job.segments[-1].source is None:
             return "Run the same download again: it resumes.", None
-        return "Resume the download.", next_command.on_folder(inventory, "resume")
+        return "Resume the download.", next_command.on_folder(folder, "resume")
     if damaged:
-        return "Repair the damaged shards.", next_command.on_folder(inventory, "verify", "--repair")
+        return "Repair the damaged shards.", next_command.on_folder(folder, "verify", "--repair")
     if transient and inventory.has_job and job.format.suffix is not None:
         rows = f"{transient:,} row" + "s" * (transient != 1)
-        return f"Ask again for the {rows} that may work later.", next_command.on_folder(inventory, "retry")
+        return f"Ask again for the {rows} that may work later.", next_command.on_folder(folder, "retry")
     if step := _step_with_gaps(inventory):
         advice = "Add a step's columns to the shards that lack them."
-        return advice, next_command.on_folder(inventory, "annotate", "--step", step)
+        return advice, next_command.on_folder(folder, "annotate", "--step", step)
     if not inventory.has_job:
-        return "Check the shards, since img2dataset's markers can be wrong.", next_command.on_folder(
-            inventory, "verify"
-        )
-    advice = "Look at the result." if samples else "See why no image was saved."
-    return advice, next_command.on_folder(inventory, "report")
+        return "Check the shards, since img2dataset's markers can be wrong.", next_command.on_folder(folder, "verify")
+    advice = _LOOK if samples else "See why no image was saved."
+    return advice, next_command.on_folder(folder, "report")
 
 
-def read_status(inventory: Inventory) -> Status:
+def _status_of(inventory: Inventory) -> Status:
     folder, job = inventory.folder, inventory.job
-    states, reasons = Counter[ShardState](), Counter[str]()
+    states, reasons, spooled = Counter[ShardState](), Counter[str](), Counter[Any]()
+    runs, repeats = live_runs(folder), Repeats()
     rows = samples = size = unanswered = 0
     measurable = True
     for shard in inventory.shards():
         states[shard.state] += 1
         if (marker := shard.marker) is None:
+            if shard.spooled and not runs:
+                spooled += count_spooled(folder.spool_path(shard.stem), job.job_id)
             continue
         rows += marker.count
         samples += marker.successes
@@ -104,14 +119,15 @@ def read_status(inventory: Inventory) -> Status:
         else:
             size += _stored_bytes(inventory, shard.stem, marker)
         reasons.update(marker.reasons)
+        repeats.add(marker)
         unanswered += marker.unanswered
     shards = None if inventory.open_ended else states.total()
     done = states.total() - states[ShardState.MISSING] - states[ShardState.STARTED]
     complete, damaged = done == shards, states[ShardState.DAMAGED]
     command: str | None
-    if runs := live_runs(folder):
+    if runs := runs or live_runs(folder):
         # A shard that was rewritten since the listing would pass for damaged.
-        damaged, advice, command = 0, "Wait for the run, and look again.", next_command.on_folder(inventory, "status")
+        damaged, advice, command = 0, "Wait for the run, and look again.", next_command.on_folder(folder, "status")
     else:
         transient = sum(count for reason, count in reasons.items() if reason in TRANSIENT)
         unfinished = not complete or bool(unanswered)
@@ -135,4 +151,33 @@ def read_status(inventory: Inventory) -> Status:
         advice=advice,
         next_command=command,
         progress=read_progress(folder) if runs else None,
+        repeats=repeats.notices(),
+        open_samples=spooled.pop(None, 0),
+        open_reasons=dict(spooled.most_common()),
+    )
+
+
+def read_status(folder: Folder) -> Status:
+    """Of a split set, the advice is that of the split which needs it most."""
+    with storage_errors(folder.name):
+        inventories, unbegun = for_each_split(folder, Inventory.open)
+        parts = {name: _status_of(each) for name, each in inventories.items()}
+    if None in parts:
+        return parts[None]
+    whole = combined(parts, folder=folder.name, splits=parts)
+    if unbegun and not whole.running:
+        first = next(iter(inventories.values()))
+        command = next_command.reshard(first) if first.job.resharded else None
+        advice = f"Run the command that made the set again, since {unbegun[0]} is missing."
+    else:
+        urgent = min(parts.values(), key=lambda each: (not each.running, each.complete, each.advice == _LOOK))
+        advice = urgent.advice
+        command = next_command.on_folder(folder, "report") if advice == _LOOK else urgent.next_command
+    known = not unbegun and all(each.shards is not None for each in parts.values())
+    return replace(
+        whole,
+        complete=whole.complete and known,
+        shards=whole.shards if known else None,
+        advice=advice,
+        next_command=command,
     )

@@ -2,9 +2,10 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from img2shards.dataset.splits import combined, for_each_split
 from img2shards.execution.engine import Engine, Observer, open_engine
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, Shard
@@ -25,11 +26,11 @@ class VerifyResult:
     samples: int
     """In the sound shards."""
     damaged: dict[str, list[str]]
-    """What is wrong, by shard."""
+    """What is wrong, by shard. In a split set, a shard is named like train/00000."""
     missing: list[str]
     """Shards of which there is no file at all."""
     unfinished: bool
-    """The download has not read its list to the end, so more shards are to come."""
+    """More shards are to come: the download has not read its list to the end, or a split has not begun."""
     unchecked: int
     """Shards of img2dataset's, which record no sizes for a quick check."""
     advice: str | None
@@ -55,10 +56,14 @@ def _is_light(inventory: Inventory, depth: Depth) -> bool:
     return size < (_LIGHT_HASHED_BYTES if inventory.has_job else _LIGHT_PARSED_BYTES)
 
 
+def _repair_command(folder: Folder) -> str:
+    return f"img2shards verify --repair {shlex.quote(folder.name)}"
+
+
 def _advice(inventory: Inventory) -> str:
     if not inventory.has_job:
         return "run the command that made the folder, with img2shards in place of img2dataset."
-    return f"img2shards verify --repair {shlex.quote(inventory.folder.name)}"
+    return _repair_command(inventory.folder)
 
 
 def check_shards(engine: Engine, inventory: Inventory, numbers: Sequence[int], depth: Depth) -> VerifyResult:
@@ -88,6 +93,15 @@ def check_shards(engine: Engine, inventory: Inventory, numbers: Sequence[int], d
 
 
 def run_verify(folder: Folder, options: RunOptions, observer: Observer, *, quick: bool) -> VerifyResult:
-    with open_engine(folder, "verify", options, observer, writes=False) as engine:
-        inventory = Inventory.open(folder)
-        return check_shards(engine, inventory, engine.own(inventory.expected), Depth.SIZES if quick else Depth.BYTES)
+    def check(part: Folder) -> VerifyResult:
+        with open_engine(part, "verify", options, observer, writes=False) as engine:
+            inventory = Inventory.open(part)
+            return check_shards(
+                engine, inventory, engine.own(inventory.expected), Depth.SIZES if quick else Depth.BYTES
+            )
+
+    parts, unbegun = for_each_split(folder, check)
+    found = combined(parts)
+    if found.advice and None not in parts:
+        found = replace(found, advice=_repair_command(folder))
+    return replace(found, unfinished=found.unfinished or bool(unbegun))

@@ -9,12 +9,13 @@ from img2shards.errors import DamageError
 from img2shards.folder.folder import Folder
 from img2shards.folder.names import PRIVATE
 from img2shards.folder.packing import read_private
-from img2shards.records import HASH_NAMES, SERVED_URL, URL, short_form
+from img2shards.records import HASH_NAMES, LABEL, SERVED_URL, URL, stored_url
 
 TAKEDOWNS = f"{PRIVATE}/takedowns.json"
 TAKEN_DOWN = "taken_down"
 """The reason of such a row."""
 MESSAGE = "the picture was taken down"
+NAMING_COLUMNS = (URL, SERVED_URL, *HASH_NAMES)
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ class Takedowns:
         return Takedowns(self.urls | other.urls, self.hashes | other.hashes)
 
     def has_url(self, url: str | None) -> bool:
-        return bool(self.urls and url and short_form(url.strip()) in self.urls)
+        return bool(self.urls and url and stored_url(url.strip()) in self.urls)
 
     def among(self, rows: pa.Table) -> list[bool]:
         """For each row of some metadata, whether its URL or its hash is recorded."""
         found = [False] * rows.num_rows
-        for name in {URL, SERVED_URL, *HASH_NAMES}.intersection(rows.column_names) if self else ():
+        for name in set(NAMING_COLUMNS).intersection(rows.column_names) if self else ():
             is_recorded = self.hashes.__contains__ if name in HASH_NAMES else self.has_url
             found = [before or is_recorded(cell) for before, cell in zip(found, rows[name].to_pylist(), strict=True)]
         return found
@@ -61,18 +62,18 @@ def add_takedowns(folder: Folder, more: Takedowns) -> None:
 
 
 def blanked(metadata: pa.Table, gone: list[bool]) -> pa.Table:
-    """A shard's metadata, in which the rows that are gone have failed and keep only their key and URL."""
+    """A shard's metadata, in which the rows that are gone have failed and keep only their key, URL and label."""
     failure = {"status": "failed_to_download", "error_message": MESSAGE, "reason": TAKEN_DOWN}
     others = pa.array([None if is_gone else row for row, is_gone in enumerate(gone)], pa.int64())
 
     def column(name: str) -> pa.Array | pa.ChunkedArray:
         cells = metadata[name]
         if name not in (URL, *failure):
-            return cells if name == "key" else cells.take(others)
+            return cells if name in ("key", LABEL) else cells.take(others)
         pairs = zip(cells.to_pylist(), gone, strict=True)
         # A data: URL is the picture itself.
         return pa.array(
-            [failure.get(name, old and short_form(old)) if is_gone else old for old, is_gone in pairs], cells.type
+            [failure.get(name, old and stored_url(old)) if is_gone else old for old, is_gone in pairs], cells.type
         )
 
     schema = pa.schema([field.with_nullable(True) for field in metadata.schema])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from img2shards.options.dataset import IndexOptions, QueryOptions, ReportOptions, StatusOptions
 from img2shards.options.declare import Group, option
-from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
+from img2shards.options.job import DownloadOptions, OutputOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
 from img2shards.options.parsers import BOOLEAN, PATH, TEXTS, Kind, integer
 from img2shards.options.reshard import NAMESAKES, ReshardOptions
@@ -50,7 +50,7 @@ class VerifyOptions(Group):
     json: bool = option(False, BOOLEAN, "Print the result as one JSON object.")
     repair: bool = option(False, BOOLEAN, "Keep every sound sample of a damaged shard, and fetch or reshard the rest.")
     url_list: str | None = option(
-        None, PATH, "For repair: the list, if it has moved. Needed only for a shard that has lost its parquet file."
+        None, PATH, "For repair: the list, if it has moved. Needed for a lost parquet file, or URLs with secrets."
     )
 
 
@@ -94,6 +94,8 @@ COMMAND_OPTIONS = {
     "status": _of(StatusOptions, StorageOptions),
     "report": _of(ReportOptions) | _of(RunOptions, only={"log_format"}) | _of(StorageOptions),
     "query": _of(QueryOptions, StorageOptions),
+    "share": _of(RunOptions, only={"log_format"}) | _of(StorageOptions),
+    "rebuild": _of(OutputOptions, DownloadOptions, only={"output_format", "reuse"}) | _REFETCH,
     "annotate": _of(AnnotateOptions) | _ENGINE | _of(StorageOptions),
     "reshard": _of(ReshardOptions) | _ENGINE | _of(StorageOptions),
     "index": _of(IndexOptions) | _ENGINE | _of(StorageOptions),
@@ -105,4 +107,4 @@ COMMAND_OPTIONS = {
 
 def is_namesake(command: str, name: str) -> bool:
     """Whether an option only shares its name with another command's, which would mean something else to this one."""
-    return name in {"reshard": NAMESAKES, "query": ("output", "max_rows")}.get(command, ())
+    return name in {"reshard": NAMESAKES, "query": ("output", "max_rows"), "report": ("where",)}.get(command, ())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from img2shards.errors import OptionError
 from img2shards.options.declare import Group, option
 from img2shards.options.measures import distance_option
-from img2shards.options.parsers import BOOLEAN, PATH, integer
+from img2shards.options.parsers import BOOLEAN, PATH, TEXT, Kind, integer
 
 SEED = integer(0, 2**53 - 1)
 
@@ -22,6 +22,9 @@ class ReportOptions(Group):
     title = "The report"
 
     output: str | None = option(None, PATH, "Where the page goes. report.html in the folder by default.")
+    where: str | None = option(
+        None, Kind("SQL", TEXT.parse), "Show only the samples that meet this condition.", once=True
+    )
     samples: int = option(48, integer(0, 2000), "How many samples the contact sheet shows.")
     seed: int = option(0, SEED, "Another seed shows other samples.")
     max_rows: int = option(

@@ -3,16 +3,14 @@ import shlex
 
 import pytest
 
-from img2shards.dataset.status import read_status
+from img2shards import query
+from img2shards import status as status_of
 from img2shards.folder.folder import Folder
-from img2shards.folder.inventory import Inventory
+from img2shards.folder.job.record import read_job
+from img2shards.folder.shard.spool import count_spooled
 from tests.dataset.building import build, build_foreign, reshard
 from tests.running import fingerprints, picture, run, serve_pictures, snapshot, started, wait_until, write_list
 from tests.servers.web import stall
-
-
-def status_of(path):
-    return read_status(Inventory.open(Folder(path)))
 
 
 @pytest.mark.parametrize(
@@ -30,6 +28,10 @@ def test_a_finished_folder_is_counted_and_left_untouched(tmp_path, make, advice,
         "folder": str(tmp_path),
         "format": "webdataset",
         "progress": None,
+        "open_samples": 0,
+        "open_reasons": {},
+        "repeats": [],
+        "splits": {},
         "complete": True,
         "shards": 5,
         "shards_done": 5,
@@ -65,6 +67,22 @@ def test_it_follows_a_run_that_is_killed_and_its_next_command_finishes_the_job(t
     status = status_of(folder)
     assert (status.complete, status.samples, status.reasons) == (True, 7, {"http_503": 1})
     assert shlex.split(status.next_command) == ["img2shards", "retry", str(folder)]
+
+
+def test_a_job_that_stopped_before_its_first_shard_shows_what_it_has(tmp_path, server):
+    urls = [*serve_pictures(server, 3), server.url("/gone.jpg"), server.route("/slow.jpg", stall())]
+    folder, url_list = tmp_path / "out", write_list(tmp_path / "list.tsv", urls)
+    with started(url_list, output_folder=folder, processes_count=1, timeout=200):
+        wait_until(lambda: server.count("/slow.jpg"))
+        spool, job = folder / "_img2shards/spools/00000.spool", read_job(Folder(folder))
+        wait_until(lambda: count_spooled(spool, job.job_id).total() == 4)
+    wait_until(lambda: not status_of(folder).running)
+    text = run("status", folder).stdout
+    assert "3 more of 4 rows" in text
+    assert "Failures: 1\n  1  http_404" in text
+    assert "0 of 0" not in text
+    sql = "SELECT count(url), max(width), (SELECT count(host) FROM failures) FROM samples"
+    assert [column.to_pylist() for column in query(folder, sql, allow_partial=True).table] == [[0], [None], [0]]
 
 
 def test_a_file_of_the_wrong_size_leads_to_repair(tmp_path):

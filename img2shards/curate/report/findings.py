@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from img2shards.curate.report.counts import COLUMNS, RowCounts
 from img2shards.curate.report.quality import Position, Quality, assess
-from img2shards.dataset.read.checked import read_samples
-from img2shards.dataset.read.entries import entries_of, sample_rows
+from img2shards.dataset.read.entries import entries_of, read_samples, sample_rows
 from img2shards.dataset.read.manifest import Manifest, locate, make_manifest, running_total
 from img2shards.dataset.read.presentation import caption_of
 from img2shards.dataset.status import Status, read_status
@@ -129,7 +128,7 @@ def gather(inventory: Inventory, options: ReportOptions, on_progress: Callable[[
     examples = [*(counts.examples[digest] for digest, _ in repeated), *(quality.positions if quality else ())]
     shown = _thumbnails(manifest, [*positions, *examples], problems)
     return Findings(
-        read_status(inventory),
+        read_status(inventory.folder),
         {manifest.stem(shard): manifest.count(shard) for shard in manifest.shards},
         counts,
         [shown[position] for position in positions if position in shown],

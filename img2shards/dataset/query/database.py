@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -57,14 +57,15 @@ def _cause(error: Exception) -> str:
 
 
 @contextmanager
-def user_errors(subject: str, schema: pa.Schema) -> Iterator[None]:
+def user_errors(subject: str, schema: pa.Schema, tables: Iterable[str] = ()) -> Iterator[None]:
     """Turn DuckDB's complaints about the user's SQL into an error that names the columns."""
     try:
         yield
     except (duckdb.IOException, duckdb.OutOfMemoryException):
         raise
     except duckdb.Error as error:
-        raise OptionError(f"{subject} cannot run: {_cause(error)} {name_columns(schema)}") from error
+        also = f" The tables are: {', '.join(tables)}." if tables else ""
+        raise OptionError(f"{subject} cannot run: {_cause(error)} {name_columns(schema)}{also}") from error
 
 
 def name_columns(schema: pa.Schema) -> str:

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from img2shards.dataset.query.samples import run_query
-from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.saving import output_file
+from img2shards.dataset.schema import reading_set
 from img2shards.errors import OptionError
+from img2shards.folder.folder import Folder
 from img2shards.formats.plain import plain_values
 from img2shards.lists import RowStream
 from img2shards.options.dataset import QueryOptions
@@ -23,6 +24,8 @@ _GROUP_ROWS = 100_000
 
 @dataclass(frozen=True)
 class QueryResult:
+    """What `query` found."""
+
     rows: int
     """How many the query gave."""
     table: pa.Table
@@ -65,9 +68,10 @@ def _write_parquet(schema: pa.Schema, batches: Iterator[pa.RecordBatch], file: B
             writer.write_table(rows)
 
 
-def answer(manifest: Manifest, sql: str, options: QueryOptions) -> QueryResult:
+def answer(folder: Folder, sql: str, options: QueryOptions) -> QueryResult:
     rows, kept = 0, list[pa.RecordBatch]()
-    with run_query(manifest, sql) as (schema, result):
+    remedy = None if options.allow_partial else "pass --allow_partial to query the finished shards"
+    with reading_set(folder, remedy=remedy) as manifests, run_query(folder, manifests, sql) as (schema, result):
 
         def batches() -> Iterator[pa.RecordBatch]:
             nonlocal rows
@@ -78,6 +82,7 @@ def answer(manifest: Manifest, sql: str, options: QueryOptions) -> QueryResult:
         if options.output is None:
             kept = [each for each in batches() if options.max_rows is None or rows - len(each) < options.max_rows]
         else:
-            with output_file(options.output, manifest.folder.options) as file:
+            with output_file(options.output, folder.options) as file:
                 (_write_parquet if options.output.lower().endswith(".parquet") else _write_csv)(schema, batches(), file)
-    return QueryResult(rows, pa.Table.from_batches(kept, schema).slice(0, options.max_rows), manifest.sidecars.gaps())
+    gaps = [gap for each in manifests.values() for gap in each.sidecars.gaps()]
+    return QueryResult(rows, pa.Table.from_batches(kept, schema).slice(0, options.max_rows), gaps)

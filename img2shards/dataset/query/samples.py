@@ -1,22 +1,37 @@
-"""A folder's metadata as the table `samples`."""
+"""A set's metadata as the tables `samples`, `failures` and `dropped`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from urllib.parse import urlsplit
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.condition import Condition
 from img2shards.dataset.query.database import Database, columns_read, connect, name_columns, user_errors
 from img2shards.dataset.read.entries import sample_rows
 from img2shards.dataset.read.manifest import Manifest
-from img2shards.dataset.schema import common_schema, conform
+from img2shards.dataset.schema import common_schema, conform, merged_schema
+from img2shards.dataset.splits import SPLIT, set_of
 from img2shards.errors import OptionError
-from img2shards.formats.parquet import LOCATION_COLUMNS
+from img2shards.folder.folder import Folder
+from img2shards.folder.shard.seal import failures_of
+from img2shards.formats.parquet import LOCATION_COLUMNS, damage_errors, read_metadata
 from img2shards.formats.samples import IMAGE_EXTENSIONS
+from img2shards.records import URL, stored_url
+from img2shards.storage.retry import reread
 from img2shards.threads import ordered_map
 
+FAILURES = pa.schema(dict.fromkeys(("key", URL, "host", "reason", "message"), pa.string()))
+DROPPED = "dropped.pq"
+DROPPED_SCHEMA = pa.schema(
+    dict.fromkeys(("key", URL, "hash", "rule", "detail", "kept_key"), pa.string()) | {"source": pa.int32()}
+)
 _READERS = 4
 
 
@@ -51,14 +66,14 @@ class Stream:
     """A table that DuckDB reads as often as it needs to, and that is never whole in memory."""
 
     def __init__(self, schema: pa.Schema, tables: Callable[[], Iterator[pa.Table]]) -> None:
-        self._schema, self._tables = schema, tables
+        self.schema, self._tables = schema, tables
         self._error: BaseException | None = None
 
     def __arrow_c_schema__(self) -> object:
-        return self._schema.__arrow_c_schema__()
+        return self.schema.__arrow_c_schema__()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return pa.RecordBatchReader.from_batches(self._schema, self._batches()).__arrow_c_stream__()
+        return pa.RecordBatchReader.from_batches(self.schema, self._batches()).__arrow_c_stream__()
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         try:
@@ -82,17 +97,78 @@ class Stream:
             raise self._error from None
 
 
+def with_split(rows: pa.Table, split: str | None) -> pa.Table:
+    """In a split set, the folder's name takes the place of any column of that name."""
+    if split is None:
+        return rows
+    others = rows.select([name for name in rows.column_names if name != SPLIT])
+    return others.append_column(SPLIT, pa.repeat(split, rows.num_rows))
+
+
+def set_schema(manifests: Mapping[str | None, Manifest]) -> pa.Schema:
+    """The columns of the samples of all splits."""
+    return merged_schema(with_split(sample_schema(each).empty_table(), name).schema for name, each in manifests.items())
+
+
+def host_of(url: str | None) -> str | None:
+    with suppress(ValueError):
+        return urlsplit((url or "").strip()).hostname
+    return None
+
+
+def failure_rows(manifest: Manifest, shard: int) -> pa.Table:
+    """A shard's failed rows, in FAILURES."""
+    stem, columns = manifest.stem(shard), ("key", URL, "status", "reason", "error_message")
+    table = reread(
+        lambda: read_metadata(manifest.folder.storage, stem, columns), f"{manifest.folder.name}/{stem}.parquet"
+    )
+    table = conform(table, pa.schema(dict.fromkeys(columns, pa.string())))
+    table = table.filter(pc.not_equal(table["status"], "success"))
+    urls, reasons = table[URL].to_pylist(), [failure.reason for failure in failures_of(table)]
+    shown = [url and stored_url(url) for url in urls]
+    return pa.table([table["key"], shown, list(map(host_of, urls)), reasons, table["error_message"]], schema=FAILURES)
+
+
+def dropped_rows(manifest: Manifest) -> Iterator[pa.Table]:
+    """What the reshard that made a set left out, some rows at a time. Any of its splits gives the same."""
+    folder = set_of(manifest.folder, manifest.job)
+    with suppress(FileNotFoundError), folder.storage.open(DROPPED) as file, damage_errors(f"{folder.name}/{DROPPED}"):
+        for batch in pq.ParquetFile(file).iter_batches():
+            yield conform(pa.table(batch), DROPPED_SCHEMA)
+
+
 @contextmanager
-def run_query(manifest: Manifest, query: str) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-    """Run one SELECT on the table `samples`, and stream its result. Only the columns that it uses are read."""
-    stored = sample_schema(manifest)
+def run_query(
+    folder: Folder, manifests: Mapping[str | None, Manifest], query: str
+) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+    """Run one SELECT on a set's tables, and stream its result. Of `samples`, only the columns that it uses are read."""
+    stored = set_schema(manifests)
     schema, used = sql_schema(stored), list[str]()
-    samples = Stream(schema, lambda: (for_sql(rows, stored) for rows in shard_tables(manifest, used)))
-    with (
-        connect(manifest.folder.options.work_dir) as database,
-        samples.registered(database, "samples"),
-        user_errors("The query", schema),
+
+    def each_shard(read: Callable[[Manifest, int], pa.Table]) -> Iterator[pa.Table]:
+        for split, manifest in manifests.items():
+            for rows in ordered_map(partial(read, manifest), manifest.shards, _READERS):
+                yield with_split(rows, split)
+
+    tables = {
+        "samples": Stream(
+            schema, lambda: (for_sql(rows, stored) for rows in each_shard(partial(sample_rows, columns=used)))
+        ),
+        "failures": Stream(
+            with_split(FAILURES.empty_table(), next(iter(manifests))).schema, lambda: each_shard(failure_rows)
+        ),
+    }
+    first = next(iter(manifests.values()))
+    # A set from before there was such a record has no table, since an empty one would say that nothing was dropped.
+    if (made := first.job.resharded) and (
+        set_of(first.folder, first.job).storage.exists(DROPPED) or not any((made.get("left_out") or {}).values())
     ):
+        tables["dropped"] = Stream(DROPPED_SCHEMA, lambda: dropped_rows(first))
+    named = {name: table.schema for name, table in tables.items() if re.search(rf"(?i)\b{name}\b", query)}
+    with connect(folder.options.work_dir) as database, ExitStack() as stack:
+        for name, table in tables.items():
+            stack.enter_context(table.registered(database, name))
+        stack.enter_context(user_errors("The query", next(iter(named.values()), schema), tables))
         statements = database.extract_statements(query)
         if [statement.type.name for statement in statements] != ["SELECT"]:
             raise OptionError('A query is one SELECT, such as "SELECT count(*) FROM samples".')

@@ -26,6 +26,22 @@ def test_the_table_has_the_samples_and_no_failed_row(tmp_path, make):
     assert "sha256" in query(tmp_path, "DESCRIBE samples").table["column_name"].to_pylist()
 
 
+@pytest.mark.parametrize("make", [build, build_foreign])
+def test_the_failed_rows_have_a_table_of_their_own(tmp_path, make):
+    make(tmp_path, [1, 1])
+    first, second = query(tmp_path, "FROM failures").table.to_pylist()
+    assert "404" in first.pop("message")
+    assert first == {
+        "key": "00000001",
+        "url": "http://host0.test/00000001.jpg",
+        "host": "host0.test",
+        "reason": "http_404",
+    }
+    assert second["host"] == "host1.test"
+    with pytest.raises(UsageError, match=r"The columns are: key, url, host.*The tables are: samples, failures\."):
+        query(tmp_path, "SELECT hots FROM failures")
+
+
 @pytest.mark.parametrize("caption", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1"])
 def test_csv_has_no_formula_and_keeps_its_numbers(tmp_path, caption):
     build(tmp_path, [1], caption=caption)
