@@ -1,12 +1,20 @@
 """How much of this machine a run may use."""
 
 import math
+import mmap
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_PIECE_BYTES = 16 << 20
+_NO_MEMORY = re.compile(
+    "out of memory|cannot allocate memory|bad_alloc|failed to map segment|cannot map zero-fill"
+    "|can't start new thread|failed to launch worker thread",
+    re.IGNORECASE,
+)
 
 
 def _quota(folder: Path) -> float:
@@ -51,24 +59,38 @@ def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> i
     return int(min(installed, *map(_memory_limit, _groups("memory", cgroups, membership))))
 
 
-_kept_out = {"numpy", "pandas"}
+def require_memory(size: int) -> None:
+    """Raise MemoryError unless the process may take so many more bytes, and a few to spare. No page is touched."""
+    try:
+        # In pieces, since the kernel refuses a single mapping that is larger than the machine.
+        _held = [mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE) for _ in range(size // _PIECE_BYTES + 1)]
+    except OSError as error:
+        raise MemoryError from error
 
 
-class _WithoutDataFrames:
-    """An import hook. A None in sys.modules would not do: compiled modules take it for the module."""
+def lacks_memory(error: BaseException | None) -> bool:
+    """Whether the error, or one that led to it, is some library's way of saying that memory ran out."""
+    return error is not None and bool(
+        isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) or lacks_memory(error.__cause__)
+    )
+
+
+class _WithoutPandas:
+    """An import hook. A None in sys.modules would not do: pyarrow takes it for the module."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in _kept_out:
-            raise ModuleNotFoundError(f"img2shards keeps {name} out of its processes", name=name)
+        if name == "pandas":
+            raise ModuleNotFoundError("img2shards keeps pandas out of its processes", name=name)
 
 
 def keep_arrow_small() -> None:
-    """For a process of our own, before it imports pyarrow, which would load numpy and pandas for nothing."""
-    sys.meta_path.insert(0, _WithoutDataFrames())
+    """For a process of our own, before it imports pyarrow, which loads pandas if it can and has no switch for that."""
+    sys.meta_path.insert(0, _WithoutPandas())
     # Its own allocator keeps tens of megabytes that nothing else can use.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # It loads numpy too, whose OpenBLAS would start a spinning thread for each core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def allow_numpy() -> None:
-    """For a worker that does a little arithmetic with it, on threads of its own."""
-    _kept_out.discard("numpy")
+    """Numpy is no longer kept out."""

@@ -12,7 +12,7 @@ from img2shards.errors import BusyError, Img2ShardsError, OptionError, UsageErro
 from img2shards.options.job import RunOptions
 from img2shards.reasons import REASONS
 from img2shards.redaction import without_secrets
-from img2shards.storage.atomic import atomic_write
+from img2shards.storage.local import atomic_write
 
 _WRITE_SECONDS = 2.0
 _OPENING = "# HELP img2shards_"

@@ -4,10 +4,14 @@ Pillow's `ImageFileDirectory_v2` gives the same text, but takes 0.6 ms for a cam
 The difference is a fifth of what a whole image costs, and all of it holds the GIL.
 """
 
+import functools
 import json
 import math
+import re
 import struct
 from collections.abc import Iterator
+
+from PIL import Image
 
 from img2shards.images.exif_names import GPS_NAMES, INTEROPERABILITY_NAMES, NAMES, WORDS
 
@@ -33,6 +37,18 @@ _VERSIONS = frozenset({0x9000, 0xA000})
 _CHANNELS = dict(enumerate(("", "Y", "Cb", "Cr", "Red", "Green", "Blue")))
 # Entries may all point at the same bytes, so without these bounds a small block could give a huge text.
 _MOST_ENTRIES, _LONGEST_TEXT, _LONGEST_LIST, _SHOWN_OF_LONG_LIST = 200, 2000, 50, 20
+PRIVATE = re.compile("GPS|SerialNumber|OwnerName|MakerNote|PrivateData|Tag 0xFDE[89]", re.IGNORECASE)
+"""The names of what tells where a picture was taken, or with whose camera. Maker notes hold both, and the last two are
+Adobe's tags for the owner and the serial number. Artist and Copyright stay, as credit."""
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_orientation(exif: bytes) -> int:
@@ -45,9 +61,59 @@ def read_orientation(exif: bytes) -> int:
     return 1
 
 
-def exif_json(exif: bytes) -> str:
+def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+
+
+def undo_orientation(image: Image.Image, orientation: int) -> Image.Image:
+    return turn_upright(image, {6: 8, 8: 6}.get(orientation, orientation))
+
+
+def swap_sides(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """The upright size of a stored one, or the reverse."""
+    return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
+
+
+def reversed_axes(orientation: int) -> tuple[bool, bool]:
+    """Whether the stored x and y run backwards in the upright image."""
+    return orientation in (2, 3, 7, 8), orientation in (3, 4, 6, 7)
+
+
+def exif_json(exif: bytes, *, keep_private: bool = False) -> str:
+    tags = {}
+    for name, _, order, entry in _named_entries(exif):
+        wanted = entry[0] not in _LEFT_OUT and (keep_private or not _is_private(name))
+        if wanted and (text := _spell(exif, order, entry)) is not None:
+            tags[name] = text
+    return json.dumps(tags)
+
+
+def public_exif(text: str) -> str:
+    """A stored `exif` field, ours or img2dataset's, without the private tags."""
+    return json.dumps({name: value for name, value in json.loads(text).items() if not _is_private(name)})
+
+
+def private_spans(exif: bytes) -> Iterator[tuple[int, int]]:
+    """What to fill with zeros, so that the private tags are empty and the GPS directory has no entries."""
+    for name, at, order, (tag, kind, count, data) in _named_entries(exif):
+        if _is_private(name) and kind in _TYPES:
+            length = 2 if tag in _DIRECTORIES else count * _TYPES[kind][1]
+            start = _offset(data, order, 0) if length > 4 or tag in _DIRECTORIES else at + 8
+            if start >= 8:
+                yield min(start, len(exif)), min(start + length, len(exif))
+            if name.startswith("GPS "):
+                yield at, at + 12
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_private(name: str) -> bool:
+    return bool(PRIVATE.search(name))
+
+
+def _named_entries(exif: bytes) -> Iterator[tuple[str, int, str, _Entry]]:
+    """Every directory's entries, each with its name, its position and the byte order."""
     if not (order := _ORDERS.get(exif[:4])):
-        return "{}"
+        return
     first = _offset(exif, order, 4)
     pending = [("Image", NAMES, first)]
     if 8 <= first <= len(exif) - 2:
@@ -55,16 +121,12 @@ def exif_json(exif: bytes) -> str:
         if (second := _offset(exif, order, first + 2 + 12 * count)) != first:
             pending.append(("Thumbnail", NAMES, second))
     unvisited = dict(_DIRECTORIES)
-    tags = {}
     while pending:
         group, names, offset = pending.pop(0)
-        for entry in _entries(exif, order, offset):
-            tag = entry[0]
-            if tag in unvisited:
+        for index, entry in enumerate(_entries(exif, order, offset)):
+            if (tag := entry[0]) in unvisited:
                 pending.append((*unvisited.pop(tag), _offset(entry[3], order, 0)))
-            if tag not in _LEFT_OUT and (text := _spell(exif, order, entry)) is not None:
-                tags[f"{group} {names.get(tag) or f'Tag 0x{tag:04X}'}"] = text
-    return json.dumps(tags)
+            yield f"{group} {names.get(tag) or f'Tag 0x{tag:04X}'}", offset + 2 + 12 * index, order, entry
 
 
 def _offset(data: bytes, order: str, at: int) -> int:

@@ -1,26 +1,25 @@
 """Turn a downloaded body into the picture that is stored."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from PIL import Image
 
-from img2shards.images.bare_jpeg import without_metadata
-from img2shards.images.budget import PixelBudget
+from img2shards.images import measures
+from img2shards.images.boxes import blur_boxes, parse_boxes
+from img2shards.images.colors import conversion, to_srgb
 from img2shards.images.decoding.decoders import allow_pixels, open_image, silence_pillow
-from img2shards.images.decoding.early_size import SIZE_COMES_FIRST, early_size
 from img2shards.images.decoding.jpeg import JpegImage
 from img2shards.images.decoding.opened import OpenedImage, Size
-from img2shards.images.decoding.signatures import TELLING_BYTES, identify
-from img2shards.images.editing.boxes import blur_boxes, parse_boxes
-from img2shards.images.editing.geometry import ResizePlan, plan_resize, source_box
-from img2shards.images.editing.padding import Unpadded, may_be_padded
-from img2shards.images.editing.profiles import conversion, to_srgb
-from img2shards.images.encoders import encode
-from img2shards.images.exif import exif_json, read_orientation
-from img2shards.images.orientation import reversed_axes, swap_sides, turn_upright
+from img2shards.images.decoding.signatures import TELLING_BYTES, declared_size, identify
+from img2shards.images.encoders import bare_jpeg, encode
+from img2shards.images.exif import exif_json, read_orientation, reversed_axes, swap_sides, turn_upright
+from img2shards.images.padding import Unpadded, may_be_padded
+from img2shards.images.privacy import without_private_metadata
 from img2shards.images.rejection import Rejection, oversized
-from img2shards.images.resizer import make_resizer
+from img2shards.images.resizer import ResizePlan, make_resizer, plan_resize, source_box
 from img2shards.options.images import LONGEST_SIDE, ImageOptions
 from img2shards.records import Box, Failure, Picture
 
@@ -45,6 +44,47 @@ def check_size(size: Size, options: ImageOptions) -> None:
         raise oversized()
 
 
+class PixelBudget:
+    """Bounds the pixels that threads hold at once. First come, first served, so small images starve no large one."""
+
+    def __init__(self, pixels: int) -> None:
+        self._limit = pixels
+        self._used = 0
+        self._queue: deque[object] = deque()
+        self._changed = threading.Condition(threading.Lock())
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    @contextmanager
+    def hold(self, pixels: int) -> Iterator[None]:
+        """Wait for room. An image larger than the whole budget runs alone."""
+        with self._changed:
+            if self._queue or not self._fits(pixels):
+                self._wait(pixels)
+            self._used += pixels
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._used -= pixels
+                if self._queue:
+                    self._changed.notify_all()
+
+    def _fits(self, pixels: int) -> bool:
+        return not self._used or self._used + pixels <= self._limit
+
+    def _wait(self, pixels: int) -> None:
+        ticket = object()
+        self._queue.append(ticket)
+        try:
+            self._changed.wait_for(lambda: self._queue[0] is ticket and self._fits(pixels))
+        finally:
+            self._queue.remove(ticket)
+            self._changed.notify_all()
+
+
 class Pipeline:
     """Safe to share between threads, which together decode at most `pixel_budget` pixels at once."""
 
@@ -55,19 +95,14 @@ class Pipeline:
         self._border = options.border_rgb
         allow_pixels(options.max_pixels)
         silence_pillow()
-        self._measures = None
-        if options.measure:
-            # It needs numpy, which a download otherwise does without.
-            from img2shards.images import measures
-
-            self._measures = measures
 
     def process(self, body: bytes, boxes: object = None) -> Picture | Failure:
         """`boxes` is the list's cell as it is. What is not the image's fault, such as MemoryError, is raised."""
-        try:
-            return self._process(body, parse_boxes(boxes))
-        except Rejection as rejection:
-            return Failure(rejection.reason, rejection.message)
+        return self._outcome(body, boxes, None)
+
+    def convert(self, stored: bytes, original: Size | None) -> Picture | Failure:
+        """Process a shard's image again. Given the size that it was downloaded at, its padding comes off first."""
+        return self._outcome(stored, None, original)
 
     def check_start(self, start: bytes, boxes: object = None) -> Failure | bool:
         """The failure that `process` would give any body that starts so. Otherwise, whether more could show none."""
@@ -75,45 +110,46 @@ class Pipeline:
             return False
         try:
             parse_boxes(boxes)
-            if (format := identify(start)) not in SIZE_COMES_FIRST:
-                return True
-            if size := early_size(format, start):
+            if (format := identify(start)) in ("png", "webp"):
+                size = declared_size(format, start)
+            elif format in ("jpg", "gif", "bmp"):
+                size = _size_so_far(start)
+            else:
+                return True  # The other formats may keep their size anywhere.
+            if size:
                 check_size(size, self._options)
         except Rejection as rejection:
             return Failure(rejection.reason, rejection.message)
         return size is not None
 
-    def convert(self, stored: bytes, original: Size | None) -> Picture | Failure:
-        """Process a shard's image again. Given the size that it was downloaded at, its padding comes off first."""
+    def _outcome(self, body: bytes, boxes: object, original: Size | None, *, again: bool = True) -> Picture | Failure:
         try:
-            return self._process(stored, (), original)
+            return self._process(body, parse_boxes(boxes), original)
         except Rejection as rejection:
-            return Failure(rejection.reason, rejection.message)
+            failure = Failure(rejection.reason, rejection.message)
+            # A decoder's own complaint may stand for memory that another thread held, and has given back since.
+            again = again and rejection.__cause__ is not None
+        return self._outcome(body, boxes, original, again=False) if again else failure
 
-    def _process(self, body: bytes, boxes: Sequence[Box], original: Size | None = None) -> Picture:
+    def _process(self, body: bytes, boxes: Sequence[Box], original: Size | None) -> Picture:
         options = self._options
+        if not original and (size := declared_size(identify(body), body)):
+            check_size(size, options)
         source = open_image(body)
         if original and may_be_padded(source.size, original):
             source = Unpadded(source, original)
         check_size(source.size, options)
-        exif = exif_json(source.exif) if options.extract_exif else None
+        exif = exif_json(source.exif, keep_private=options.keep_private_exif) if options.extract_exif else None
         pixels = source.size[0] * source.size[1]
-
-        if options.disable_all_reencoding:
-            if boxes:
-                raise Rejection("invalid_boxes", "boxes cannot be blurred without re-encoding")
-            return self._kept(body, source, exif, decode=not source.looks_whole())
+        if boxes and options.disable_all_reencoding:
+            raise Rejection("invalid_boxes", "boxes cannot be blurred without re-encoding")
 
         orientation = read_orientation(source.exif) if options.apply_exif_orientation else 1
         plan = plan_resize(source.size, options)
-        if not boxes and orientation == 1 and self._needs_no_change(source, plan):
-            if options.skip_reencode and source.looks_whole():
-                # WebP has no checksum, and its decoder refuses damaged data.
-                return self._kept(body, source, exif, decode=source.format == "webp")
-            if isinstance(source, JpegImage) and not options.always_reencode:
-                with suppress(Rejection):  # What is odd about it may still be put right by encoding it anew.
-                    if bare := without_metadata(source, options.encode_quality):
-                        return self._kept(bare.body, bare, exif, decode=True)
+        if options.disable_all_reencoding or (not boxes and orientation == 1 and self._needs_no_change(source, plan)):
+            with self._budget.hold(pixels):
+                if kept := self._kept(body, source, exif):
+                    return kept
 
         final_pixels = plan.final[0] * plan.final[1]
         if max(plan.final) > LONGEST_SIDE[options.encode_format] or final_pixels > max(pixels, _LARGEST_ENLARGEMENT):
@@ -121,21 +157,32 @@ class Pipeline:
         upright = swap_sides(source.size, orientation)
         with self._budget.hold(max(pixels, final_pixels)):
             image = self._render(source, plan, orientation, boxes)
-            measures = self._measures.measure(image) if self._measures else None
+            measured = measures.measure(image) if options.measure else None
             data = encode(image if plan.kept == plan.final else self._pad(image, plan.final), options)
             del source, image  # The decoded pixels must go before the budget is given back.
-        return Picture(data, options.encode_format, *swap_sides(plan.final, orientation), *upright, exif, measures)
+        return Picture(data, options.encode_format, *swap_sides(plan.final, orientation), *upright, exif, measured)
 
-    def _kept(self, data: bytes, source: OpenedImage, exif: str | None, *, decode: bool) -> Picture:
-        """Make a picture of bytes that are not encoded anew."""
-        measures = None
-        if self._measures or decode:
-            with self._budget.hold(source.size[0] * source.size[1]):
-                if self._measures:
-                    measures = self._measures.measure_opened(source, upright=self._options.apply_exif_orientation)
-                else:
-                    source.decode((1, 1))
-        return Picture(data, source.format, *source.size, *source.size, exif, measures)
+    def _kept(self, body: bytes, source: OpenedImage, exif: str | None) -> Picture | None:
+        """The picture without encoding it anew, if the options allow that and encoding would put nothing right."""
+        options = self._options
+        if not (options.disable_all_reencoding or options.skip_reencode):
+            bare = (
+                isinstance(source, JpegImage)
+                and not options.always_reencode
+                and bare_jpeg(source, options.encode_quality)
+            )
+            if not bare:
+                return None
+            source, body = bare, bare.body
+        elif not options.keep_private_exif:
+            body = without_private_metadata(body)
+        measured = measures.measure_opened(source, upright=options.apply_exif_orientation) if options.measure else None
+        whole = source.looks_whole()
+        if not (whole or options.disable_all_reencoding):
+            return None
+        if not (measured or (whole and source.format == "jpg")):  # Only decoding shows that every pixel is there.
+            source.decode((1, 1))
+        return Picture(body, source.format, *source.size, *source.size, exif, measured)
 
     def _needs_no_change(self, source: OpenedImage, plan: ResizePlan) -> bool:
         """A reader that ignores profiles and transparency must get the right pixels from the kept bytes."""
@@ -176,6 +223,13 @@ class Pipeline:
             canvas = Image.new("RGB", size, self._border)
         canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
         return canvas
+
+
+def _size_so_far(start: bytes) -> Size | None:
+    try:
+        return open_image(start).size
+    except Rejection:
+        return None
 
 
 def decodes(data: bytes) -> bool:

@@ -8,10 +8,14 @@ from contextlib import contextmanager
 
 from PIL import Image
 
+from img2shards.machine import require_memory
+
 _BAD_DATA = (OSError, ValueError, SyntaxError, EOFError, struct.error, zlib.error, Image.DecompressionBombError)
 """What decoders raise on purpose."""
 _BAD_DATA_IN_LIBRARY = (LookupError, ArithmeticError, RuntimeError, AssertionError)
 """What they run into on a damaged file. From our own code these are bugs."""
+_BYTES_PER_PIXEL = 24
+"""The most that any decoder needs, with its copies."""
 
 
 class Rejection(Exception):
@@ -27,12 +31,16 @@ def damaged(format: str) -> Rejection:
     return Rejection("corrupt_image", f"truncated or damaged {format} image")
 
 
+def unsupported(kind: str) -> Rejection:
+    return Rejection("unsupported_format", f"{kind} images are not supported")
+
+
 def oversized() -> Rejection:
     return Rejection("too_many_pixels", "image has too many pixels")
 
 
 @contextmanager
-def decoding(format: str) -> Iterator[None]:
+def decoding(format: str, size: tuple[int, int] = (0, 0)) -> Iterator[None]:
     """Turn a decoder's complaint about the image into a Rejection. Any other exception passes."""
     try:
         yield
@@ -42,7 +50,11 @@ def decoding(format: str) -> Iterator[None]:
         # libtiff's decoder says this of absurd strip sizes too.
         if "out of memory" in str(error).lower() and format != "tiff":
             raise MemoryError(str(error)) from error
-        raise (oversized() if isinstance(error, Image.DecompressionBombError) else damaged(format)) from error
+        if isinstance(error, Image.DecompressionBombError):
+            raise oversized() from error
+        # Most decoders report a failed allocation as bad data, so they are believed only if there is room.
+        require_memory(size[0] * size[1] * _BYTES_PER_PIXEL)
+        raise damaged(format) from error
 
 
 def is_about_the_image(error: BaseException, format: str) -> bool:

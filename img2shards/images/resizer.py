@@ -1,20 +1,19 @@
-"""Resample with cykooz-resizer's SIMD code, or with Pillow where that is missing.
-
-The supervisor asks for the resizer's name, so nothing heavy is imported until a resizer is made.
-"""
-
-from __future__ import annotations
+"""Work out what a resize mode does, and resample: with cykooz-resizer's SIMD code, or else with Pillow."""
 
 import errno
 import importlib.util
 import os
 import threading
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from PIL.Image import Image, Resampling, new
+
+from img2shards.machine import require_memory
+from img2shards.options.images import ImageOptions
 
 Region = tuple[float, float, float, float]
+Resize = Callable[[Image, tuple[int, int], Region, str], Image]
 
 _FILTERS = {
     # The option's value: (cykooz's filter, Pillow's)
@@ -31,8 +30,40 @@ _LARGEST_KEPT_BUFFER = 2_000_000
 """In pixels. A cykooz resizer keeps its scratch buffer, which one huge image would enlarge for good."""
 
 
-class Resize(Protocol):
-    def __call__(self, image: Image, size: tuple[int, int], region: Region, interpolation: str) -> Image: ...
+class ResizePlan(NamedTuple):
+    scaled: tuple[int, int]
+    """The size that the whole image is scaled to."""
+    kept: tuple[int, int]
+    """The centre of that which survives cropping."""
+    final: tuple[int, int]
+    """The size with padding."""
+
+
+def plan_resize(size: tuple[int, int], options: ImageOptions) -> ResizePlan:
+    mode, target = options.resize_mode, options.image_size
+    side = min(size) if mode in ("keep_ratio", "center_crop") else max(size)
+    if mode == "no" or (options.resize_only_if_bigger and side <= target):
+        return ResizePlan(size, size, size)
+    scaled = max(1, round(size[0] * target / side)), max(1, round(size[1] * target / side))
+    square = target, target
+    kept = square if mode == "center_crop" else scaled
+    return ResizePlan(scaled, kept, square if mode == "border" else kept)
+
+
+def source_box(plan: ResizePlan, extent: tuple[float, float], backwards: tuple[bool, bool]) -> Region:
+    """The part of a decoded image that becomes `plan.kept`.
+
+    A crop loses its odd pixel at the right or bottom of the upright image, hence `backwards` for each axis.
+    """
+    (width, height), (kept_width, kept_height) = plan.scaled, plan.kept
+    left = (width - kept_width + backwards[0]) // 2
+    top = (height - kept_height + backwards[1]) // 2
+    return (
+        left / width * extent[0],
+        top / height * extent[1],
+        (left + kept_width) / width * extent[0],
+        (top + kept_height) / height * extent[1],
+    )
 
 
 def resizer_name() -> str:
@@ -46,21 +77,15 @@ def make_resizer() -> Resize:
         # A passing shortage must not give one worker another resizer than the rest.
         if any(os.strerror(code) in str(error) for code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)):
             raise
-        return _pillow()
+        return _with_pillow
 
 
-def _pillow() -> Resize:
-    from PIL.Image import Resampling
-
-    def resize(image: Image, size: tuple[int, int], region: Region, interpolation: str) -> Image:
-        return image.resize(size, Resampling[_FILTERS[interpolation][1]], region)
-
-    return resize
+def _with_pillow(image: Image, size: tuple[int, int], region: Region, interpolation: str) -> Image:
+    return image.resize(size, Resampling[_FILTERS[interpolation][1]], region)
 
 
 def _cykooz() -> Resize:
     from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
-    from PIL.Image import new
 
     algorithms = {
         name: ResizeAlg.convolution(FilterType[kind]) if kind else ResizeAlg.nearest()
@@ -79,6 +104,8 @@ def _cykooz() -> Resize:
         elif (resizer := getattr(per_thread, "resizer", None)) is None:
             resizer = per_thread.resizer = Resizer()
         resized = new(image.mode, size, None)
+        # Rust aborts the process if it gets no memory for the half-resized image.
+        require_memory(4 * max(size[0] * image.height, image.width * size[1]))
         resizer.resize_pil(image, resized, options)
         return resized
 

@@ -75,13 +75,22 @@ class ImageOptions(Group):
     skip_reencode: bool = option(
         False, BOOLEAN, "Keep the bytes of an image that is in encode_format and needs no change.", shapes=True
     )
-    disable_all_reencoding: bool = option(False, BOOLEAN, "Store the downloaded bytes as they are.", shapes=True)
+    disable_all_reencoding: bool = option(
+        False, BOOLEAN, "Store the downloaded bytes as they are, but for private EXIF.", shapes=True
+    )
     min_image_size: int = option(
         0, integer(0), "Reject images whose shorter side is less.", "Reject smaller images.", shapes=True
     )
     max_image_area: float = option(math.inf, number(1), "Reject images with more pixels.", shapes=True)
     max_aspect_ratio: float = option(math.inf, number(1), "Reject images that are more elongated.", shapes=True)
     extract_exif: bool = option(True, BOOLEAN, "Save EXIF tags as JSON in the exif field.", shapes=True)
+    keep_private_exif: bool = option(
+        False,
+        BOOLEAN,
+        "Keep GPS positions, serial numbers and the camera owner's name, in the exif field and in images that are "
+        "stored as they came.",
+        shapes=True,
+    )
     apply_exif_orientation: bool = option(True, BOOLEAN, "Turn images upright, as a browser does.", shapes=True)
     border_color: str = option(
         "white", Kind("COLOR", _color), "The colour of padding: a name, #rrggbb or r,g,b.", shapes=True

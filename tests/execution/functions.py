@@ -21,11 +21,11 @@ def square(shard):
     return shard * shard
 
 
-def has_numpy(shard):
+def has_pandas(shard):
     import pyarrow
 
     pyarrow.array([1])
-    return "numpy" in sys.modules
+    return "pandas" in sys.modules
 
 
 def raising(error, shard):

@@ -84,9 +84,9 @@ def test_a_function_is_set_up_once_in_each_process(engine, tmp_path):
 
 
 @pytest.mark.parametrize("uses_numpy", [False, True])
-def test_workers_load_numpy_only_for_work_that_uses_it(engine, uses_numpy):
+def test_workers_load_pandas_only_for_work_that_uses_it(engine, uses_numpy):
     with engine() as running:
-        assert set(running.map(functions.has_numpy, range(2), "", uses_numpy=uses_numpy).values()) == {uses_numpy}
+        assert set(running.map(functions.has_pandas, range(2), "", uses_numpy=uses_numpy).values()) == {uses_numpy}
 
 
 @pytest.mark.parametrize("light", [False, True])

@@ -22,6 +22,8 @@ def on_white(body):
             read_pass(stream, part, depth)
 
     color, alpha, key = samples / (2**depth - 1), 1, chunks.get(b"tRNS", b"")
+    if depth == 16 and color_type:  # Browsers keep the high byte, and a steep gamma would double the difference.
+        color = (samples >> 8) / 255
     if color_type == 3:
         color = np.frombuffer(chunks[b"PLTE"], np.uint8).reshape(-1, 3)[samples[..., 0]] / 255
         alpha = np.frombuffer(key.ljust(256, b"\xff"), np.uint8)[samples] / 255
@@ -29,7 +31,11 @@ def on_white(body):
         color, alpha = color[..., :-1], color[..., -1:]
     elif key:
         alpha = (samples != np.frombuffer(key, ">u2")).any(axis=2, keepdims=True)
-    return 255 * (color * alpha + 1 - alpha)
+    color = color * alpha + 1 - alpha
+    if b"gAMA" in chunks and not 2.1 < (gamma := 100_000 / int.from_bytes(chunks[b"gAMA"])) < 2.3:
+        light = ((color * 255).round() / 255) ** gamma
+        color = np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return 255 * color
 
 
 def read_pass(stream, part, depth):

@@ -1,12 +1,13 @@
+import io
 import json
 import random
 import struct
 
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from PIL.TiffImagePlugin import IFDRational
 
-from img2shards.images.exif import exif_json, read_orientation
+from img2shards.images.exif import exif_json, public_exif, read_orientation
 from tests.images.pictures import noise, process, saved
 
 EXPECTED = {
@@ -55,10 +56,71 @@ def block(*entries, tail=b""):
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF"])
 def test_tags_are_spelled_as_img2dataset_spells_them(format, order):
-    tags = json.loads(process(saved(noise(), format, exif=camera_exif(order)), image_size=8).exif)
+    tags = json.loads(process(saved(noise(), format, exif=camera_exif(order)), keep_private_exif=True).exif)
     assert tags.pop("Image ExifOffset").isdigit()
     assert tags.pop("Image GPSInfo").isdigit()
     assert tags == EXPECTED
+
+
+def private_exif(order="<"):
+    exif = Image.Exif()
+    exif.endian = order
+    exif.update({0x013B: "An artist", 0x8298: "Her copyright", 0xC62F: "Secret 1"})
+    exif[0x8769] = {
+        0xA430: "Secret owner",
+        0xA431: "Secret 2",
+        0xA435: "Secret 3",
+        0x927C: b"Secret note",
+        0xA434: "Lens",
+    }
+    exif[0x8825] = {1: "N", 2: (IFDRational(0x53656372), IFDRational(51), IFDRational(12)), 18: "Secret datum"}
+    return exif.tobytes()
+
+
+XMP = (
+    b'<x:xmpmeta><rdf:RDF><rdf:Description exif:GPSLatitude="Secret" aux:SerialNumber=\'Secret\' dc:format="kept">'
+    b"<exif:GPSLongitude>Secret</exif:GPSLongitude></rdf:Description></rdf:RDF></x:xmpmeta>"
+)
+
+
+def test_place_serial_numbers_and_owner_are_left_out_and_credit_stays():
+    body = saved(noise(), exif=private_exif())
+    text, whole = process(body).exif, process(body, keep_private_exif=True).exif
+    assert json.loads(text).keys() == {"Image Artist", "Image Copyright", "Image ExifOffset", "EXIF LensModel"}
+    assert (whole.count("Secret"), public_exif(whole)) == (5, text)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
+def test_kept_bytes_lose_what_is_private_and_nothing_else(format, order):
+    body = saved(noise(), format, exif=private_exif(order), xmp=XMP)
+    assert process(body, disable_all_reencoding=True, keep_private_exif=True).data == body
+    kept = process(body, disable_all_reencoding=True).data
+    assert (b"Secr" in body, b"Secr" in kept, b"rceS" in kept, len(kept)) == (True, False, False, len(body))
+    assert (b"Her copyright" in kept, b'dc:format="kept"' in kept) == (True, b'dc:format="kept"' in body)
+    with Image.open(io.BytesIO(kept)) as image, Image.open(io.BytesIO(body)) as original:
+        assert (image.getexif().get_ifd(0x8825), image.tobytes()) == ({}, original.tobytes())
+
+
+def test_what_is_appended_to_a_kept_jpeg_loses_its_place_too():
+    body = saved(noise()) + saved(noise(), exif=private_exif()) + b"\xa9xyz\0\x12\x15\xc7+48.8577+002.2950/"
+    kept = process(body, resize_mode="no", skip_reencode=True).data
+    assert (b"Secr" in kept, b"48.85" in kept, len(kept)) == (False, False, len(body))
+
+
+def test_a_kept_png_loses_the_texts_that_hide_exif():
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("Raw profile type exif", private_exif().hex(), zip=True)
+    texts.add_itxt("XML:com.adobe.xmp", XMP.decode(), zip=True)
+    texts.add_text("exif:GPSLatitude", "48/1")
+    texts.add_text("Author", "An artist")
+    kept = process(saved(noise(), "PNG", pnginfo=texts), disable_all_reencoding=True).data
+    assert Image.open(io.BytesIO(kept)).info == {"Author": "An artist"}
+
+
+def test_a_private_tag_that_points_beyond_its_block_blanks_no_pixel():
+    body = saved(noise(), exif=b"Exif\0\0" + block((0xA431, 2, 3000, 26), tail=b"Secret"))
+    assert process(body, disable_all_reencoding=True).data == body.replace(b"Secret", bytes(6))
 
 
 def test_no_tags_is_an_empty_object_and_no_extraction_is_null():

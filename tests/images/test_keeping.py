@@ -1,7 +1,6 @@
 import pytest
 from PIL import Image
 
-from img2shards.images.decoding.jpeg import JpegImage
 from img2shards.records import Failure, Picture
 from tests.images.pictures import SRGB, SWAPPED, noise, oriented, process, saved
 
@@ -31,9 +30,8 @@ REWRITTEN = {
 
 
 @pytest.mark.parametrize("case", KEPT)
-def test_skip_reencode_keeps_the_bytes_and_decodes_no_jpeg(case, monkeypatch):
+def test_skip_reencode_keeps_the_bytes(case):
     format, body = KEPT[case]
-    monkeypatch.delattr(JpegImage, "decode")
     assert process(body, encode_format=format, **SKIP) == Picture(body, format, 96, 64, 96, 64)
 
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 from img2shards.errors import OptionError
@@ -39,19 +36,3 @@ def test_a_bad_value_is_refused_with_what_is_allowed(options, message):
 def test_png_needs_no_quality_of_its_own():
     assert ImageOptions(encode_format="png").png_compression == 6
     assert ImageOptions(encode_format="png", encode_quality=9).png_compression == 9
-
-
-def test_options_and_the_resizers_name_need_no_pillow_and_the_pipeline_no_numpy():
-    script = """
-import sys
-sys.modules["numpy"] = None
-from img2shards.images.resizer import resizer_name
-from img2shards.options.images import ImageOptions
-resizer_name()
-assert "PIL" not in sys.modules
-from img2shards.images.drawing import draw
-from img2shards.images.pipeline import Pipeline
-print(Pipeline(ImageOptions()).process(draw(1, (90, 60))[0], [[0, 0, 1, 1]]).width)
-"""
-    result = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True, check=False)
-    assert (result.stdout, result.stderr) == ("256\n", "")

@@ -59,3 +59,7 @@ def test_a_caption_says_night_when_the_sky_is_dark():
         data, caption = draw(seed, (80, 60))
         dark = np.median(np.asarray(open_rgb(data).convert("L"))[:4]) < 45
         assert dark == ("night" in caption) == ("moon" in caption)
+
+
+def test_a_stored_jpeg_that_a_download_would_now_refuse_still_opens():
+    assert open_rgb(saved(noise())[:2000] + b"\xff\xd9").size == (96, 64)

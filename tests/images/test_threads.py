@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from img2shards.images import pipeline as pipeline_module
-from img2shards.images.budget import PixelBudget
-from img2shards.images.pipeline import Pipeline
+from img2shards.images.pipeline import Pipeline, PixelBudget
 from img2shards.options.images import ImageOptions
 from tests.images.pictures import SWAPPED, noise, saved
 

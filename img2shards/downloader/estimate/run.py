@@ -26,7 +26,7 @@ from img2shards.folder.job.sharding import ShardRows
 from img2shards.folder.names import PRIVATE
 from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.formats.parquet import read_metadata
-from img2shards.formats.registry import get_format
+from img2shards.formats.protocol import get_format
 from img2shards.lists import UrlList
 from img2shards.machine import usable_cores
 from img2shards.options.commands import EstimateOptions

@@ -1,10 +1,13 @@
-"""Walk the chunks, blocks and boxes of image files, to find where they were cut off."""
+"""Walk the chunks, blocks and boxes of image files: to find where they were cut off, and what Pillow leaves unread."""
 
 import struct
 import zlib
 from collections.abc import Callable, Iterator
 
 from img2shards.images.rejection import damaged
+
+_IPMA_HEADER = 16
+"""Length, type, version with flags, and the number of entries."""
 
 
 def ends_properly(format: str, body: bytes) -> bool:
@@ -83,3 +86,39 @@ def _iso(body: bytes) -> bool:
 
 
 _CHECKS: dict[str, Callable[[bytes], bool]] = {"png": _png, "gif": _gif, "webp": _webp, "avif": _iso, "heic": _iso}
+
+
+def nclx_code_points(body: bytes) -> tuple[int, int]:
+    """The primaries and transfer curve of an AVIF or HEIC file. Encoders list the main image's properties first."""
+    start, end = _properties(body)
+    at = body.find(b"colrnclx", start, end)
+    return struct.unpack_from(">HH", body, at + 8) if at > 0 else (2, 2)
+
+
+def merge_property_lists(body: bytes) -> bytes:
+    """Early AVIF encoders gave each item an `ipma` box of its own, and libavif refuses more than one."""
+    start, end = _properties(body)
+    children = [(kind, body[left:right]) for kind, left, right in iso_boxes(body, start + 8, end)]
+    lists = [box for kind, box in children if kind == b"ipma"]
+    if len(lists) < 2 or len({box[8:12] for box in lists}) > 1:
+        return body
+    count = sum(int.from_bytes(box[12:16]) for box in lists)
+    merged = _box(b"ipma", lists[0][8:12] + struct.pack(">I", count) + b"".join(box[_IPMA_HEADER:] for box in lists))
+    properties = _box(b"iprp", b"".join(box for kind, box in children if kind != b"ipma") + merged)
+    # Items are found by their offsets in the file, so padding takes up the bytes that were saved.
+    padding = _box(b"free", bytes(end - start - len(properties) - 8))
+    return body[:start] + properties + padding + body[end:]
+
+
+def _properties(body: bytes) -> tuple[int, int]:
+    start, end = _find(body, b"meta", 0, len(body))
+    return _find(body, b"iprp", start + 12, end)
+
+
+def _find(body: bytes, wanted: bytes, start: int, end: int) -> tuple[int, int]:
+    found = ((left, right) for kind, left, right in iso_boxes(body, start, end) if kind == wanted and right <= end)
+    return next(found, (0, 0))
+
+
+def _box(kind: bytes, content: bytes) -> bytes:
+    return struct.pack(">I4s", 8 + len(content), kind) + content

@@ -14,19 +14,19 @@ from PIL import (
     GifImagePlugin,
     IcoImagePlugin,
     Image,
-    TiffImagePlugin,
     WebPImagePlugin,
 )
+from PIL.TiffImagePlugin import TiffImageFile
 
-from img2shards.images.decoding.avif import merge_property_lists
-from img2shards.images.decoding.containers import ends_properly, png_chunks
+from img2shards.images.colors import coded_profile, flatten, to_8_bits
+from img2shards.images.decoding.containers import ends_properly, merge_property_lists, nclx_code_points, png_chunks
 from img2shards.images.decoding.jpeg import JpegImage
-from img2shards.images.decoding.modes import flatten, png_key_to_alpha
 from img2shards.images.decoding.opened import OpenedImage, Size
-from img2shards.images.decoding.png import open_png
-from img2shards.images.decoding.signatures import identify
-from img2shards.images.orientation import swap_sides, undo_orientation
-from img2shards.images.rejection import Rejection, damaged, decoding
+from img2shards.images.decoding.png import has_every_row, key_to_alpha, open_png, png_profile
+from img2shards.images.decoding.signatures import declared_size, identify
+from img2shards.images.decoding.tiff import open_tiff, tiff_levels
+from img2shards.images.exif import swap_sides, undo_orientation
+from img2shards.images.rejection import Rejection, damaged, decoding, unsupported
 
 # Without a handler, what Pillow logs about a damaged TIFF file goes to the terminal.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -54,7 +54,9 @@ class PillowImage(OpenedImage):
     def __init__(self, format: str, body: bytes) -> None:
         silence_pillow()
         self.format = format
-        with decoding(format):
+        if format == "webp":  # Opening it makes room for its pixels, which a cut file is not worth.
+            ends_properly(format, body)
+        with decoding(format, declared_size(format, body) or (0, 0)):
             image, self._body = open_png(body) if format == "png" else (_OPENERS[format](io.BytesIO(body)), body)
             self._image = image
             # Pillow turns TIFF images upright by itself. That is undone, so that all formats behave alike.
@@ -63,7 +65,11 @@ class PillowImage(OpenedImage):
             self.exif = _find_exif(format, body, image)
             profile = image.info.get("icc_profile")
             self.profile = profile if isinstance(profile, bytes) else b""
-            self.gray = image.mode in ("1", "L")
+            self.gray = image.mode in ("1", "L", "LA", "I;16", "I;16B")
+            if format == "png":
+                self.profile = png_profile(image, self._body, self.profile, gray=self.gray)
+            elif format in ("avif", "heic") and not self.profile:
+                self.profile = coded_profile(*nclx_code_points(body), gray=self.gray)
             self.plain = (
                 format in ("png", "webp")
                 and self._body is body
@@ -74,13 +80,19 @@ class PillowImage(OpenedImage):
 
     def decode(self, at_least: Size | None = None) -> tuple[Image.Image, int]:
         self.looks_whole()  # An animation may be cut after its first frame.
-        with decoding(self.format):
+        with decoding(self.format, self.size):
             image = self._image
             image.load()
             if image.size != swap_sides(self.size, self._turned):  # libheif goes by the pixels, not by the header.
                 raise damaged(self.format)
             if self.format == "png":
-                image = png_key_to_alpha(image, self._body)
+                if not has_every_row(image, self._body):
+                    raise damaged("png")
+                image = key_to_alpha(image, self._body)
+            elif isinstance(image, TiffImageFile):
+                image = tiff_levels(image)
+            if image.mode.startswith("I"):
+                image = to_8_bits(image)
             return flatten(undo_orientation(image, self._turned)), 1
 
     def looks_whole(self) -> bool:
@@ -101,7 +113,7 @@ def _find_exif(format: str, body: bytes, image: Image.Image) -> bytes:
 
 def _open_avif(file: io.BytesIO) -> Image.Image:
     if not AvifImagePlugin.SUPPORTED:
-        raise Rejection("unsupported_format", "AVIF images are not supported by this build of Pillow")
+        raise unsupported("In this build of Pillow, AVIF")
     return AvifImagePlugin.AvifImageFile(io.BytesIO(merge_property_lists(file.getvalue())))
 
 
@@ -131,7 +143,7 @@ _OPENERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "gif": GifImagePlugin.GifImageFile,
     "webp": WebPImagePlugin.WebPImageFile,
     "bmp": BmpImagePlugin.BmpImageFile,
-    "tiff": TiffImagePlugin.TiffImageFile,
+    "tiff": open_tiff,
     "ico": _open_ico,
     "avif": _open_avif,
     "heic": _open_heic,

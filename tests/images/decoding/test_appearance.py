@@ -4,8 +4,9 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
+from img2shards.records import Failure
 from tests.images.pictures import (
     BLUE,
     GREEN,
@@ -80,15 +81,10 @@ def test_16_bit_gray_is_scaled_not_clipped(format, order):
     assert rendered(saved(image, format))[0, :, 0].tolist() == [0, 1, 128, 255]
 
 
-def test_floating_point_levels_run_from_0_to_1():
-    image = Image.fromarray(np.array([[-1, 0, 0.2, 1, 7]], np.float32))
-    assert rendered(saved(image, "TIFF"))[0, :, 0].tolist() == [0, 0, 51, 255, 255]
-
-
 @pytest.mark.parametrize(
     ("depth", "color_type", "row", "key", "second"),
     [
-        (1, 0, b"\x40", b"\0\0", 255),
+        (1, 0, b"\x80", b"\0\1", 0),
         (2, 0, b"\x60", b"\0\1", 170),
         (4, 0, b"\x31", b"\0\3", 17),
         (8, 0, b"\x07\x08", b"\0\7", 8),
@@ -108,6 +104,119 @@ def test_a_pngs_transparent_colour_turns_white_and_its_neighbour_does_not(depth,
 def test_partial_transparency_is_laid_on_white(mode, format):
     image = Image.new("RGBA", (16, 16), (0, 0, 0, 51)).convert(mode)
     assert distance(rendered(saved(image, format)), 204) <= 1
+
+
+def logo(ink, mode="RGBA", size=(200, 120)):
+    image = Image.new("RGBA", size)
+    for top in (20, 70):
+        image.paste((*ink, 255), (20, top, 180, top + 3))
+    return image.convert(mode)
+
+
+@pytest.mark.parametrize("size", [(200, 120), (2000, 1500)])
+@pytest.mark.parametrize("ink", [WHITE, (245, 245, 240)])
+@pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "GIF"), ("RGBA", "WEBP")])
+def test_a_white_logo_is_laid_on_dark_gray(mode, format, ink, size):
+    result = rendered(saved(logo(ink, mode, size), format, lossless=True))
+    assert (distance(result[21, 100], ink) <= 5, distance(result[50, 100], 64)) == (True, 0)
+
+
+def test_a_white_logo_with_a_coloured_dot_is_laid_on_dark_gray():
+    image = logo(WHITE)
+    image.paste((*RED, 255), (5, 5, 15, 15))
+    assert distance(rendered(saved(image, "PNG"))[50, 100], 64) == 0
+
+
+def test_what_can_be_seen_on_white_stays_on_white():
+    card = Image.new("RGBA", (200, 120), "white")
+    card.alpha_composite(logo((0, 0, 0)))
+    card.paste((0, 0, 0, 0), (0, 0, 10, 10))
+    for image in (card, logo((255, 255, 0)), logo((180, 180, 180)), Image.new("RGBA", (9, 9))):
+        assert distance(rendered(saved(image, "PNG"))[0, 0], WHITE) == 0
+
+
+def with_nclx(format, primaries, transfer):
+    body = saved(Image.new("RGB", (16, 16), (200, 100, 50)), format, quality=100)
+    at = body.index(b"nclx") + 4
+    return body[:at] + struct.pack(">HH", primaries, transfer) + body[at + 4 :]
+
+
+def with_chunks(*chunks):
+    return png_file((1, 1), [bytes((200, 100, 50))], extra=b"".join(png_chunk(*chunk) for chunk in chunks))
+
+
+LINEAR, P3 = (b"gAMA", struct.pack(">I", 100_000)), (b"cICP", b"\x0c\x0d\0\1")
+USUAL_GAMMA = (b"gAMA", struct.pack(">I", 45_455))
+P3_CORNERS = (b"cHRM", struct.pack(">8I", 31270, 32900, 68000, 32000, 26500, 69000, 15000, 6000))
+# The colours are worked out with the matrices of CSS Color 4.
+DECLARED = {
+    "nclx P3": (with_nclx("AVIF", 12, 13), (215, 93, 31)),
+    "nclx linear": (with_nclx("AVIF", 1, 8), (229, 168, 122)),
+    "nclx television": (with_nclx("AVIF", 1, 1), (200, 100, 50)),
+    "cICP": (with_chunks(P3), (215, 93, 31)),
+    "cICP before gAMA": (with_chunks(LINEAR, P3), (215, 93, 31)),
+    "cICP of narrow range": (with_chunks((b"cICP", b"\1\x0d\0\0")), (214, 98, 40)),
+    "gAMA": (with_chunks(LINEAR), (229, 168, 122)),
+    "gAMA of gray": (png_file((1, 1), [b"\x80"], color_type=0, extra=png_chunk(*LINEAR)), 188),
+    "gAMA that means sRGB": (with_chunks(USUAL_GAMMA), (200, 100, 50)),
+    "sRGB before gAMA": (with_chunks((b"sRGB", b"\0"), LINEAR), (200, 100, 50)),
+    "cHRM": (with_chunks(USUAL_GAMMA, P3_CORNERS), (215, 93, 31)),
+    "senseless cHRM": (with_chunks(USUAL_GAMMA, (b"cHRM", bytes(32))), (200, 100, 50)),
+}
+
+
+@pytest.mark.parametrize("case", DECLARED)
+def test_colour_that_is_declared_by_numbers_is_converted(case):
+    body, colour = DECLARED[case]
+    assert distance(rendered(body, skip_reencode=True), colour) <= 2
+
+
+@pytest.mark.parametrize("body", [with_nclx("AVIF", 9, 16), with_chunks((b"cICP", b"\x09\x12\0\1"))], ids=["PQ", "HLG"])
+def test_hdr_is_refused_by_name(body):
+    assert process(body) == Failure("unsupported_format", "HDR images are not supported")
+
+
+def tiff(data, **tags):
+    """Two pixels in a row. Each tag has one short value."""
+    tags = {"ImageWidth": 2, "ImageLength": 1, "PhotometricInterpretation": 1, "StripOffsets": 8} | tags
+    entries = sorted((ExifTags.Base[name], value) for name, value in tags.items() if value is not None)
+    directory = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in entries)
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(entries)) + directory + bytes(4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        tiff(b"\x33\x3f\xff", BitsPerSample=12),
+        tiff(b"\xcc\xcc\0\0", BitsPerSample=16, PhotometricInterpretation=0),
+        tiff(b"\xcc\0", BitsPerSample=8, PhotometricInterpretation=0),
+    ],
+    ids=range(3),
+)
+def test_a_gray_tiff_runs_from_its_own_black_to_its_own_white(body):
+    assert rendered(body)[0, :, 0].tolist() == [51, 255]
+
+
+TWO = {"BitsPerSample": 8}
+UNPROVEN = {
+    "float": saved(Image.new("F", (2, 1), 200.0), "TIFF"),
+    "32-bit": tiff(b"\x80" * 8, BitsPerSample=32),
+    "signed": tiff(b"\x80" * 4, BitsPerSample=16, SampleFormat=2),
+    "10 bits in 16": tiff(b"\xff\3\0\1", BitsPerSample=16),
+    "planar": tiff(b"\x80" * 4, BitsPerSample=16, PlanarConfiguration=2),
+    "YCbCr": saved(noise().convert("YCbCr"), "TIFF"),
+    "black or white unsaid": tiff(b"ab", PhotometricInterpretation=None, **TWO),
+    "sensor mosaic": tiff(b"ab", PhotometricInterpretation=32803, **TWO),
+    "unknown compression": tiff(b"ab", Compression=34713, **TWO),
+    "a preview before raw data": tiff(b"ab", SubIFDs=8, **TWO),
+    "only a thumbnail": tiff(b"ab", NewSubfileType=1, **TWO),
+    "Canon raw": tiff(b"CR", **TWO),
+}
+
+
+@pytest.mark.parametrize("case", UNPROVEN)
+def test_a_tiff_with_no_sure_look_is_refused_by_name(case):
+    assert process(UNPROVEN[case]).reason == "unsupported_format"
 
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])

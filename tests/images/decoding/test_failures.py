@@ -2,9 +2,11 @@ import errno
 import io
 import os
 import random
+import subprocess
 import sys
 
 import pytest
+import simplejpeg
 from PIL import Image, ImageCms, PngImagePlugin, TiffImagePlugin
 
 from img2shards.images.decoding import decoders
@@ -172,7 +174,7 @@ def test_our_own_faults_are_raised_and_not_blamed_on_the_image(monkeypatch, faul
 @pytest.mark.parametrize(
     ("name", "owner", "function"),
     [
-        ("jpg", Image.core, "jpeg_decoder"),
+        ("jpg", simplejpeg, "decode_jpeg"),
         ("png", Image.core, "zip_decoder"),
         ("png", PngImagePlugin.PngImageFile, "_open"),
         ("tiff", TiffImagePlugin.TiffImageFile, "load"),
@@ -182,7 +184,7 @@ def test_our_own_faults_are_raised_and_not_blamed_on_the_image(monkeypatch, faul
 def test_a_changed_argument_in_pillow_is_raised_and_not_blamed_on_the_image(monkeypatch, name, owner, function):
     body = FILES.get(name) or saved(SMALL, icc_profile=SWAPPED + b"seen by no other test")
     monkeypatch.setattr(owner, function, lambda: None)
-    with pytest.raises((TypeError, SyntaxError), match="takes 0 positional arguments"):
+    with pytest.raises((TypeError, SyntaxError), match="argument"):
         process(body)
 
 
@@ -193,6 +195,34 @@ def test_encoding_needs_no_spare_descriptor(monkeypatch):
     expected = process(FILES["jpg"], image_size=400)
     monkeypatch.setattr(os, "memfd_create", fail, raising=False)
     assert process(FILES["jpg"], image_size=400) == expected
+
+
+SHORT_OF_MEMORY = r"""
+import re, resource, sys
+from pathlib import Path
+from img2shards.images.pipeline import Pipeline
+from img2shards.options.images import ImageOptions
+
+pipeline, bodies = Pipeline(ImageOptions(image_size=2000)), [path.read_bytes() for path in Path(sys.argv[1]).iterdir()]
+used = 1024 * int(re.search(r"VmSize:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+for spare in range(4, 130, 9):
+    resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), resource.RLIM_INFINITY))
+    for body in bodies:
+        try:
+            print(getattr(pipeline.process(body), "reason", "saved"))
+        except MemoryError:
+            print("no_memory")
+"""
+
+
+def test_a_lack_of_memory_is_never_the_images_fault(tmp_path):
+    image = Image.new("RGB", (2500, 2500), RED)
+    progressive = saved(image, progressive=True, subsampling=0)
+    files = [progressive, progressive[:-2], saved(image, "WEBP", method=0), saved(image, "AVIF", speed=10)]
+    for number, body in enumerate([*files, saved(image, "TIFF", compression="tiff_lzw", strip_size=1 << 30)]):
+        (tmp_path / str(number)).write_bytes(body)
+    output = subprocess.check_output([sys.executable, "-c", SHORT_OF_MEMORY, tmp_path], text=True)
+    assert set(output.split()) == {"saved", "no_memory"}
 
 
 @pytest.fixture

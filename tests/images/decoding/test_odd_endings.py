@@ -1,4 +1,4 @@
-"""Files that browsers show although Pillow refuses them."""
+"""Files that browsers show although Pillow refuses them, and files that Pillow shows although they are cut."""
 
 import io
 import zlib
@@ -6,7 +6,19 @@ import zlib
 import pytest
 from PIL import Image
 
-from tests.images.pictures import GREEN, RED, SWAPPED, distance, noise, png_chunk, process, quadrants, rendered, saved
+from tests.images.pictures import (
+    GREEN,
+    RED,
+    SWAPPED,
+    distance,
+    noise,
+    png_chunk,
+    png_file,
+    process,
+    quadrants,
+    rendered,
+    saved,
+)
 
 JPEGS = {
     "baseline": saved(noise()),
@@ -24,6 +36,8 @@ TRAILERS = [
     b"\x80\x91SEFH\xff\x03\xff\xd9",
     b"\r\n<html>\xc3\xa9</html>",
 ]
+AS_IT_IS = {"resize_mode": "no"}
+SKIP = AS_IT_IS | {"skip_reencode": True}
 LONG_TEXT = zlib.compress(b"x" * 2_000_000)
 
 
@@ -41,6 +55,52 @@ def test_a_jpeg_that_lacks_pixels_fails_wherever_it_was_cut(name, filler):
     at_markers = [index for index in range(700, len(body) - 2) if body[index] == 0xFF and body[index + 1]]
     for length in [*range(700, len(body) - 20, 131), *at_markers, len(body) - (20 if filler else 4)]:
         assert getattr(process(body[:length] + filler, image_size=8), "reason", None) == "corrupt_image", length
+
+
+@pytest.mark.parametrize("options", [{"image_size": 8}, AS_IT_IS, SKIP, {"disable_all_reencoding": True}], ids=range(4))
+@pytest.mark.parametrize("name", JPEGS)
+def test_a_cut_jpeg_fails_although_an_end_marker_follows(name, options):
+    body = JPEGS[name]
+    at_markers = [index for index in range(700, len(body) - 2) if body[index] == 0xFF and body[index + 1]]
+    for length in [*range(700, len(body) - 20, 211), *at_markers, len(body) - 6]:
+        cut = body[:length].rstrip(b"\xff") + b"\xff\xd9"
+        assert getattr(process(cut, **options), "reason", None) == "corrupt_image", length
+
+
+ODDITIES = {
+    "stray bytes in the header": lambda body: body.replace(b"\xff\xdb", b"\0\1\xff\xdb", 1),
+    "an unknown JFIF version": lambda body: body.replace(b"JFIF\0\1", b"JFIF\0\3"),
+    "zeros in the scan's header": lambda body: body.replace(b"\x03\x11\0\x3f\0", b"\x03\x11\0\0\0"),
+    "stray bytes before a restart": lambda body: body.replace(b"\xff\xd0", b"\1" * 20 + b"\xff\xd0"),
+}
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_a_harmless_warning_neither_fails_a_jpeg_nor_hides_its_cut(oddity):
+    body = ODDITIES[oddity](JPEGS["restarts"])
+    assert body != JPEGS["restarts"]
+    assert distance(rendered(body), rendered(JPEGS["restarts"])) == 0
+    for length in (len(body) - 300, body.index(b"\xff\xd1"), body.index(b"\xff\xd2")):
+        assert process(body[:length] + b"\xff\xd9").reason == "corrupt_image"
+
+
+def test_a_jpeg_with_sampling_that_only_pillow_takes_is_decoded():
+    # Three rows of luma blocks to one of colour. A flat picture codes every block alike.
+    header = saved(Image.new("RGB", (8, 24), (128, 128, 128)), subsampling=0).replace(b"\1\x11\0\2", b"\1\x13\0\2")
+    body = header[: header.index(b"\xff\xda") + 14] + int("001010" * 3 + "0000" * 2 + "1" * 6, 2).to_bytes(4)
+    assert distance(rendered(body + b"\xff\xd9"), 128) == 0
+
+
+@pytest.mark.parametrize(
+    "options", [{}, SKIP | {"encode_format": "png"}, {"disable_all_reencoding": True}], ids=range(3)
+)
+def test_a_png_whose_rows_end_early_fails_although_its_chunks_are_sound(options):
+    assert process(png_file((4, 40), [bytes(RED) * 4] * 30), **options).reason == "corrupt_image"
+
+
+def test_a_gif_whose_pixels_end_early_fails():
+    body = saved(noise((16, 16)), "GIF", interlace=False).replace(b"\x10\0\x10\0", b"\x10\0\x20\0")
+    assert process(body).reason == "corrupt_image"
 
 
 def png_with(chunk, before):

@@ -56,7 +56,7 @@ def test_every_web_format_looks_as_it_does_the_slow_way_and_fails_when_cut(name)
     body = (FORMATS / name).read_bytes()
     expected = the_slow_way(body, 200)
     assert psnr(rendered(body, resize_mode="keep_ratio_largest", image_size=200), expected) > 35
-    assert process(body, disable_all_reencoding=True).data == body
+    assert process(body, disable_all_reencoding=True, keep_private_exif=True).data == body
     for options in ({}, {"disable_all_reencoding": True}):
         assert process(body[: len(body) // 3], **options).reason == "corrupt_image"
 
@@ -67,6 +67,35 @@ def test_an_avif_with_two_property_lists_is_decoded_with_its_alpha():
     assert distance(result[2, 2], WHITE) == 0
     assert red > 240 > green > 190, "a petal is pink"
     assert abs(green - blue) < 10
+
+
+CASES = SHARED / "cases"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("large-profile.png", "text-after-pixels.png", "no-end-marker.jpg", "trailer-for-end-marker.jpg"),
+        *("p3.avif", "bt2020.avif", "linear-gamma.png"),
+        *("thumbnail-first.tif", "gray-12-bit.tif", "gray-white-is-zero.tif"),
+    ],
+)
+def test_a_tricky_file_looks_like_the_plain_one(name):
+    plain = Image.open(io.BytesIO((CASES / "plain.png").read_bytes())).convert("L" if "gray" in name else "RGB")
+    assert (
+        np.median(np.abs(rendered((CASES / name).read_bytes()) - np.asarray(plain.convert("RGB"))), (0, 1)).max() <= 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "reason"),
+    [
+        ("*cut*.jpg", "corrupt_image"),
+        *((each, "unsupported_format") for each in ("hdr.*", "*32-bit.tif", "*float.tif", "planar*")),
+    ],
+)
+def test_a_tricky_file_that_cannot_be_shown_fails(pattern, reason):
+    assert {process(path.read_bytes()).reason for path in CASES.glob(pattern)} == {reason}
 
 
 def test_svg_fails_by_name():
