@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         verify,
     )
     from img2shards.curate.annotate.run import AnnotateResult
-    from img2shards.curate.report.result import ReportResult
+    from img2shards.curate.report.page import ReportResult
     from img2shards.curate.reshard.run import ReshardResult
     from img2shards.curate.share import ShareResult
     from img2shards.dataset.index import IndexResult
@@ -78,7 +78,7 @@ _LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
     "IndexResult": "dataset.index",
     "QueryResult": "dataset.query.run",
     "RepairResult": "downloader.repair",
-    "ReportResult": "curate.report.result",
+    "ReportResult": "curate.report.page",
     "ReshardResult": "curate.reshard.run",
     "ShareResult": "curate.share",
     "Status": "dataset.status",

@@ -31,7 +31,7 @@ from img2shards.options.settings import OPTIONS, POSITIONAL, REFETCH, Settings, 
 # Each function imports its own machinery, so that --help and the other commands do not wait for it.
 if TYPE_CHECKING:
     from img2shards.curate.annotate.run import AnnotateResult
-    from img2shards.curate.report.result import ReportResult
+    from img2shards.curate.report.page import ReportResult
     from img2shards.curate.reshard.run import ReshardResult
     from img2shards.curate.share import ShareResult
     from img2shards.dataset.index import IndexResult
@@ -212,10 +212,10 @@ def report(folder: Location, **options: Any) -> "ReportResult":
     narrows it to some of the samples.
     """
     chosen, (opened, run) = pick(ReportOptions, options), _open("report", folder, options)
-    from img2shards.curate.report.result import run_report
+    from img2shards.curate.report.page import run_report
 
     with Display(run.log_format) as display:
-        return run_report(opened, chosen, size_text, partial(display.count, "Reading"))
+        return run_report(opened, chosen, size_text, display)
 
 
 @_with_options

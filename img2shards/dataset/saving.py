@@ -1,4 +1,4 @@
-"""Write the file that --output names, here or in an object store, whole or not at all."""
+"""Write a single file, such as the report, here or in an object store, whole or not at all."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ from img2shards.folder.names import FOLDER_INDEXES, split_name
 from img2shards.options.job import StorageOptions
 from img2shards.storage import remote
 from img2shards.storage.local import StagedFile, atomic_write
+
+REPORT = "report.html"
 
 
 @contextmanager
@@ -37,3 +39,9 @@ def output_file(location: str, options: StorageOptions) -> Iterator[Any]:
     except OSError as error:
         cause = error.strerror or error
         raise OptionError(f"Cannot write {remote.redact(location)}: {cause}. Choose a place with --output.") from error
+
+
+def remove_page(folder: Folder) -> None:
+    """Remove the report, unless the file is somebody else's."""
+    if " · img2shards report</title>".encode() in (folder.storage.read(REPORT) or b""):
+        folder.storage.remove([REPORT])

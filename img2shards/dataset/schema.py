@@ -49,7 +49,7 @@ def from_sidecar(manifest: Manifest, sidecar: Sidecar, read: Callable[[pq.Parque
         raise DamageError(f"The side-car {name} is damaged or gone. {remedy}.") from error
 
 
-def _schema_of(manifest: Manifest, shard: int, sidecars: bool) -> pa.Schema:
+def shard_schema(manifest: Manifest, shard: int, sidecars: bool = True) -> pa.Schema:
     def read() -> pa.Schema:
         with open_file(manifest.folder.storage, manifest.stem(shard)) as file:
             return without_views(file.schema_arrow)
@@ -68,7 +68,7 @@ def common_schema(manifest: Manifest, *, sidecars: bool = True) -> pa.Schema:
         return without_views(metadata_table(manifest.job, 0, manifest.job.schema.empty_table(), []).schema)
     common = pa.schema([])
     threads = reading_threads(remote=not manifest.folder.root)
-    schemas = ordered_map(lambda shard: _schema_of(manifest, shard, sidecars), manifest.shards, threads)
+    schemas = ordered_map(lambda shard: shard_schema(manifest, shard, sidecars), manifest.shards, threads)
     for shard, schema in enumerate(schemas):
         try:
             common = common if schema == common else pa.unify_schemas([common, schema], promote_options="permissive")

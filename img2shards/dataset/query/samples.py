@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from urllib.parse import urlsplit
 
 import duckdb
 import pyarrow as pa
@@ -110,10 +109,9 @@ def set_schema(manifests: Mapping[str | None, Manifest]) -> pa.Schema:
     return merged_schema(with_split(sample_schema(each).empty_table(), name).schema for name, each in manifests.items())
 
 
-def host_of(url: str | None) -> str | None:
-    with suppress(ValueError):
-        return urlsplit((url or "").strip()).hostname
-    return None
+def hosts_of(urls: pa.ChunkedArray) -> pa.ChunkedArray:
+    found = pc.extract_regex(urls.cast(pa.string()), r"^\s*(?:\w+:)?//(?:[^/?#]*@)?(?P<host>\[[^]/]*\]|[^/:?#\s]+)")
+    return pc.utf8_lower(pc.struct_field(found, "host"))
 
 
 def failure_rows(manifest: Manifest, shard: int) -> pa.Table:
@@ -124,9 +122,9 @@ def failure_rows(manifest: Manifest, shard: int) -> pa.Table:
     )
     table = conform(table, pa.schema(dict.fromkeys(columns, pa.string())))
     table = table.filter(pc.not_equal(table["status"], "success"))
-    urls, reasons = table[URL].to_pylist(), [failure.reason for failure in failures_of(table)]
-    shown = [url and stored_url(url) for url in urls]
-    return pa.table([table["key"], shown, list(map(host_of, urls)), reasons, table["error_message"]], schema=FAILURES)
+    reasons = [failure.reason for failure in failures_of(table)]
+    shown = [url and stored_url(url) for url in table[URL].to_pylist()]
+    return pa.table([table["key"], shown, hosts_of(table[URL]), reasons, table["error_message"]], schema=FAILURES)
 
 
 def dropped_rows(manifest: Manifest) -> Iterator[pa.Table]:
