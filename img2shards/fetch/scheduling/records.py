@@ -23,6 +23,7 @@ class Attempt:
     """Something of ours may have made it fail."""
     short: bool = False
     """This machine had no descriptor or buffer for it."""
+    connected: bool = False
     reused: bool = False
     looked_up: bool = False
     """A resolver answered for it, even if only that the name does not exist."""
