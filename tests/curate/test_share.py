@@ -12,6 +12,8 @@ from img2shards import UsageError
 from tests.curate.scenes import download
 from tests.dataset.building import build, build_foreign
 from tests.running import picture, run, serve_pictures
+from tests.servers.hub import REPOSITORY
+from tests.storage.test_hub import hub  # noqa: F401
 
 QUIET = {"log_format": "none", "processes_count": 1}
 
@@ -123,6 +125,15 @@ def test_a_share_replaces_an_earlier_one_and_nothing_else(tmp_path, store):
     for taken in ("raw", "clean"):
         with pytest.raises(UsageError):
             img2shards.rebuild(tmp_path / "shared", tmp_path / taken, **QUIET)
+
+
+@pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")
+def test_a_set_is_shared_on_the_hub_and_rebuilt_from_there(tmp_path, server, hub):  # noqa: F811
+    img2shards.download(serve_pictures(server, 3), output_folder=tmp_path / "raw", **QUIET)
+    options = {"storage_options": hub.options, "work_dir": tmp_path / "work"}
+    img2shards.share(tmp_path / "raw", f"hf://datasets/{REPOSITORY}", log_format="none", **options)
+    assert sorted(hub.files) == ["README.md", "img2shards.json", "train-00000.parquet"]
+    assert img2shards.rebuild(f"hf://datasets/{REPOSITORY}", tmp_path / "again", **QUIET, **options).saved == 3
 
 
 @pytest.mark.parametrize(

@@ -227,7 +227,7 @@ class Findings:
     def repeated_captions(self) -> list[tuple[str, int]]:
         return self._all(
             "SELECT caption::TEXT AS text, count(*) AS n FROM shown WHERE trim(text) != '' GROUP BY text HAVING n > 1 "
-            f"ORDER BY n DESC, text LIMIT {_MOST_LINES}"
+            f"ORDER BY n DESC, text LIMIT {_MOST_REPEATS}"
         )
 
     def classes(self) -> list[tuple[str | None, int, dict[str, int] | None]]:
