@@ -69,6 +69,14 @@ class Body:
             self._file.seek(0, os.SEEK_SET)
             return self._file.read(self.size)
 
+    def __enter__(self) -> "Body":
+        """For filling it: it is closed if that fails."""
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if kind:
+            self.close()
+
     def close(self) -> None:
         store, file = self._store, self._file
         if file:

@@ -1,60 +1,30 @@
 """Rows that name an object in S3 or Google Cloud Storage, which is read with the user's own credentials."""
 
 import asyncio
-import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 from img2shards.errors import AccessError, UsageError
-from img2shards.fetch import failures
-from img2shards.fetch.body import Body, BodyStore
+from img2shards.fetch.body import Body
 from img2shards.fetch.caps import Rate
-from img2shards.fetch.scheduling.work import Attempt
+from img2shards.fetch.failures import TOO_LARGE, RowError, for_status
+from img2shards.fetch.scheduling.records import Attempt
+from img2shards.fetch.urls import ObjectUrl
 from img2shards.options.fetch import FetchOptions
-from img2shards.records import Failure
 from img2shards.storage import remote
-from img2shards.storage.client_errors import http_status, is_denied, s3_code
-from img2shards.storage.retry import retrying
+from img2shards.storage.retry import http_status, is_denied, retrying, s3_code
 
-NOT_ALLOWED = Failure("invalid_url", "An s3:// or gs:// URL needs --allow_bucket_urls")
-
-_URL = re.compile(r"\s*(s3|gs)://([\w.-]{1,255})/([^\0-\x1f]*\S)\s*", re.IGNORECASE | re.ASCII)
 _AT_ONCE = 64
 _PIECE = 1 << 20
 _REFUSED_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "RequestTimeTooSkewed"}
 _PAST_THE_END = 416
 
 
-class ObjectUrl(NamedTuple):
-    scheme: str
-    bucket: str
-    key: str
-
-    @property
-    def host(self) -> str:
-        """Limits go by this."""
-        return f"{self.scheme}://{self.bucket}"
-
-
-def parse(url: str) -> ObjectUrl | None:
-    match = _URL.fullmatch(url)
-    return ObjectUrl(match[1].lower(), match[2], match[3]) if match else None
-
-
-class _Refusal(NamedTuple):
-    """The store's answer about one object."""
-
-    status: int
-
-
-class Buckets:
-    def __init__(
-        self, options: FetchOptions, storage_options: Mapping[str, Any] | None, store: BodyStore, bandwidth: Rate | None
-    ) -> None:
-        self._options, self._storage_options = options, storage_options or {}
-        self._store, self._bandwidth = store, bandwidth
+class BucketReader:
+    def __init__(self, options: FetchOptions, storage_options: Mapping[str, Any] | None, bandwidth: Rate | None):
+        self._options, self._storage_options, self._bandwidth = options, storage_options or {}, bandwidth
         self._threads = ThreadPoolExecutor(_AT_ONCE, "bucket")
         self._connecting = threading.Lock()
         self._filesystems: dict[str, Any] = {}
@@ -63,62 +33,45 @@ class Buckets:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def read(self, url: ObjectUrl, attempt: Attempt) -> Body | Failure:
-        """Bad credentials and a store out of reach are raised, since they say nothing of the row."""
-        body = Body(self._store)
-        try:
-            outcome = await self._fill(body, url, attempt)
-        except BaseException:
-            body.close()
-            raise
-        if outcome is None:
-            return body
-        body.close()
-        if isinstance(outcome, Failure):
-            return outcome
-        attempt.status = outcome.status
-        return failures.for_status(outcome.status)
+    async def read(self, url: ObjectUrl, body: Body, attempt: Attempt) -> None:
+        """Bad credentials and a store out of reach are faults of the run, since they say nothing of the row."""
 
-    async def _fill(self, body: Body, url: ObjectUrl, attempt: Attempt) -> _Refusal | Failure | None:
-        """Most images are smaller than one piece, and so take one request."""
-        path, size = f"{url.bucket}/{url.key}", None
+        async def call(method: str, **arguments: int) -> Any:
+            loop = asyncio.get_running_loop()
+            attempt.status, result = await loop.run_in_executor(self._threads, self._call, url, method, arguments)
+            if attempt.status not in (200, _PAST_THE_END):
+                raise RowError(for_status(attempt.status))
+            return result
+
+        # Most images are smaller than one piece, and so take one request.
+        size = None
         while size is None or body.size < size:
-            piece = await self._call(url, "cat_file", path, start=body.size, end=body.size + _PIECE)
-            if isinstance(piece, _Refusal):
-                return None if piece.status == _PAST_THE_END else piece
-            body.write(piece)
+            body.write(piece := await call("cat_file", start=body.size, end=body.size + _PIECE))
             attempt.received += len(piece)
             if self._bandwidth:
                 await asyncio.sleep(self._bandwidth.take(len(piece), on_credit=True))
-            if len(piece) != _PIECE:
-                size = body.size
-            elif size is None:
-                if isinstance(info := await self._call(url, "info", path), _Refusal):
-                    return info
-                size = int(info["size"])
+            size = body.size if len(piece) != _PIECE else size or int((await call("info"))["size"])
             if max(size, body.size) > self._options.max_download_size:
-                return failures.TOO_LARGE
-        return None
+                raise RowError(TOO_LARGE)
 
-    async def _call(self, url: ObjectUrl, method: str, path: str, **arguments: int) -> Any:
-        def once() -> Any:
-            call: Callable[..., Any] = getattr(self._filesystem(url.scheme), method)
+    def _call(self, url: ObjectUrl, method: str, arguments: dict[str, int]) -> tuple[int, Any]:
+        """The status of the store's answer about this object, and its result."""
+
+        def once() -> tuple[int, Any]:
+            call = getattr(self._filesystem(url.scheme), method)
             try:
-                result = call(path, timeout=self._options.attempt_seconds, **arguments)
+                result = call(f"{url.bucket}/{url.key}", timeout=self._options.attempt_seconds, **arguments)
             except Exception as error:  # Each store's client has an exception tree of its own.
-                if (status := _status_of_object(error)) is None:
-                    raise
-                return _Refusal(status)
+                if status := _status_of_object(error):
+                    return status, b""
+                raise
             self._answered.add(url.scheme)
-            return result
+            return 200, result
 
-        def repeated() -> Any:
-            try:
-                return retrying(once, f"read images from {url.host}", allowed_before=url.scheme in self._answered)
-            except AccessError as error:  # It would be taken for the output folder's, whose access may come back.
-                raise UsageError(str(error)) from error
-
-        return await asyncio.get_running_loop().run_in_executor(self._threads, repeated)
+        try:
+            return retrying(once, f"read images from {url.host}", allowed_before=url.scheme in self._answered)
+        except AccessError as error:  # It would be taken for the output folder's, whose access may come back.
+            raise UsageError(str(error)) from error
 
     def _filesystem(self, scheme: str) -> Any:
         with self._connecting:

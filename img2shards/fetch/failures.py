@@ -8,6 +8,7 @@ from img2shards.reasons import reason_for_status
 from img2shards.records import Failure
 
 INVALID_URL = Failure("invalid_url", "Not a valid http or https URL")
+NOT_KEPT = Failure("invalid_url", "Only the list has the whole of this URL")
 BAD_LOCATION = Failure("bad_redirect", "Redirected to no valid http or https URL")
 REDIRECT_LOOP = Failure("bad_redirect", "Too many redirects")
 TOO_LARGE = Failure("too_large", "The body is larger than max_download_size")
@@ -18,6 +19,7 @@ CONNECT_TIMEOUT = Failure("timeout", "Connecting timed out")
 NO_REPLY = Failure("disconnected", "The connection ended without a reply")
 CUT_SHORT = Failure("disconnected", "The connection ended before the body was whole")
 HANDSHAKE_CUT = Failure("disconnected", "The connection ended during the handshake")
+SHORT = Failure("connect", "This machine lacks descriptors or memory")
 NO_PROXY = Failure("proxy", "Cannot connect to the proxy")
 
 SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
@@ -25,7 +27,7 @@ SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
 
 class RowError(Exception):
-    """Carries a failure up through aiohttp."""
+    """Carries a failure up to the request's caller, also through aiohttp."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure

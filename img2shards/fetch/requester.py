@@ -1,20 +1,16 @@
 """Carry out the scheduler's decisions on the event loop, and tell it what came of them."""
 
-import errno
-from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from img2shards.fetch import buckets, data_urls, failures, local, urls
+from img2shards.fetch import request
 from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.clock import Clock
 from img2shards.fetch.descriptors import Descriptors
-from img2shards.fetch.http.attempt import HttpAttempt
-from img2shards.fetch.http.cookies import Cookies
-from img2shards.fetch.http.requests import Requests
-from img2shards.fetch.policy.url_rules import UrlRules
 from img2shards.fetch.scheduling.driver import Room, Wait
 from img2shards.fetch.scheduling.host import Host
 from img2shards.fetch.scheduling.scheduler import Scheduler
@@ -22,25 +18,14 @@ from img2shards.fetch.scheduling.work import Attempt, KnownUrl, QueuedRow
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
-MAX_REDIRECTS = 20
-"""As in browsers."""
 
-_NO_HOST = ""
-"""The key under which rows queue that need no request."""
-_NO_ROUTE = (errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
-
-
-@dataclass(slots=True)
-class _Route:
-    """How far a row's present attempt has got through its redirects."""
-
-    target: urls.Target
-    first: urls.Site
-    public_only: bool
-    redirects: int = 0
-    seconds: float = 0.0
-    fresh: bool = False
-    cookies: Cookies | None = None
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Attempt(Attempt):
+    probe: bool = False
+    keep_alive: bool = False
+    short: bool = False
+    connected: bool = False
+    looked_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,72 +54,60 @@ class Requester:
         callbacks: Callbacks,
         storage_options: Mapping[str, Any] | None,
     ) -> None:
-        self._options, self._clock, self._bodies, self._caps = options, clock, bodies, caps
+        self._clock, self._bodies, self._caps = clock, bodies, caps
         self._descriptors, self._most_connections, self._callbacks = descriptors, most_connections, callbacks
-        self._rules = UrlRules(options)
-        self.requests = Requests(options, clock, bodies, caps, descriptors, self._rules, self._replied)
-        self._buckets = buckets.Buckets(options, storage_options, bodies, caps.bandwidth)
+        options = replace(options, public_only=bool(options.public_only))
+        self._http = request.Requester(options, clock, bodies, caps, descriptors, storage_options)
+        self.requests = self.resolver = self
         self._slot: int | None = None
+        self._looked_up = -1.0
+        self.tick, self.close, self.forget_connections = self._http.tick, self._http.close, self._http.reset
 
-    async def close(self) -> None:
-        self._buckets.close()
-        await self.requests.close()
+    def sweep(self) -> None:
+        """`tick` does it."""
+
+    def resolver_worked_at(self, urls: Iterable[str]) -> float:
+        routes = [route for url in urls if isinstance(route := self._http.route(url), request.Route)]
+        return self._looked_up if any(r.target and not r.target.site.is_address for r in routes) else math.inf
 
     def host_of(self, row: QueuedRow) -> str | Failure:
-        if row.route is None:
-            if (target := urls.parse(row.url)) is None:
-                return self._host_without_http(row.url)
-            row.route = _Route(target, target.site, self._options.public_only)
-        route: _Route = row.route
-        objection = self._rules.objection(route.target, public_only=route.public_only, redirected=route.redirects > 0)
-        return objection or route.target.site.host
+        route = row.route or self._http.route(row.url)
+        row.route = None if isinstance(route, Failure) else route
+        return route if isinstance(route, Failure) else route.host
 
     def room(self, in_flight: int) -> Room:
         if self._bodies.disk_full:
             return Room(0, "disk")
-        if self.requests.resolver.behind:
+        if self._http.congested:
             return Room(0, "dns")
         files = self._descriptors.allowed(self._clock.now()) - self._bodies.files
         return min(Room(files - in_flight, "files"), Room(self._most_connections - in_flight, "memory"))
 
     def admit(self, host: Host) -> Wait | None:
-        admission = None if host.key == _NO_HOST else self._caps.admit(host.key)
+        admission = self._caps.admit(host.key) if host.key else None
         if isinstance(admission, Wait):
             return admission
         self._slot = admission
         return None
 
     def start(self, row: QueuedRow, host: Host, *, fresh: bool) -> Attempt:
-        if (route := row.route) is None:
-            now = self._clock.now()
-            reading = Attempt(started=now, deadline=now, heard=now, replied=now)
-            self._callbacks.spawn(self._read_without_http(row, reading, self._slot))
-            return reading
-        attempt = self.requests.new_attempt(route.target, route.first, route.public_only, route.seconds)
-        attempt.fresh, attempt.more_to_come = route.fresh or fresh, bool(host.rows or host.active > 1)
-        attempt.cookies = route.cookies
-        if self._callbacks.check_start:
-            attempt.check_start = partial(self._callbacks.check_start, row.ticket)
-        self._callbacks.spawn(self._get(row, route, attempt, self._slot))
+        now = self._clock.now()
+        attempt = _Attempt(started=now, deadline=now, heard=now, keep_alive=bool(host.rows or host.active > 1))
+        attempt.replied = None if row.route.target else now
+        row.route.fresh |= fresh
+        self._callbacks.spawn(self._get(row, row.route, attempt, self._slot))
         return attempt
 
     def probe(self, url: str) -> None:
         async def ask() -> None:
-            if target := self._allowed(url):
-                # A reply from a cached address would say nothing for the resolver.
-                self.requests.resolver.forget([target.site.name])
-                await self.requests.ask_for_head(target, "HEAD")
+            await self._ask_aside(url, probe=True)
             self.scheduler.outage.probe_ended(url)
 
         self._callbacks.spawn(ask())
 
     def recheck(self, host: Host, url: KnownUrl) -> None:
         async def ask() -> None:
-            now = self._clock.now()
-            attempt, failure = Attempt(started=now, deadline=now, heard=now), None
-            if target := self._allowed(url.url):
-                # A signed URL is valid for one method, so HEAD would be refused even without a block.
-                attempt, failure = await self.requests.ask_for_head(target, "GET", target.site if url.listed else None)
+            attempt, failure = await self._ask_aside(url.url, probe=False)
             self.scheduler.outcomes.rechecked(host, attempt, failure, self._clock.now())
 
         self._callbacks.spawn(ask())
@@ -142,92 +115,45 @@ class Requester:
     def fail(self, row: QueuedRow, failure: Failure) -> None:
         self._callbacks.deliver(row, failure)
 
-    def forget_connections(self) -> None:
-        self.requests.resolver.forget()
-        self.requests.connector.close_idle()
-
     def notify(self, text: str) -> None:
         self._callbacks.notify(text)
 
-    def _allowed(self, url: str) -> urls.Target | None:
-        target = urls.parse(url)
-        return target if target and not self._rules.objection(target, public_only=self._options.public_only) else None
-
-    def _replied(self, attempt: HttpAttempt) -> None:
-        site = attempt.target.site
-        # A URL that failed is not asked for again. Any reply from its host will do.
-        url = attempt.target.url if attempt.status == 200 else site.origin + "/"
-        self.scheduler.replied(attempt, site.host, url, self._clock.now())
-
-    def _host_without_http(self, url: str) -> str | Failure:
-        if stored := buckets.parse(url):
-            return stored.host if self._options.allow_bucket_urls else buckets.NOT_ALLOWED
-        if data_urls.is_data_url(url) or (self._options.allow_local_files and local.local_path(url)):
-            return _NO_HOST
-        return failures.INVALID_URL
-
-    async def _read_without_http(self, row: QueuedRow, attempt: Attempt, slot: int | None) -> None:
-        cap = self._options.max_download_size
-        if stored := buckets.parse(row.url):
-            result = await self._buckets.read(stored, attempt)
-            self._caps.give_back(slot)
-        elif path := local.local_path(row.url):
-            try:
-                result = await local.read(path, cap, self._bodies)
-            except OSError:
-                self._ran_short(row, attempt)
-                return
-        else:
-            result = data_urls.read(row.url, cap, self._bodies)
-        self._finish(row, attempt, result, None)
-
-    async def _get(self, row: QueuedRow, route: _Route, attempt: HttpAttempt, slot: int | None) -> None:
-        result = await self.requests.get(attempt)
-        self._caps.give_back(slot)
+    async def _ask_aside(self, url: str, *, probe: bool) -> tuple[Attempt, Failure | None]:
+        now, result = self._clock.now(), None
+        attempt = _Attempt(started=now, deadline=now, heard=now, probe=probe)
+        if isinstance(route := self._http.route(url), request.Route) and route.target:
+            async with self._caps.turn(route.host):
+                result = await self._request(replace(route, fresh=True), attempt, None)
         if isinstance(result, Body):
-            # Asked for without its cookies, the last URL might be refused, which would look like a block.
-            direct = route.redirects and not route.cookies
-            self._finish(row, attempt, result, KnownUrl(route.target.url, False) if direct else KnownUrl(row.url))
-        elif isinstance(result, urls.Target):
-            self._follow(row, route, attempt, result)
-        elif not attempt.status and attempt.errno in failures.SHORTAGES:
-            self._ran_short(row, attempt)
-        elif result is failures.NO_REPLY and attempt.reused and not attempt.received and not route.fresh:
-            # Servers close idle connections whenever they like.
-            route.fresh = True
-            self._put_back(row, attempt)
-        else:
-            if attempt.errno in _NO_ROUTE:
-                self.requests.resolver.no_route()
-            attempt.hindered = attempt.held > 0.5 or attempt.errno in _NO_ROUTE
-            self._finish(row, attempt, result, None)
+            result.close()
+        return attempt, result if isinstance(result, Failure) else None
 
-    def _follow(self, row: QueuedRow, route: _Route, attempt: HttpAttempt, target: urls.Target) -> None:
-        if route.redirects >= MAX_REDIRECTS:
-            self._finish(row, attempt, failures.REDIRECT_LOOP, None)
-            return
-        # It queues like any row, so the limits of the host that it leads to hold.
-        route.target, route.redirects, route.cookies = target, route.redirects + 1, attempt.cookies
-        route.seconds += self._clock.now() - attempt.started - attempt.held
-        route.public_only = route.public_only or attempt.public
-        self._put_back(row, attempt)
+    async def _request(self, route: request.Route, attempt: Any, check: Any) -> Body | Failure | request.Route:
+        result = await self._http.request(route, attempt, check)
+        if attempt.looked_up:
+            self._looked_up = self._clock.now()
+        if attempt.status and route.target:
+            url = route.url if attempt.status == 200 else route.target.site.origin + "/"
+            self.scheduler.replied(attempt, route.host, url, attempt.replied)
+        return result
 
-    def _ran_short(self, row: QueuedRow, attempt: Attempt) -> None:
-        self._put_back(row, attempt)
-        self._descriptors.ran_short(len(self.scheduler.in_flight) + self._bodies.files, self._clock.now())
-        self.requests.connector.close_idle()
-
-    def _put_back(self, row: QueuedRow, attempt: Attempt) -> None:
+    async def _get(self, row: QueuedRow, route: request.Route, attempt: _Attempt, slot: int | None) -> None:
+        check = self._callbacks.check_start
+        result = await self._request(route, attempt, check and partial(check, row.ticket))
+        self._caps.give_back(slot)
         now = self._clock.now()
-        self.scheduler.finished(attempt, None, now)
-        self.scheduler.queue.put(row, now, first=True)
-        self._callbacks.wake()
-
-    def _finish(self, row: QueuedRow, attempt: Attempt, result: Body | Failure, served: KnownUrl | None) -> None:
-        self._descriptors.sufficed()
-        if isinstance(result, Failure):
-            self.scheduler.finished(attempt, result, self._clock.now())
+        if attempt.short or isinstance(result, request.Route):
+            row.route = route if attempt.short else result
+            self.scheduler.finished(attempt, None, now)
+            self.scheduler.queue.put(row, now, first=True)
+            if attempt.short:
+                self._descriptors.ran_short(len(self.scheduler.in_flight) + self._bodies.files, now)
+                self._http.reset()
+        elif isinstance(result, Failure):
+            self._descriptors.sufficed()
+            self.scheduler.finished(attempt, result, now)
         else:
-            self.scheduler.finished(attempt, None, self._clock.now(), served)
+            self._descriptors.sufficed()
+            self.scheduler.finished(attempt, None, now, KnownUrl(row.url) if route.target else None)
             self._callbacks.deliver(row, result)
         self._callbacks.wake()

@@ -1,20 +1,21 @@
-"""Split a URL without rewriting it: signed URLs break when a single escape changes."""
+"""Read a URL as a browser does. That leaves its escapes alone, as signed URLs need."""
 
 import functools
-import ipaddress
 import re
-import socket
 from typing import NamedTuple
-from urllib.parse import quote, unquote, urljoin
+from urllib.parse import quote_from_bytes
 
-_URL = re.compile(r"(?:(https?):)?//([^/?#\\]*)([^#]*)", re.IGNORECASE)
-_AUTHORITY = re.compile(r"(\[[^]]*\]|[^:]*)(?::([0-9]{0,5}))?")
-_NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
-_ENDS_IN_NUMBER = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)\.?$")
-_SCHEME = re.compile(r"[a-z][a-z0-9+.-]*:", re.IGNORECASE)
-_ILLEGAL = re.compile(r"[^!#-;=?-~]+")
+from ada_url import join_url, normalize_url
+
+_NO_SCHEME = re.compile(
+    r"//(?:[^/?#]*@)?(?:\[[^]]*\]|[^/?#:]*)(?::(\d+))?"
+    r"|(?:(?:[\w-]+\.)+(?:[^\W\d_]{2,}|xn--[\w-]+)|\d+(?:\.\d+){3}|localhost(?=:))(?::(\d+))?/"
+)
+"""`//host/path`, or `host.example/path`. The groups are the port."""
+_DNS_NAME = re.compile(r"(?=.{,254}$)(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
+_OBJECT = re.compile(r"\s*(s3|gs)://([\w.-]{1,255})/([^\0-\x1f]*\S)\s*", re.IGNORECASE | re.ASCII)
 _BLANKS = "".join(map(chr, range(33))) + "\ufeff"
-_PORTS = {"http": 80, "https": 443}
+_ASCII = bytes(range(128))
 
 
 class Site(NamedTuple):
@@ -39,71 +40,55 @@ class Target(NamedTuple):
         return self.site.origin + self.path
 
 
+class ObjectUrl(NamedTuple):
+    """An object in S3 or Google Cloud Storage."""
+
+    scheme: str
+    bucket: str
+    key: str
+
+    @property
+    def host(self) -> str:
+        return f"{self.scheme}://{self.bucket}"
+
+
 def parse(url: str) -> Target | None:
-    """None unless it is a usable http or https URL."""
-    match = _URL.match(url.strip(_BLANKS))
-    if not match:
-        return None
-    scheme, authority, path = match.groups()
+    """None unless it is a usable http or https URL. With no scheme it is https, unless it names another port."""
+    url = url.strip(_BLANKS)
+    if match := _NO_SCHEME.match(url):
+        url = ("https:" if (match[1] or match[2] or "443") == "443" else "http:") + url
     try:
-        site = _site(scheme, authority)
-        path = _ILLEGAL.sub(_escape, path)
+        scheme, _, authority, path = normalize_url(url).partition("#")[0].split("/", 3)
+        return Target(_site(scheme[:-1], authority), "/" + path)
     except ValueError:
         return None
-    return Target(site, path if path[:1] == "/" else "/" + path.removeprefix("\\"))
+
+
+def parse_object(url: str) -> ObjectUrl | None:
+    match = _OBJECT.fullmatch(url)
+    return ObjectUrl(match[1].lower(), match[2], match[3]) if match else None
+
+
+def lacks_scheme(url: str) -> bool:
+    return _NO_SCHEME.match(url.strip(_BLANKS)) is not None
 
 
 def follow(base: Target, location: bytes) -> Target | None:
-    """Where a Location header leads."""
-    text = location.decode("utf-8", "surrogateescape").strip(_BLANKS)
-    if _SCHEME.match(text):
-        return parse(text)
-    if text.startswith("//"):
-        return parse(f"{base.site.scheme}:{text}")
-    path, mark, query = _ILLEGAL.sub(_escape, text.partition("#")[0]).partition("?")
-    if not path.startswith("/") or "/." in path:
-        root = "http://host"
-        path = urljoin(root + base.path.partition("?")[0], path and (path if path[0] == "/" else "./" + path))
-        path = path.removeprefix(root)
-    return Target(base.site, path + mark + query) if text else None
-
-
-def canonical_name(name: str) -> tuple[str, bool]:
-    """The one spelling of a host, and whether it is an address. Raises ValueError."""
-    if name.startswith("["):
-        if "%" in name:
-            raise ValueError("an address with a zone")
-        return str(ipaddress.IPv6Address(name[1:-1])), True
-    name = unquote(name).lower()
-    if not name.isascii():
-        from yarl import URL
-
-        name = URL.build(scheme="http", host=name).raw_host or ""
-    if len(name) > 254 or not _NAME.fullmatch(name):
-        raise ValueError("not a host name")
-    if _ENDS_IN_NUMBER.search(name):
-        # Browsers take 2130706433, 0x7f.1 and 0177.0.0.1 for addresses.
-        try:
-            return socket.inet_ntoa(socket.inet_aton(name.rstrip("."))), True
-        except OSError:
-            raise ValueError("not an address") from None
-    return name, False
+    """Where a Location header leads. A password stays with its origin."""
+    try:
+        target = parse(join_url(base.url, quote_from_bytes(location, _ASCII))) if location else None
+    except ValueError:
+        return None
+    stays = target and target.site.origin == base.site.origin and not target.site.userinfo
+    return Target(base.site, target.path) if target and stays else target
 
 
 @functools.lru_cache(maxsize=1024)
-def _site(scheme: str | None, authority: str) -> Site:
-    userinfo, _, rest = authority.rpartition("@")
-    match = _AUTHORITY.fullmatch(rest)
-    if not match:
-        raise ValueError("not a host and port")
-    name, is_address = canonical_name(match[1])
-    scheme = scheme.lower() if scheme else "https" if match[2] in (None, "", "443") else "http"
-    port = int(match[2] or _PORTS[scheme])
-    if not 0 < port < 65536:
-        raise ValueError("not a port")
-    host = (f"[{name}]" if ":" in name else name) + ("" if port == _PORTS[scheme] else f":{port}")
-    return Site(scheme, name, host, f"{scheme}://{host}", is_address, _ILLEGAL.sub(_escape, userinfo))
-
-
-def _escape(match: re.Match[str]) -> str:
-    return quote(match[0], safe="", errors="surrogateescape")
+def _site(scheme: str, authority: str) -> Site:
+    userinfo, _, host = authority.rpartition("@")
+    name = host[1:].partition("]")[0] if host[:1] == "[" else host.partition(":")[0]
+    if scheme not in ("http", "https") or host.endswith(":0") or not (":" in name or _DNS_NAME.fullmatch(name)):
+        raise ValueError("nothing can be fetched from there")
+    # The parser has spelled every address out, and has refused any other name that ends in a number.
+    is_address = ":" in name or name.rpartition(".")[2].isdigit()
+    return Site(scheme, name, host, f"{scheme}://{host}", is_address, userinfo)

@@ -91,7 +91,7 @@ class FetchOptions(Group):
     blocked_domains: str | None = option(
         None, PATH, "A file of domains, one a line, never to ask, subdomains too.", once=True
     )
-    public_only: bool = option(
+    public_only: bool | None = option(
         None,
         BOOLEAN,
         "Refuse addresses on private networks. By default they are refused, "

@@ -1,155 +1,199 @@
-"""Make one request and say what came of it. Redirects and retries are for the caller."""
+"""Make one request with aiohttp, within the limits on time, size and bandwidth, and say what came of it."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import NamedTuple, cast
 
 import aiohttp
 from yarl import URL
 
 from img2shards.fetch import failures
-from img2shards.fetch.body import Body
-from img2shards.fetch.http import errors
-from img2shards.fetch.http.aiohttp_internals import never_resend
-from img2shards.fetch.http.attempt import CURRENT, HttpAttempt
-from img2shards.fetch.http.connector import Connector
-from img2shards.fetch.http.cookies import Cookies
+from img2shards.fetch.body import Body, BodyStore
+from img2shards.fetch.caps import Rate
+from img2shards.fetch.descriptors import Descriptors
+from img2shards.fetch.failures import RowError
+from img2shards.fetch.http import errors, replies
+from img2shards.fetch.http.connections import Connector, HopRequest
 from img2shards.fetch.http.dns import Resolver
-from img2shards.fetch.http.headers import PrivateHeaders, common_headers
-from img2shards.fetch.http.protocol import MAX_HEAD
+from img2shards.fetch.http.hop import Hop
 from img2shards.fetch.http.proxies import Proxies
-from img2shards.fetch.http.reading import WORTH_READING, BodyReader
-from img2shards.fetch.policy import addresses
-from img2shards.fetch.policy.optout import OptOut
+from img2shards.fetch.http.tls import Contexts
 from img2shards.fetch.urls import Target, follow
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
-Result = Body | Failure | Target
-"""A body, a failure, or where a redirect leads."""
-
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_PROXY_PASSWORD = Failure("proxy", "The proxy answered 407")
 _PARTIAL = Failure("bad_response", "The server sent only a part of the file")
+_BAD_ENCODING = Failure("bad_response", "The body cannot be decompressed")
+
+_WORTH_READING = 32_000
+"""Reading this much of a body that we do not need costs about as much as a new connection."""
+_SLOW_SECONDS = 0.5
+_MOST_CHECKS, _LONGEST_START = 200, 1_000_000
+"""A JPEG's size can follow long metadata, which comes a few packets at a time."""
+
+
+class Redirect(NamedTuple):
+    target: Target
+    cookies: list[str]
 
 
 class Client:
-    def __init__(
-        self,
-        options: FetchOptions,
-        connector: Connector,
-        resolver: Resolver,
-        bodies: BodyReader,
-        proxies: Proxies,
-        on_reply: Callable[[HttpAttempt], None],
-    ) -> None:
-        self._options, self._resolver, self._bodies = options, resolver, bodies
-        self._proxies, self._on_reply = proxies, on_reply
-        self._private = PrivateHeaders(options)
-        self._opt_out = OptOut(options)
+    def __init__(self, options: FetchOptions, store: BodyStore, bandwidth: Rate | None, files: Descriptors) -> None:
+        self._options, self._store, self._bandwidth, self._proxies = options, store, bandwidth, Proxies()
+        self._running: set[Hop] = set()
+        self.resolver = Resolver(options.dns_servers, min(options.timeout, options.attempt_seconds))
+        self.contexts = Contexts(verify=not options.ignore_ssl_certificate)
+        self.connector = Connector(self.resolver, self.contexts, files.max_idle, race=files.plenty)
         self._session = aiohttp.ClientSession(
-            connector=connector,
-            headers=common_headers(options),
+            connector=self.connector,
+            request_class=HopRequest,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
-            read_bufsize=64 * 1024,
-            max_line_size=MAX_HEAD,
-            max_field_size=MAX_HEAD,
+            max_line_size=replies.MAX_HEAD,
+            max_field_size=replies.MAX_HEAD,
             max_headers=1024,
         )
-        never_resend(self._session)
 
     async def close(self) -> None:
         await self._session.close()
+        await self.resolver.close()
 
-    async def ask(self, attempt: HttpAttempt, method: str = "GET", *, first_bytes: int | None = None) -> Result:
-        """With `first_bytes` the reply is no image: it is cut at that size, and no opt-out applies."""
-        CURRENT.set(attempt)
-        target = attempt.target
-        proxy = self._proxies.url_for(target.site)
-        attempt.proxied = proxy is not None
+    def end_overdue(self, now: float) -> None:
+        """One sweep over all requests is far cheaper than a timer for each read."""
+        for hop in self._running:
+            attempt = hop.attempt
+            if (
+                (now > attempt.deadline or now - attempt.heard > self._options.timeout)
+                and not attempt.holding
+                and hop.task
+            ):
+                hop.task.cancel()
+                hop.task = None
+
+    async def get(self, hop: Hop) -> Body | Failure | Redirect:
+        attempt, site, task = hop.attempt, hop.target.site, asyncio.current_task()
+        attempt.status, attempt.holding, attempt.heard = 0, False, hop.clock.now()
+        attempt.deadline, hop.task, hop.proxy = attempt.heard + hop.seconds, task, self._proxies.url_for(site)
+        self._running.add(hop)
         try:
-            if proxy and self._options.public_only and not target.site.is_address:
-                await self._check_name(attempt)
-            url, headers = _exact(target), self._private.to_send(target.site, attempt.first)
-            if attempt.cookies:
-                headers = attempt.cookies.add_to(headers or {}, target.url)
-            response = await self._session.request(method, url, headers=headers, proxy=proxy, allow_redirects=False)
+            response = await self._session.request(
+                "HEAD" if attempt.probe else "GET",
+                _exact(hop.target),
+                headers=hop.headers,
+                proxy=hop.proxy,
+                ssl=site.scheme == "http" or self.contexts.for_host(site.host, hop.proxy),
+                allow_redirects=False,
+                middlewares=(partial(_send_once, hop),),
+            )
             try:
-                return await self._read(response, attempt, first_bytes)
+                return await self._read_reply(response, hop)
             finally:
                 response.release()
-        except failures.RowError as error:
+        except RowError as error:
             return error.failure
         except errors.ERRORS as error:
-            if errors.is_our_fault(error):
-                raise
-            return errors.for_error(error, attempt)
+            errors.raise_if_ours(error)
+            attempt.hindered |= isinstance(error, OSError) and self.connector.no_route(error)
+            return errors.for_error(error, hop)
         except asyncio.CancelledError:
-            if attempt.expired and attempt.task and attempt.task.uncancel() == 0:
-                return errors.for_timeout(attempt)
+            if task and not hop.task and task.uncancel() == 0:
+                return errors.for_timeout(hop)
             raise
         finally:
-            self._bodies.charge(attempt)
+            self._running.remove(hop)
+            self.connector.release(hop)
+            self._charge(hop)
 
-    async def _check_name(self, attempt: HttpAttempt) -> None:
-        """The proxy picks the address, so our own lookup is the nearest thing to checking it."""
-        with attempt.hold():
-            found = await self._resolver.addresses(attempt.target.site.name)
-        for address in found:
-            if objection := addresses.objection(address, public_only=True):
-                raise failures.RowError(objection)
-
-    async def _read(self, response: aiohttp.ClientResponse, attempt: HttpAttempt, first_bytes: int | None) -> Result:
-        status, headers = response.status, response.headers
-        if attempt.proxied and attempt.target.site.scheme == "http" and status in (407, 502, 504):
+    async def _read_reply(self, response: aiohttp.ClientResponse, hop: Hop) -> Body | Failure | Redirect:
+        status, headers, attempt = response.status, response.headers, hop.attempt
+        if hop.proxy and hop.target.site.scheme == "http" and status in (407, 502, 504):
             # These most likely come from the proxy itself, and then say nothing for the network beyond it.
-            return _PROXY_PASSWORD if status == 407 else Failure("proxy", f"The proxy answered {status}")
-        attempt.status = status
-        self._on_reply(attempt)
+            return Failure("proxy", f"The proxy answered {status}")
+        attempt.status, attempt.replied, attempt.retry_after = status, hop.clock.now(), retry_after(headers)
+        if status < 400 and hop.check_headers and (objection := hop.check_headers(headers.items())):
+            return objection
         if 200 <= status < 300:
-            if first_bytes is not None:
-                return await self._bodies.read(response, attempt, first_bytes, cut=True)
-            if objection := self._opt_out.objection(headers.items()):
-                return objection
-            body = await self._bodies.read(response, attempt, self._options.max_download_size)
-            if status == 206 and not headers.get("Content-Range", "").endswith(f"/{body.size}"):
-                body.close()
-                return _PARTIAL
+            with Body(self._store) as body:
+                await self._read_body(response, hop, body)
+                if status == 206 and not headers.get("Content-Range", "").endswith(f"/{body.size}"):
+                    raise RowError(_PARTIAL)
+                if "Content-Encoding" in headers and body.size:
+                    await self._decompress(response, hop, body)
             return body
-        attempt.retry_after = retry_after(headers)
-        await _drain(response, attempt)
+        if not response.content.is_eof() and 0 < (response.content_length or 0) <= _WORTH_READING:
+            # A short wait for the rest of a small error page is cheaper than a new connection.
+            with contextlib.suppress(*errors.ERRORS), hop.hold():
+                await asyncio.wait_for(response.content.wait_eof(), 0.05)
         if status not in _REDIRECTS:
             return failures.for_status(status)
-        if "Set-Cookie" in headers:
-            attempt.cookies = attempt.cookies or Cookies()
-            attempt.cookies.store(headers.getall("Set-Cookie"), attempt.target.url)
-        location = next((value for name, value in response.raw_headers if name.lower() == b"location"), b"")
-        return follow(attempt.target, location) or failures.BAD_LOCATION
+        target = follow(hop.target, headers.get("Location", "").encode(errors="surrogateescape"))
+        return Redirect(target, headers.getall("Set-Cookie", [])) if target else failures.BAD_LOCATION
+
+    async def _read_body(self, response: aiohttp.ClientResponse, hop: Hop, body: Body) -> None:
+        """Stop as soon as the body is known to be too large, or of no use."""
+        attempt, content = hop.attempt, response.content
+        hop.content = content
+        attempt.expected = expected = 0 if attempt.probe else response.content_length or 0
+        check = None if "Content-Encoding" in response.headers else hop.check_start
+        checks, slow_from = 0, attempt.heard + _SLOW_SECONDS
+        while self._has_room(hop, max(body.size, 0 if hop.first_bytes else expected)) and not content.at_eof():
+            # readany() would join the buffered chunks, which is one more copy.
+            body.write((await content.readchunk())[0], slow=attempt.heard > slow_from)
+            # A body of unknown length is taken to have as much to come as has come.
+            if check and not content.is_eof() and (expected - body.size if expected else body.size) > _WORTH_READING:
+                checks += 1
+                verdict = checks > _MOST_CHECKS or body.size > _LONGEST_START or check(body.read())
+                if isinstance(verdict, Failure):
+                    raise RowError(verdict)
+                check = None if verdict else check
+            if self._bandwidth and (wait := self._charge(hop)):
+                attempt.hindered |= wait > _SLOW_SECONDS
+                with hop.hold():
+                    await asyncio.sleep(wait)
+
+    async def _decompress(self, response: aiohttp.ClientResponse, hop: Hop, body: Body) -> None:
+        packed = body.read()
+        body.close()
+        try:
+            for piece in replies.decompress(packed, response.headers["Content-Encoding"]):
+                body.write(piece)
+                if not self._has_room(hop, body.size):
+                    return
+                await asyncio.sleep(0)
+        except (EOFError, *replies.DAMAGED) as error:
+            cut = isinstance(error, EOFError) and not response.content_length
+            raise RowError(failures.CUT_SHORT if cut else _BAD_ENCODING) from None
+
+    def _has_room(self, hop: Hop, size: int) -> bool:
+        """Whether to read on. Raises RowError for an image that is too large."""
+        if hop.first_bytes is None and size > self._options.max_download_size:
+            raise RowError(failures.TOO_LARGE)
+        return hop.first_bytes is None or size < hop.first_bytes
+
+    def _charge(self, hop: Hop) -> float:
+        """Count what has come off the wire against the cap on bandwidth, and give the seconds to wait."""
+        amount, hop.charged = hop.attempt.received - hop.charged, hop.attempt.received
+        return self._bandwidth.take(amount, on_credit=True) if self._bandwidth and amount else 0.0
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    text = headers.get("Retry-After", "").strip()
-    if not text:
-        return None
-    if text.isascii() and text.replace(".", "", 1).isdigit():
-        return float(text)
-    if (then := _timestamp(text)) is None:
-        return None
-    # By the server's own clock if it gives it, since ours may differ.
-    return max(0.0, then - (_timestamp(headers.get("Date", "")) or time.time()))
-
-
-def _timestamp(text: str) -> float | None:
+async def _send_once(
+    hop: Hop, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would repeat a dropped request in silence, outside our count of retries and our cap on their rate."""
+    cast(HopRequest, request).hop = hop
     try:
-        moment = parsedate_to_datetime(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (ValueError, OverflowError):
-        return None
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        if isinstance(error, aiohttp.ClientConnectorError):
+            raise
+        raise RowError(errors.for_error(error, hop)) from None
 
 
 def _exact(target: Target) -> URL:
@@ -159,9 +203,18 @@ def _exact(target: Target) -> URL:
     return URL.build(scheme=target.site.scheme, authority=target.site.host, path=path, query_string=query, encoded=True)
 
 
-async def _drain(response: aiohttp.ClientResponse, attempt: HttpAttempt) -> None:
-    """A short wait for the rest of a small error page is cheaper than a new connection."""
-    if not response.content.is_eof() and 0 < (response.content_length or 0) <= WORTH_READING:
-        with contextlib.suppress(*errors.ERRORS), attempt.hold():
-            async with asyncio.timeout(0.05):
-                await response.content.wait_eof()
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    text = headers.get("Retry-After", "").strip()
+    if text.isascii() and text.replace(".", "", 1).isdigit():
+        return float(text)
+    if not text or (then := _timestamp(text)) is None:
+        return None
+    # By the server's own clock if it gives it, since ours may differ.
+    return max(0.0, then - (_timestamp(headers.get("Date", "")) or time.time()))
+
+
+def _timestamp(text: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None

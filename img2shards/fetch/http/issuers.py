@@ -5,18 +5,16 @@ Nothing here grants trust. The next handshake must still verify the chain up to 
 
 import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
-from cachetools import TTLCache
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding, pkcs7
 from cryptography.x509.oid import AuthorityInformationAccessOID
 
 from img2shards.fetch import urls
-from img2shards.fetch.clock import Clock
-from img2shards.fetch.http.attempt import FetchFile, HttpAttempt
-from img2shards.fetch.single_flight import SingleFlight
+from img2shards.fetch.shared_cache import SharedCache
 from img2shards.records import Failure
 
 MOST_MISSING = 3
@@ -30,43 +28,37 @@ warnings.filterwarnings("ignore", module=__name__)
 
 
 class Issuers:
-    def __init__(self, fetch_file: FetchFile, clock: Clock) -> None:
-        self._fetch_file = fetch_file
-        self._files: TTLCache[tuple[str, bool], bytes] = TTLCache(
-            _CACHE_BYTES, _CACHE_SECONDS, clock.now, lambda data: _BYTES_PER_URL + len(data)
+    def __init__(self) -> None:
+        self._files = SharedCache[bytes | Failure](
+            _CACHE_BYTES,
+            lambda data: 0 if isinstance(data, Failure) and data.transient else _CACHE_SECONDS,
+            lambda data: _BYTES_PER_URL + (len(data) if isinstance(data, bytes) else 0),
         )
-        self._fetching = SingleFlight[bytes | Failure]()
 
-    async def extend(self, attempt: HttpAttempt) -> tuple[bytes, ...] | Failure:
+    async def extend(
+        self,
+        sent: tuple[bytes, ...],
+        fetched: tuple[bytes, ...],
+        fetch_file: Callable[[urls.Target, int], Awaitable[bytes | Failure]],
+        public_only: bool,
+    ) -> tuple[bytes, ...] | Failure:
         """The certificates to add to the next handshake, if another can be found. A failure is one that may pass."""
         try:
-            chain = _chain([*attempt.incomplete_chain, *attempt.added_issuers])
+            chain = _chain([*sent, *fetched])
             wanted, locations = chain[-1].issuer, _issuer_urls(chain[-1])
         except _UNREADABLE:
             return ()
-        added = tuple(der for each in chain if (der := each.public_bytes(Encoding.DER)) in attempt.added_issuers)
+        added = tuple(der for each in chain if (der := each.public_bytes(Encoding.DER)) in fetched)
         failure = None
         for target in locations[:_MOST_URLS] if len(added) < MOST_MISSING else ():
-            if isinstance(data := await self._file(target, attempt), Failure):
+            data = await self._files.get((target.url, public_only), partial(fetch_file, target, _MAX_BYTES))
+            if isinstance(data, Failure) and data.transient:
                 failure = Failure(data.reason, f"{data.message} (for an intermediate certificate)")
-                continue
-            for certificate in _certificates(data):
+            for certificate in _certificates(data) if isinstance(data, bytes) else ():
                 with contextlib.suppress(*_UNREADABLE):
                     if certificate.subject == wanted != certificate.issuer:
                         return *added, certificate.public_bytes(Encoding.DER)
         return failure or ()
-
-    async def _file(self, target: urls.Target, attempt: HttpAttempt) -> bytes | Failure:
-        """Empty if there is none for good."""
-        key = target.url, attempt.public or attempt.public_only
-        if (data := self._files.get(key)) is not None:
-            return data
-        with attempt.hold():
-            result = await self._fetching.call(key, lambda: self._fetch_file(target, attempt, None, _MAX_BYTES))
-        if isinstance(result, Failure) and result.transient:
-            return result
-        data = self._files[key] = result if isinstance(result, bytes) else b""
-        return data
 
 
 def _chain(certificates: Iterable[bytes]) -> list[x509.Certificate]:

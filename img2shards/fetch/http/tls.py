@@ -1,13 +1,16 @@
-"""The TLS settings of a process."""
+"""The TLS settings of a process: whom to trust, what to offer, and which names a certificate is for."""
 
 import contextlib
 import functools
+import os
 import ssl
 import struct
+from pathlib import Path
 
 from cachetools import LRUCache
 
-from img2shards.fetch.http.trust import load_authorities
+from img2shards.errors import UsageError
+from img2shards.fetch.failures import SHORTAGES
 
 # Python's default leaves out the CBC and RSA suites, which browsers still offer and old servers need.
 _CIPHERS = "ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:RSA+AES:!aNULL:!AESCCM"
@@ -15,9 +18,12 @@ _LEGACY_SERVER_CONNECT = 0x4  # Named in the ssl module from Python 3.12.
 
 _GROUPS, _KEY_SHARE = 10, 51
 _X25519, _COSTLY_CURVES = 29, (24, 25)  # P-384 and P-521.
-_REMEMBERED = 1024
-_CONTEXTS_WITH_ISSUERS = 24
-"""Each has its own copy of the trust store, of about 1 MB."""
+_HOSTS_REMEMBERED, _CONTEXTS = 1024, 24
+"""Each context has its own copy of the trust store, of about 1 MB."""
+
+_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_HASHED_NAME = "[0-9a-f]" * 8 + ".[0-9]"
+"""The only files of a folder that OpenSSL looks at."""
 
 
 class Contexts:
@@ -29,40 +35,53 @@ class Contexts:
     """
 
     def __init__(self, *, verify: bool) -> None:
-        self._verify = verify
-        self._refused_x25519: LRUCache[str, bool] = LRUCache(_REMEMBERED)
-        self.issuers: LRUCache[str, tuple[bytes, ...]] = LRUCache(_REMEMBERED)
-        """The intermediate certificates that each host leaves out."""
-        self._with_issuers: LRUCache[tuple[bytes, ...], ssl.SSLContext] = LRUCache(_CONTEXTS_WITH_ISSUERS)
+        first, allowed = offered_curves(make_context(verify=False))
+        self._prefer_x25519 = first in _COSTLY_CURVES and _X25519 in allowed
+        self._make = functools.lru_cache(_CONTEXTS)(functools.partial(make_context, verify))
+        self._refused_x25519: LRUCache[str, bool] = LRUCache(_HOSTS_REMEMBERED)
+        self.issuers: LRUCache[str, tuple[bytes, ...]] = LRUCache(_HOSTS_REMEMBERED)
+        """The intermediate certificates that each host leaves out. They never take part in another's handshake."""
 
-    def for_host(self, host: str) -> ssl.SSLContext:
-        if issuers := self.issuers.get(host):
-            # A context of their own keeps what one host has named away from the handshakes of others.
-            if issuers not in self._with_issuers:
-                self._with_issuers[issuers] = make_context(verify=True)
-                self._with_issuers[issuers].load_verify_locations(cadata=b"".join(issuers))
-            return self._with_issuers[issuers]
-        return self.general if self._refused_x25519.get(host) else self._cheap or self.general
+    def for_host(self, host: str, proxy: str | None = None) -> ssl.SSLContext:
+        # OpenSSL lets no wildcard stand for a label with an underscore, so `is_for` checks such a name.
+        # A proxy that speaks TLS gets the same context, and its name must be checked too.
+        check_name = "_" not in host.partition(".")[0] or (proxy or "").startswith("https")
+        x25519 = self._prefer_x25519 and not proxy and host not in self._refused_x25519
+        return self._make(x25519, check_name, self.issuers.get(host, ()))
 
     def fall_back(self, host: str, failed: ssl.SSLContext) -> bool:
-        """After a failed handshake: whether another with `general` is worth trying."""
-        if failed is not self._cheap:
-            return False
+        """After a failed handshake: whether another, with all curves on offer, is worth trying."""
         self._refused_x25519[host] = True
-        return True
+        return self.for_host(host) is not failed
 
-    @functools.cached_property
-    def general(self) -> ssl.SSLContext:
-        return make_context(verify=self._verify)
 
-    @functools.cached_property
-    def _cheap(self) -> ssl.SSLContext | None:
-        first, allowed = offered_curves(make_context(verify=False))
-        if first not in _COSTLY_CURVES or _X25519 not in allowed:
-            return None
-        context = make_context(verify=self._verify)
+def make_context(
+    verify: bool, x25519: bool = False, check_name: bool = True, issuers: tuple[bytes, ...] = ()
+) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_ciphers(_CIPHERS)
+    context.set_alpn_protocols(["http/1.1"])
+    # Sessions are not resumed. Keeping one costs twice the CPU that resuming saves, and most hosts get one connection.
+    context.options |= ssl.OP_NO_TICKET | _LEGACY_SERVER_CONNECT
+    context.check_hostname = verify and check_name
+    context.verify_mode = ssl.CERT_REQUIRED if verify else ssl.CERT_NONE
+    if x25519:
         context.set_ecdh_curve("X25519")
-        return context
+    if verify:
+        _load_authorities(context)
+    if issuers:
+        context.load_verify_locations(cadata=b"".join(issuers))
+    return context
+
+
+def is_for(tls: ssl.SSLObject, name: str) -> bool:
+    """Whether the certificate is for this name, where the handshake has verified all but that."""
+    if tls.context.check_hostname or tls.context.verify_mode == ssl.CERT_NONE:
+        return True
+    parent = name.partition(".")[2]
+    wanted = {("DNS", name), ("DNS", f"*.{parent}" if "." in parent else name)}
+    names = (tls.getpeercert() or {}).get("subjectAltName", ())
+    return any((each[0], str(each[1]).lower()) in wanted for each in names)
 
 
 def offered_curves(context: ssl.SSLContext) -> tuple[int, tuple[int, ...]]:
@@ -74,30 +93,46 @@ def offered_curves(context: ssl.SSLContext) -> tuple[int, tuple[int, ...]]:
     sent = ssl.MemoryBIO()
     with contextlib.suppress(ssl.SSLError):
         context.wrap_bio(ssl.MemoryBIO(), sent).do_handshake()
-    hello = sent.read()
-    at = 43  # Past the two headers, the version and the random bytes.
+    hello, at, extensions = sent.read(), 43, {}  # Past the two headers, the version and the random bytes.
     for width in (1, 2, 1):  # The session, the ciphers and the compression methods.
         at += width + int.from_bytes(hello[at : at + width])
-    at += 2
-    extensions = {}
-    while at + 4 <= len(hello):
-        kind, size = struct.unpack_from(">HH", hello, at)
-        extensions[kind] = hello[at + 6 : at + 4 + size]
+    while at + 6 <= len(hello):
+        kind, size = struct.unpack_from(">HH", hello, at + 2)
+        extensions[kind] = hello[at + 8 : at + 6 + size]
         at += 4 + size
-    groups = extensions.get(_GROUPS, b"")
-    allowed = tuple(int.from_bytes(groups[n : n + 2]) for n in range(0, len(groups), 2))
+    allowed = tuple(curve for (curve,) in struct.iter_unpack(">H", extensions.get(_GROUPS, b"")))
     return int.from_bytes(extensions.get(_KEY_SHARE, b"")[:2]), allowed
 
 
-def make_context(*, verify: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_ciphers(_CIPHERS)
-    context.set_alpn_protocols(["http/1.1"])
-    # Sessions are never resumed, so a ticket is wasted work on both sides.
-    context.options |= ssl.OP_NO_TICKET | _LEGACY_SERVER_CONNECT
-    if verify:
-        load_authorities(context)
-    else:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    return context
+def check_variables() -> None:
+    for path, variable in _named_stores().items():
+        _load(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), path, variable)
+
+
+def _load_authorities(context: ssl.SSLContext) -> None:
+    """OpenSSL passes over a missing or empty store in silence, and every https row would then fail for good."""
+    paths = ssl.get_default_verify_paths()
+    folders = os.environ.get(paths.openssl_capath_env, paths.openssl_capath).split(os.pathsep)
+    stores = {Path(path).resolve(): "" for path in (paths.cafile, *folders) if path} | _named_stores()
+    for path, variable in stores.items():
+        _load(context, path, variable)
+    if not context.cert_store_stats()["x509"] and not any(any(path.glob(_HASHED_NAME)) for path in stores):
+        raise UsageError(
+            "This machine trusts no certificate authority, so no https URL can be fetched. Install the system's "
+            "ca-certificates package, or set SSL_CERT_FILE to a PEM bundle, and run the same command again."
+        )
+
+
+def _named_stores() -> dict[Path, str]:
+    return {Path(path).resolve(): name for name in reversed(_VARIABLES) if (path := os.environ.get(name))}
+
+
+def _load(context: ssl.SSLContext, path: Path, variable: str) -> None:
+    try:
+        context.load_verify_locations(*((None, path) if path.is_dir() else (path, None)))
+    except OSError as error:
+        if error.errno in SHORTAGES and not isinstance(error, ssl.SSLError):
+            raise
+        if variable:
+            why = "it holds no PEM certificates" if isinstance(error, ssl.SSLError) else error.strerror
+            raise UsageError(f"Cannot use {variable}={path}: {why}. Correct or unset the variable.") from None

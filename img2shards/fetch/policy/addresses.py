@@ -1,6 +1,7 @@
 """Which IP addresses may be connected to."""
 
 import functools
+from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from img2shards.records import Failure
@@ -20,6 +21,13 @@ def objection(address: str, public_only: bool) -> Failure | None:
 
 def is_public(address: str) -> bool:
     return _classify(address) is None
+
+
+def most_public(found: Iterable[str]) -> tuple[str, ...]:
+    """Of a name's addresses, the public ones, or else the private ones, so that one verdict holds for all."""
+    kinds = {address: _classify(address) for address in found}
+    best = min(kinds.values(), key=(None, NOT_PUBLIC, LINK_LOCAL).index, default=None)
+    return tuple(address for address, kind in kinds.items() if kind is best)
 
 
 @functools.lru_cache(maxsize=1024)

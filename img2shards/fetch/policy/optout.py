@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from img2shards.fetch.http.headers import PRODUCT
+from img2shards.fetch.policy.headers import PRODUCT
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 

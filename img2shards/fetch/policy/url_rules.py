@@ -4,9 +4,8 @@ import re
 
 from img2shards.errors import OptionError
 from img2shards.fetch.policy import addresses
-from img2shards.fetch.urls import Target, canonical_name
+from img2shards.fetch.urls import Target, parse
 from img2shards.options.fetch import FetchOptions
-from img2shards.options.side_files import read_values
 from img2shards.records import Failure
 
 BLOCKED = Failure("blocked_domain", "The host is in the list of blocked domains")
@@ -21,15 +20,17 @@ _STAND_INS = re.compile(
 def read_domains(path: str | None) -> frozenset[str]:
     if path is None:
         return frozenset()
+    from img2shards.options.side_files import read_values
+
     domains = set()
     for number, value in read_values("blocked_domains", path, ("domain", "domains", "host", "hosts")):
         text = value.lstrip("*.")
-        try:
-            domains.add(canonical_name(f"[{text.strip('[]')}]" if ":" in text else text)[0].rstrip("."))
-        except ValueError:
+        target = parse(f"http://[{text.strip('[]')}]" if ":" in text else f"http://{text}")
+        if target is None or target.path != "/" or target.site.userinfo:
             raise OptionError(
                 f"Line {number} of --blocked_domains {path} is not a domain. Write one a line, as in example.com."
-            ) from None
+            )
+        domains.add(target.site.name.rstrip("."))
     return frozenset(domains)
 
 

@@ -24,7 +24,7 @@ def test_a_cookie_goes_only_where_it_belongs(web, dns):
     web.add("/2", b"", 302, {"Location": web.url("/3", "cdn.a.test")})
     web.add("/3", b"", 302, {"Location": web.url("/4", "a.test")})
     web.add("/4", BODY)
-    assert fetch([web.url("/1", "a.test")], dns_servers=dns.address, header="cookie: mine=1") == [BODY]
+    assert fetch([web.url("/1", "a.test")], dns_servers=dns.address, header="a.test=cookie: mine=1") == [BODY]
     assert cookies(web) == [("/1", "mine=1"), ("/2", None), ("/3", "shared=1"), ("/4", "mine=1; own=1; shared=1")]
 
 

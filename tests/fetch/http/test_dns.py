@@ -1,6 +1,5 @@
 import asyncio
 
-from img2shards.fetch.clock import Clock
 from img2shards.fetch.http import dns as lookups
 from tests.fetch.driver import BODY, fetch, reasons, run
 from tests.servers.dns import DnsServer
@@ -37,20 +36,10 @@ def test_a_name_outside_ascii_is_looked_up_and_sent_as_punycode(web, dns):
 
 def with_resolver(dns, work):
     async def main():
-        clock = Clock()
-        resolver = lookups.Resolver((dns.address,), 30, clock)
-
-        async def tick():
-            while True:
-                await asyncio.sleep(0.02)
-                clock.tick()
-                await resolver.tick()
-
-        ticker = asyncio.create_task(tick())
+        resolver = lookups.Resolver((dns.address,), 30)
         try:
             return await work(resolver)
         finally:
-            ticker.cancel()
             await resolver.close()
 
     return run(main())
@@ -72,16 +61,16 @@ def test_no_cache_outgrows_its_bound(dns, monkeypatch):
     assert dns.queries[-2:] == ["h29.test", "h0.test"]
 
 
-def test_fewer_lookups_are_sent_at_once_when_queries_are_dropped(dns):
+def test_a_resolver_that_drops_queries_is_not_sent_ever_more(dns):
     async def work(resolver):
-        first = resolver.limit
         dns.down = True
-        asking = asyncio.gather(*(resolver.addresses(f"h{n}.test") for n in range(200)), return_exceptions=True)
-        while resolver.limit >= first:
+        asking = [asyncio.create_task(resolver.addresses(f"h{n}.test")) for n in range(400)]
+        while len(set(dns.queries)) < lookups.AT_ONCE:
             await asyncio.sleep(0.01)
-        asking.cancel()
-        await asyncio.wait([asking])
-        asking.exception()
-        return len(set(dns.queries))
+        waiting = resolver.waiting
+        for task in asking:
+            task.cancel()
+        await asyncio.wait(asking)
+        return waiting
 
-    assert with_resolver(dns, work) < 128
+    assert with_resolver(dns, work) >= 400 - 2 * lookups.AT_ONCE

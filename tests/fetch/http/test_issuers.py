@@ -68,7 +68,7 @@ def test_a_missing_intermediate_is_fetched_once_for_all_its_hosts(root, serve, w
     web.add("/middle", {"der": middle.der, "pem": middle.pem, "pkcs7": bundle}[form])
     moved = web.add("/moved", b"", 301, {"Location": "/middle"})
     urls = [serve(Certificate(name, middle, moved)) for name in ("a.test", "b.test")]
-    assert fetch(urls * 8, dns_servers=dns.address, retries=0, header="X-Key: secret") == [BODY] * 16
+    assert fetch(urls * 8, dns_servers=dns.address, retries=0, header="*=X-Key: secret") == [BODY] * 16
     assert [(request.path, request.headers["X-Key"]) for request in web.requests] == [
         ("/moved", None),
         ("/middle", None),

@@ -12,7 +12,7 @@ from aiohttp import client_proto
 
 from img2shards.errors import AccessError, StorageError, UsageError
 from img2shards.fetch import body, local
-from img2shards.fetch.http import client, reading, trust
+from img2shards.fetch.http import client, tls
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
 from tests.servers.web import WebServer, raw
@@ -64,14 +64,14 @@ def test_a_folder_of_authorities_is_a_trust_store(secure, monkeypatch, tmp_path,
 
 def test_a_trust_store_that_cannot_be_opened_for_want_of_descriptors_is_read_again(secure, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", secure.ca_file)
-    load, faults = trust._load, [OSError(errno.EMFILE, "Too many open files")]
+    load, faults = tls._load, [OSError(errno.EMFILE, "Too many open files")]
 
     def load_at_the_second_try(*args):
         if faults:
             raise faults.pop()
         load(*args)
 
-    monkeypatch.setattr(trust, "_load", load_at_the_second_try)
+    monkeypatch.setattr(tls, "_load", load_at_the_second_try)
     assert fetch([secure.url("/a")], retries=0) == [BODY]
     assert not faults
 
@@ -95,14 +95,14 @@ def test_a_body_that_cannot_be_put_on_disk_stops_the_run(web, tmp_path, monkeypa
 
 
 def test_a_rate_limit_that_cannot_be_locked_stops_the_run(web, monkeypatch):
-    charge = reading.BodyReader.charge
+    charge = client.Client._charge
 
     def charge_without_locks(*args):
         with monkeypatch.context() as patch:
             patch.setattr(fcntl, "lockf", raising(OSError(errno.ENOLCK, "No locks available")))
             return charge(*args)
 
-    monkeypatch.setattr(reading.BodyReader, "charge", charge_without_locks)
+    monkeypatch.setattr(client.Client, "_charge", charge_without_locks)
     with pytest.raises(StorageError, match="No locks"):
         fetch([web.add("/a", BODY)], max_bandwidth=10**9)
 

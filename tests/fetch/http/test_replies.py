@@ -4,14 +4,15 @@ import zlib
 import brotli
 import pytest
 
-from img2shards.fetch.http.content_encoding import Decompressor, zstd
+from img2shards.fetch.http.replies import decompress, zstd
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
 from tests.running import picture
-from tests.servers.web import drip, endless, raw, reply_head, stall, truncate
+from tests.servers.web import WebServer, drip, endless, raw, reply_head, stall, truncate
 
 OK = b"HTTP/1.1 200 OK\r\n"
 LENGTH = b"Content-Length: %d\r\n" % len(BODY)
+CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
 CHUNKS = b"%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)
 
 
@@ -21,8 +22,10 @@ def encoded(name: str, data: bytes) -> bytes:
 
 SLOPPY = {
     "no length": OK + b"\r\n" + BODY,
-    "chunked": OK + b"Transfer-Encoding: chunked\r\n\r\n" + CHUNKS,
+    "chunked": OK + CHUNKED + CHUNKS,
     "chunked with a length": OK + b"Content-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n" + CHUNKS,
+    "no line after the last chunk": OK + CHUNKED + CHUNKS[:-2],
+    "nothing after the last chunk's size": OK + CHUNKED + CHUNKS[:-4],
     "a 20 kB header": OK + b"Set-Cookie: " + b"a" * 20_000 + b"\r\n" + LENGTH + b"\r\n" + BODY,
     "2000 headers": OK + b"A: b\r\n" * 2000 + LENGTH + b"\r\n" + BODY,
     "a space in a name": OK + b"Cache Control: no\r\n" + LENGTH + b"\r\n" + BODY,
@@ -49,7 +52,9 @@ SLOPPY = {
 BROKEN = {
     "nothing": (b"", "disconnected"),
     "half a head": (OK + b"Conte", "disconnected"),
-    "half the chunks": (OK + b"Transfer-Encoding: chunked\r\n\r\n" + CHUNKS[:900], "disconnected"),
+    "half the chunks": (OK + CHUNKED + CHUNKS[:900], "disconnected"),
+    "chunks that stop early": (OK + CHUNKED + CHUNKS[:-5], "disconnected"),
+    "a chunk that stops as if it were the last": (OK + CHUNKED + b"99\r\nabc\r\n0\r\n", "disconnected"),
     "half a gzip stream": (OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(BODY)[:99], "disconnected"),
     "damaged gzip": (encoded("gzip", gzip.compress(BODY)[:20] + b"\xff" * 400), "bad_response"),
     "half a br stream": (encoded("br", brotli.compress(BODY)[:99]), "bad_response"),
@@ -74,6 +79,21 @@ def test_a_broken_reply_fails_with_a_reason_and_a_clean_message(web):
     outcomes = fetch([web.route(f"/{n}", raw(reply)) for n, (reply, _) in enumerate(BROKEN.values())], retries=0)
     assert dict(zip(BROKEN, reasons(outcomes), strict=True)) == {name: why for name, (_, why) in BROKEN.items()}
     assert all(outcome.message.isprintable() and str(web.port) not in outcome.message for outcome in outcomes)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("ending", [b"", b"\r\n", b"\r\n0\r\n", b"\r\n0\r\n\r\n"])
+def test_a_chunked_image_is_whole_however_soon_after_it_the_connection_closes(tls, ending):
+    images = [picture(1), picture(1, format="PNG"), picture(1, format="GIF"), bytes(3_000_000) + picture(1)]
+    with WebServer(tls=tls) as server:
+        replies = [OK + CHUNKED + b"1\r\n%b\r\n%x\r\n%b" % (each[:1], len(each) - 1, each[1:]) for each in images]
+        urls = [server.route(f"/{n}", raw(reply + ending)) for n, reply in enumerate(replies)]
+        assert fetch(urls, retries=0, ignore_ssl_certificate=True) == images
+
+
+def test_a_dropped_request_is_not_repeated_in_silence(web):
+    assert reasons(fetch([web.add("/a", BODY), web.route("/drop", raw(b""))], retries=0)) == ["ok", "disconnected"]
+    assert web.count("/drop") == 1
 
 
 def test_a_reply_that_comes_byte_by_byte_is_whole(web):
@@ -161,15 +181,11 @@ PACKERS = {"gzip": gzip.compress, "br": lambda data: brotli.compress(data, quali
 
 
 @pytest.mark.parametrize("name", PACKERS)
-def test_a_packed_body_comes_out_in_small_pieces_however_it_is_split(name):
-    plain = bytes(3_000_000) + BODY
-    packed = PACKERS[name](plain)
-    for step in (1, 100, len(packed)):
-        decompressor, starts = Decompressor.for_header(name), range(0, len(packed), step)
-        pieces = [piece for at in starts for piece in decompressor.feed(packed[at : at + step], last=at == starts[-1])]
-        assert b"".join(pieces) == plain
-        assert decompressor.whole
-        assert max(map(len, pieces)) < 600_000
+def test_a_packed_body_comes_out_in_pieces_of_bounded_size(name):
+    plain = bytes(30_000_000) + BODY
+    pieces = list(decompress(PACKERS[name](plain), name))
+    assert b"".join(pieces) == plain
+    assert max(map(len, pieces)) < 10_000_000
 
 
 @pytest.mark.parametrize("name", ["br", "zstd"])

@@ -61,6 +61,25 @@ def test_a_host_that_turns_the_cheap_curve_down_is_offered_all_from_then_on(secu
     assert secure.connections == 4
 
 
+@pytest.mark.parametrize("proxied", [False, True])
+def test_a_wildcard_covers_a_name_with_an_underscore_and_the_certificate_is_still_verified(
+    secure, dns, monkeypatch, proxied
+):
+    names, asked = ("*.s3.host.test", "my-bucket.other.test"), []
+    with (
+        WebServer(tls=True, names=names, authority=secure.authority) as trusted,
+        WebServer(tls=True, names=names) as untrusted,
+        ProxyServer() as proxy,
+    ):
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url() if proxied else "")
+        trusted.context.sni_callback = lambda connection, name, context: asked.append(name)
+        trusted.add("/a", BODY)
+        hosts = ["my_bucket.s3.host.test", "my_bucket.other.test", "a_b.c.s3.host.test"]
+        urls = [*(trusted.url("/a", host) for host in hosts), untrusted.url("/a", hosts[0])]
+        assert reasons(fetch(urls, dns_servers=dns.address)) == ["ok"] + ["tls"] * 3
+        assert (set(asked), trusted.count(), untrusted.count()) == (set(hosts), 1, 0)
+
+
 def test_a_tls_failure_says_which_kind_and_certificates_can_be_ignored(secure):
     class PlainText(Listener):
         def serve(self, connection, number, stopped):
@@ -93,7 +112,7 @@ def test_the_proxy_variables_are_obeyed_and_the_password_goes_only_to_the_proxy(
         monkeypatch.setenv("https_proxy", proxy.url("me:p%40ss"))
         monkeypatch.setenv("NO_PROXY", "direct.test")
         urls = [web.url("/a?x=%2C", "plain.test"), secure.url("/a", "secure.test"), web.url("/a", "direct.test")]
-        outcomes = fetch(urls * 2, dns_servers=dns.address, header="X-Key: secret", thread_count=1, plain=plain)
+        outcomes = fetch(urls * 2, dns_servers=dns.address, header="*=X-Key: secret", thread_count=1, plain=plain)
     assert outcomes == [BODY] * 6
     assert [request[:2] for request in proxy.requests] == [
         ("GET", urls[0]),
@@ -121,6 +140,15 @@ def test_public_only_holds_behind_a_private_proxy(web, dns, monkeypatch):
         urls = [web.url("/a"), web.url("/a", "inside.test")]
         assert reasons(fetch(urls, public_only=True, dns_servers=dns.address)) == ["blocked_address"] * 2
     assert proxy.requests == []
+
+
+def test_a_proxy_is_left_to_look_up_the_names_that_this_machine_cannot(web, dns, monkeypatch):
+    web.add("/a", BODY)
+    with ProxyServer() as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url())
+        urls = [web.url("/a", "missing.test"), *(web.url("/a", f"servfail{n}.test") for n in range(30))]
+        assert fetch(urls, public_only=True, dns_servers=dns.address, thread_count=1) == [BODY] * 31
+    assert len(set(dns.queries)) < 10
 
 
 def test_no_proxy_takes_domains_ports_and_networks(monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 
 from img2shards.fetch.policy import robots
 from img2shards.fetch.policy.optout import OptOut, agent_names
-from img2shards.fetch.policy.robots_rules import FORBIDDEN, NO_TRAINING, RobotsRules
+from img2shards.fetch.policy.robots import FORBIDDEN, NO_TRAINING, RobotsRules
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
@@ -35,6 +35,32 @@ def test_any_of_several_headers_opts_out_unless_the_check_is_off(web):
     url = web.add("/a", BODY, headers=[("X-Robots-Tag", "otherbot: noindex"), ("x-robots-tag", "noai")])
     assert fetch([url]) == [Failure("opted_out", "Use of image disallowed by X-Robots-Tag directive")]
     assert fetch([url], disallowed_header_directives="[]") == [BODY]
+
+
+def test_a_redirect_can_opt_its_image_out(web, other):
+    url = web.add("/a", b"", 302, {"Location": other.add("/a", BODY), "X-Robots-Tag": "noai"})
+    assert (reasons(fetch([url])), other.count()) == (["opted_out"], 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "forbidden", "allowed"),
+    [
+        ("User-agent: *|Crawl-delay: 5|User-agent: other|Disallow: /x", "/x", "/y"),
+        ("User-agent: lab|Sitemap: /s.xml||User-agent: other|Disallow: /x|User-agent: b|Disallow: /", "/x", "/y"),
+        ("User-agent: *|Disallow: /x/|Allow: /x/index.html", "/x/ /x/a.jpg", "/x/index.html /x"),
+        ("User-agent: *|Disallow: /%7ea/%c3%a9|Disallow: /猫", "/~a/%C3%A9 /%7Ea/%c3%a9 /%E7%8C%AB", "/~a/e"),
+        ("User-agent: *|Disallow: /a%2Fb|Disallow: /c/d", "/a%2fb /%63/d", "/a/b /c%2Fd"),
+        ("User-agent: *|Disallow: /a%2A|Disallow: /b%24|Disallow: /c$d", "/a* /b$ /c$d", "/ab /b /c"),
+        ("User-agent: *|Disallow: /*.gif$|Disallow: /*?*id=", "/a.gif /a.gif/b.gif /a?x&id=1", "/a.gif?x /id="),
+        ("User-agent: *|Disallow: /a|Allow: /a|Allow: /b|Disallow: /b/c", "/b/c", "/a /b"),
+        ("User-agent: *|Disallow: /|User-agent: lab|Disallow:", "", "/a"),
+        ("User-agent: *|Disallow: /" + "*a" * 40 + "b", "/" + "a" * 40 + "b", "/" + "a" * 2000),
+    ],
+)
+def test_rules_follow_rfc_9309(text, forbidden, allowed):
+    rules = RobotsRules(text.replace("|", "\n"), agent_names("lab"))
+    expected = dict.fromkeys(forbidden.split(), FORBIDDEN) | dict.fromkeys(allowed.split())
+    assert {path: rules.objection(path) for path in expected} == expected
 
 
 def test_robots_txt_is_fetched_once_and_obeyed_also_after_a_redirect(web, other):
@@ -128,7 +154,7 @@ def test_headers_that_rule_out_training_count_as_noai(web):
 )
 def test_signals_in_robots_txt_go_by_agent_and_path(text, objections):
     rules = RobotsRules(text.replace("|", "\r\n"), agent_names("Lab/2.0"))
-    assert [rules.objection(f"http://a.test{path}") for path in ("/a.jpg", "/blog/b.jpg")] == objections
+    assert [rules.objection(path) for path in ("/a.jpg", "/blog/b.jpg")] == objections
 
 
 def test_a_content_signal_is_obeyed_with_robots_txt_only(web):

@@ -1,10 +1,15 @@
 import ipaddress
 import os
 
+import aiohappyeyeballs
 import pytest
 
-from img2shards.fetch.http import connector
+from img2shards.errors import UsageError
 from img2shards.fetch.policy import addresses
+from img2shards.fetch.policy.headers import Headers
+from img2shards.fetch.preflight import settle
+from img2shards.fetch.urls import parse
+from img2shards.options.fetch import FetchOptions
 from img2shards.version import __version__
 from tests.fetch.driver import BODY, Driver, fetch, reasons, run
 
@@ -20,18 +25,16 @@ LINK_LOCAL += [
 
 @pytest.fixture(autouse=True)
 def escapes(monkeypatch):
-    """Should a guard fail, the socket is closed here, before it is connected."""
-    escaped, guarded = [], connector.guarded_socket
+    """Should a guard fail, this stub in aiohttp's way to connect is reached, and no socket is opened."""
+    escaped, connect = [], aiohappyeyeballs.start_connection
 
-    def stub(info):
-        made = guarded(info)
-        if info[4][0] != "127.0.0.1":
-            made.close()
-            escaped.append(info[4][0])
+    async def stub(addr_infos, **named):
+        if foreign := [info[4][0] for info in addr_infos if info[4][0] != "127.0.0.1"]:
+            escaped.extend(foreign)
             raise ConnectionRefusedError
-        return made
+        return await connect(addr_infos, **named)
 
-    monkeypatch.setattr(connector, "guarded_socket", stub)
+    monkeypatch.setattr(aiohappyeyeballs, "start_connection", stub)
     yield
     assert escaped == []
 
@@ -58,10 +61,6 @@ def test_public_only_refuses_this_machine(web, dns):
 
 
 def test_a_public_host_may_not_redirect_to_a_private_one_even_over_a_kept_connection(web, other, dns, monkeypatch):
-    is_public = addresses.is_public
-    monkeypatch.setattr(
-        addresses, "is_public", lambda a: connector.CURRENT.get().target.site.name == "public.test" or is_public(a)
-    )
     other.add("/a", BODY)
     private = [other.url("/a", host) for host in ("127.0.0.1", "kept.test", "new.test")]
     for n, url in enumerate(private):
@@ -70,6 +69,8 @@ def test_a_public_host_may_not_redirect_to_a_private_one_even_over_a_kept_connec
     async def main():
         async with Driver(dns_servers=dns.address) as driver:
             assert await driver.fetch([web.url("/0"), web.url("/1")]) == [BODY] * 2
+            # From here on, the host that redirects passes for a public one.
+            monkeypatch.setattr(addresses, "is_public", lambda address: True)
             return await driver.fetch(web.url(f"/{n}", "public.test") for n in range(3))
 
     assert run(main()) == [addresses.NOT_PUBLIC] * 3
@@ -97,13 +98,90 @@ def test_added_headers_stay_with_their_origin(web, other):
     other.add("/away", BODY)
     web.add("/near", b"", 302, {"Location": other.url("/away")})
     url = web.add("/a", b"", 302, {"Location": "/near"}).replace("//", "//me:p%40ss@")
-    header = ["X-All: a, b", "127.0.0.1=X-Here: c=d", "elsewhere.test=X-There: e", "accept: image/png"]
+    header = ["*=X-All: a, b", "127.0.0.1=X-Here: c=d", "elsewhere.test=X-There: e", "accept: image/png"]
     assert fetch([url], header=header) == [BODY]
     names = ("X-All", "X-Here", "X-There", "Authorization")
     for request in web.requests:
         assert [request.headers[name] for name in names] == ["a, b", "c=d", None, "Basic bWU6cEBzcw=="]
         assert request.headers.get_all("Accept") == ["image/png"]
     assert [other.requests[0].headers[name] for name in names] == [None] * 4
+    assert other.requests[0].headers["Accept"] == "image/png"
+
+
+def test_a_header_with_no_host_goes_to_the_lists_one_host_and_not_where_it_redirects(web, dns):
+    web.add("/image", BODY)
+    web.add("/a", b"", 302, {"Location": web.url("/image", "cdn.test")})
+    urls = [web.url("/a", "own.test")]
+    header = settle(FetchOptions(header=["Authorization: secret", "Referer: r"], public_only=False), urls).header
+    assert fetch(urls, header=header, dns_servers=dns.address) == [BODY]
+    assert [(each.headers["Authorization"], each.headers["Referer"]) for each in web.requests] == [
+        ("secret", "r"),
+        (None, "r"),
+    ]
+
+
+def test_a_second_host_for_such_a_header_stops_the_run_before_it_gets_a_request(web, other):
+    options, urls = FetchOptions(header="X-Key: secret"), [web.add("/a", BODY), other.add("/a", BODY)]
+    with pytest.raises(UsageError, match=r"'host=X-Key: value'.*'\*=X-Key: value'") as early:
+        settle(options, urls)
+    # This worker sees only the second host, as another process or machine may.
+    with pytest.raises(UsageError, match=f"127.0.0.1:{other.port}") as late:
+        fetch(urls[1:], header=settle(options, urls[:1]).header)
+    assert "secret" not in f"{early.value} {late.value}"
+    assert other.connections == 0
+
+
+def test_a_host_with_a_value_of_its_own_is_no_second_host(web, other):
+    urls = [web.add("/a", BODY), other.add("/a", BODY)]
+    options = settle(FetchOptions(header=["X-Key: second", f"127.0.0.1:{web.port}=x-key: first"]), urls)
+    assert fetch(urls, header=options.header) == [BODY] * 2
+    assert [server.requests[0].headers.get_all("X-Key") for server in (web, other)] == [["first"], ["second"]]
+
+
+def test_a_header_follows_its_host_up_to_https_but_not_down():
+    headers = Headers(FetchOptions(header=["a.test=X-Key: 1", "*=X-All: 1"]))
+    plain, secure = parse("http://a.test/"), parse("https://a.test/")
+    assert {"X-Key", "X-All"} <= headers.to_send(secure, plain.site).keys()
+    assert {"X-Key", "X-All"}.isdisjoint(headers.to_send(plain, secure.site))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "public_only"),
+    [
+        ("inside.test", False),
+        ("10.0.0.1 inside.test a.test", False),
+        ("10.0.0.1 missing1.test missing2.test", False),
+        ("a.test", True),
+        ("a.test " + "127.0.0.1 " * 50, True),
+        ("localhost a.test b.test", True),
+        ("10.0.0.1 servfail1.test servfail2.test", True),
+        ("missing.test servfail.test", None),
+    ],
+)
+def test_private_addresses_are_allowed_only_if_most_of_the_first_hosts_are_private(dns, hosts, public_only):
+    # These names are looked up, and nothing is connected to.
+    dns.records |= {"a.test": "1.2.3.4", "b.test": "1.2.3.5"}
+    urls = [None, "nonsense", *(f"http://{host}/a.jpg" for host in hosts.split())]
+    assert settle(FetchOptions(dns_servers=dns.address), urls).public_only is public_only
+    for given in (False, True):
+        assert settle(FetchOptions(public_only=given), urls).public_only is given
+
+
+def test_a_name_with_addresses_of_several_kinds_keeps_the_most_public():
+    assert addresses.most_public(["10.0.0.1", "1.2.3.4", "169.254.0.7"]) == ("1.2.3.4",)
+    assert addresses.most_public(["169.254.0.7", "10.0.0.1", "::1"]) == ("10.0.0.1", "::1")
+
+
+def test_a_body_names_the_hosts_that_its_redirects_led_through(web, dns):
+    web.add("/2", b"", 302, {"Location": web.url("/3", "c.test")})
+    urls = [web.add("/1", b"", 302, {"Location": web.url("/2", "b.test")}), web.add("/3", BODY)]
+
+    async def main():
+        async with Driver(release=False, dns_servers=dns.address) as driver:
+            await driver.fetch(urls)
+            return {body.hosts for body in driver.unreleased}
+
+    assert run(main()) == {(), ("b.test", "c.test")}
 
 
 @pytest.mark.parametrize(
