@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from img2shards.hash_text import HASH_BY_SIZE
 from img2shards.reasons import REASONS
+from img2shards.redaction import redact
 
 HASH_NAMES = tuple(HASH_BY_SIZE.values())
 
@@ -26,6 +27,8 @@ SERVED_URL = "served_url"
 """Where a sample came from. Only a job with `fallback_url_col` has this column."""
 FALLBACK_RANK = b"fallback"
 """In the metadata of a field of the input rows: its place in `fallback_url_col`."""
+REDIRECTS = b"redirects"
+"""In the metadata of a shard's parquet file. It is no field of a sample, whose bytes must not vary with the route."""
 GIVEN_KEY = "input_key"
 """The column `key` of a list, under the name that it is saved by."""
 PROBLEM = "_problem"
@@ -65,7 +68,7 @@ def short_form(url: str) -> str:
 
 def stored_url(url: str) -> str:
     """A row's URL as the metadata of its sample has it."""
-    return short_form(url)
+    return short_form(url) if url[:5].lower() == "data:" else redact(url)
 
 
 def is_short_form(url: str) -> bool:
@@ -108,6 +111,8 @@ class Sample:
     hash_mismatch: bool = False
     served_url: str | None = None
     """None stands for the row's own URL."""
+    redirects: tuple[str, ...] | None = ()
+    """The hosts that redirects led through. None if that is not on record."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from unittest.mock import patch
 
 from img2shards.downloader.download import run_download
-from img2shards.downloader.repair import run_repair
-from img2shards.downloader.retry import run_retry
+from img2shards.downloader.refetch import run_repair, run_retry
 from img2shards.downloader.worker.decoders import Processor
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done
@@ -23,8 +22,11 @@ class Inline:
     replies: dict[str, bytes | Failure]
     asked: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    public_only: list[bool] = field(default_factory=list)
+    """As the workers of each run were told."""
 
     def __call__(self, work, stream, report):
+        self.public_only.append(work.fetch.public_only)
         folder, process = Folder(work.url, work.storage), Processor(work.images, work.hashes)
         for task in stream.tasks:
             shard = OpenShard(folder, work.job, task.payload)

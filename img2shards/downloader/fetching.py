@@ -4,11 +4,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cache
+
+import pyarrow as pa
 
 from img2shards.dataset.sizes import write_sizes
+from img2shards.downloader.hashes import Hasher
 from img2shards.downloader.host_sample import HostSampler
 from img2shards.downloader.tally import Tally
-from img2shards.downloader.worker.hashes import Hasher
 from img2shards.downloader.worker.work import DownloadWork
 from img2shards.errors import DamageError, StorageError
 from img2shards.execution.engine import Engine
@@ -20,15 +23,17 @@ from img2shards.fetch.shared_state import remove_if_unused
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.job.record import Job, read_job, update_job
+from img2shards.folder.locks import remove_progress, rewriting
 from img2shards.folder.names import SIZES
-from img2shards.folder.progress import remove_progress
 from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.formats.parquet import read_metadata
 from img2shards.machine import usable_cores
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import Settings, shaping, with_absolute_paths
 from img2shards.records import URL
+from img2shards.redaction import is_redacted
 
+FIRST_ROWS = 1000
 _SAVED_URLS = 6
 
 
@@ -37,9 +42,11 @@ def check_files_named_by(settings: Settings) -> None:
     preflight.check(settings.fetch)
     Hasher(settings.hashes)
     if settings.download.reuse:
-        from img2shards.downloader.reuse.old_folder import open_old_folder
+        from img2shards.downloader.reuse import open_old_folder
 
-        open_old_folder(settings.download.reuse, settings)
+        output = Folder(settings.output.output_folder, settings.storage)
+        with open_old_folder(settings.download.reuse, output, settings.images, settings.hashes, settings.fetch):
+            pass
 
 
 def run_options(settings: Settings) -> RunOptions:
@@ -54,7 +61,7 @@ def _saved_urls(folder: Folder, job: Job, shard: int | None) -> tuple[str, ...]:
     if shard is not None:
         with suppress(DamageError, FileNotFoundError):
             rows = read_metadata(folder.storage, job.naming.stem(shard), (URL, "status")).to_pylist()
-            saved = [row[URL] for row in rows if row["status"] == "success"]
+            saved = [row[URL] for row in rows if row["status"] == "success" and not is_redacted(row[URL])]
             return tuple(saved[:: max(1, len(saved) // _SAVED_URLS)][:_SAVED_URLS])
     return ()
 
@@ -74,22 +81,33 @@ def fetch_shards(
     shard_with_samples: int | None,
     interrupt: Callable[[], None],
     host_sampler: HostSampler | None = None,
+    first_rows: pa.Table | None = None,
 ) -> None:
-    """Commit every task's shard, or raise. `interrupt` ends `tasks` from another thread."""
-    folder = engine.folder
+    """Commit every task's shard, or raise. `interrupt` ends `tasks` from another thread.
+
+    The list's `first_rows` settle what may be requested. Without them, the first task's rows do.
+    """
+    folder, first = engine.folder, [next(tasks)]
     folder.check_writable()
+    fetch = settings.fetch
+    tasks = itertools.chain(map(list.pop, [first]), tasks)
     work = DownloadWork(
         folder.url,
         with_absolute_paths(folder.options, "work_dir"),
         replace(job, segments=[]),  # A list of thousands of files is of no use to a worker.
         replace(settings.images, **{name: job.setting(name) for name in shaping(settings.images)}),
         with_absolute_paths(settings.hashes, "placeholder_hashes"),
-        with_absolute_paths(settings.fetch, "blocked_domains"),
+        with_absolute_paths(fetch, "blocked_domains"),
         _saved_urls(folder, job, shard_with_samples),
         host_sampler.name if host_sampler else None,
     )
 
+    stack = ExitStack()
+    keep_readers_out = cache(lambda: stack.enter_context(rewriting(folder)))
+
     def hand_out(task: ShardTask) -> Task:
+        if task.rewrites:
+            keep_readers_out()
         tally.planned[task.number] = task.count
         return Task(task.number, task, task.count, len(task.rows))
 
@@ -99,12 +117,15 @@ def fetch_shards(
             host_sampler.start()
 
     try:
-        with ExitStack() as stack:
-            if settings.download.reuse:
-                from img2shards.downloader.reuse.index import finding_old_samples
+        with stack:
+            if location := settings.download.reuse:
+                from img2shards.downloader.reuse import finding_old_samples, open_old_folder
 
-                old, with_found = stack.enter_context(finding_old_samples(settings.download.reuse, settings, engine))
-                work, tasks = replace(work, reuse=old), map(with_found, tasks)
+                old, inventory = stack.enter_context(
+                    open_old_folder(location, folder, settings.images, settings.hashes, fetch)
+                )
+                finding = finding_old_samples(old, inventory, engine, blocks_domains=bool(fetch.blocked_domains))
+                work, tasks = replace(work, reuse=old), map(stack.enter_context(finding), tasks)
             engine.run(work, TaskStream(map(hand_out, tasks), interrupt), report)
     finally:
         remove_progress(folder, engine.options.rank)
@@ -134,10 +155,4 @@ def close_folder(engine: Engine, tally: Tally) -> bool:
         complete = write_sizes(Inventory(folder, job))
     if complete and job.overwriting:
         update_job(folder, lambda stored: setattr(stored, "overwriting", False))
-    engine.log.info(
-        f"Finished: {tally.saved:,} of {tally.rows:,} rows saved, in {tally.shards:,} shards. "
-        f"Failures: {dict(tally.reasons.most_common()) or 'none'}"
-    )
-    if bottleneck := tally.workers.overall:
-        engine.log.info(f"Limited by {bottleneck.name}. {bottleneck.remedy}")
     return complete

@@ -13,12 +13,12 @@ from img2shards.folder.job.admit import Admission
 from img2shards.folder.job.growth import shards_of
 from img2shards.folder.job.record import Job, ListEntry, Segment
 from img2shards.folder.job.sharding import list_entries, split_list
+from img2shards.folder.shard.rows import redact_rows
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
 from img2shards.records import URL
 from img2shards.threads import ordered_map, reading_threads
 
-_BATCH_ROWS = 50_000
 _FEW = 10
 """So few repeats are never taken for a mistake."""
 
@@ -39,13 +39,14 @@ def _find_new(
             )
         return None
 
-    listed = (part.rows.select([URL]) for part in split_list(url_list, [Segment(0, entries, {})], _BATCH_ROWS))
+    rows_per_shard = job.setting("number_sample_per_shard")
+    listed = (part.rows.select([URL]) for part in split_list(url_list, [Segment(0, entries, {})], rows_per_shard))
     stored = ordered_map(stored_urls, shards, reading_threads(remote=not folder.root))
     with connect(folder.options.work_dir) as database:
         for name, tables in (("listed", listed), ("stored", stored)):
             database.execute(f"CREATE TABLE {name} (hash UHUGEINT)")
             for table in filter(None, tables):
-                database.from_arrow(table).project(f"md5_number(trim({URL}))").insert_into(name)
+                database.from_arrow(redact_rows(table)).project(f"md5_number(trim({URL}))").insert_into(name)
         query = "SELECT (hash IN (FROM stored)) IS NOT TRUE FROM listed ORDER BY rowid"
         return database.sql(query).to_arrow_table().column(0)
 

@@ -1,31 +1,45 @@
-"""What retry and repair have in common: they fetch again with a folder's own settings and rows."""
+"""Fetch shards again with a folder's own settings and rows: to take stand-ins out, for retry, and for repair."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, unless_empty
+from img2shards.dataset.verify import VerifyResult, check_shards
+from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, run_options, unless_empty
 from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.overlap import without_existing
-from img2shards.downloader.tally import Tally
-from img2shards.errors import DamageError, ListError, MismatchError, UsageError
-from img2shards.execution.engine import Engine
+from img2shards.downloader.summary import Summary
+from img2shards.downloader.tally import DownloadObserver, Tally
+from img2shards.errors import DamageError, Img2ShardsError, ListError, MismatchError, UsageError
+from img2shards.execution.engine import Engine, open_engine
 from img2shards.folder.folder import Folder
-from img2shards.folder.inventory import Inventory
-from img2shards.folder.job.growth import own_segments, shards_of
-from img2shards.folder.job.record import Segment
+from img2shards.folder.inventory import Inventory, Shard, ShardState
+from img2shards.folder.job.growth import own_segments, shards_of, with_new_versions
+from img2shards.folder.job.record import Job, Segment, read_job, update_job
 from img2shards.folder.job.sharding import split_list
+from img2shards.folder.locks import rewriting, shard_lock
 from img2shards.folder.shard.open_shard import ShardTask
-from img2shards.folder.shard.rows import stored_rows
+from img2shards.folder.shard.rows import rows_to_fetch, stored_rows
+from img2shards.folder.shard.soundness import Depth
+from img2shards.folder.shard.spool import read_header
+from img2shards.folder.stand_ins import StandIns, picture_id, read_stand_ins, updating_stand_ins
+from img2shards.formats.parquet import read_metadata
+from img2shards.formats.samples import ignore_damage
 from img2shards.lists import UrlList
-from img2shards.options.settings import REFETCH_DEFAULTS, Settings
-from img2shards.records import URL, is_short_form
+from img2shards.options.commands import VerifyOptions
+from img2shards.options.job import RunOptions
+from img2shards.options.settings import CONSENT, REFETCH_DEFAULTS, Settings, pick
+from img2shards.records import SERVED_URL, URL, is_short_form
+from img2shards.redaction import is_redacted, without_secrets
+from img2shards.storage import disk
 from img2shards.storage.disk import storage_errors
+from img2shards.threads import ordered_map, reading_threads
 
 
-def stored_settings(folder: Folder, values: Mapping[str, Any], command: str) -> Settings:
+def _stored_settings(folder: Folder, values: Mapping[str, Any], command: str) -> Settings:
     """The settings of the folder's download, with `values` in place of those that they name."""
     with storage_errors(folder.name):
         inventory = Inventory.open(folder)
@@ -44,7 +58,7 @@ def stored_settings(folder: Folder, values: Mapping[str, Any], command: str) -> 
     return settings
 
 
-class Refetch:
+class _Refetch:
     """Fetches shards that exist already. Their rows come from their own metadata, or else from the list."""
 
     def __init__(self, engine: Engine, inventory: Inventory, settings: Settings, url_list: str | None = None) -> None:
@@ -55,11 +69,14 @@ class Refetch:
         self.rowless: set[int] = set()
         """The shards whose rows were nowhere to be found."""
 
-    def run(self, counts: Mapping[int, int | None], tally: Tally, shard_with_samples: int | None, **how: Any) -> bool:
-        """`counts` has each shard's rows by its marker, and `how` fields of ShardTask. Says if the folder is whole."""
-        if tasks := unless_empty(map(partial(replace, **how), self._tasks(counts, how.get("rebuild", False)))):
-            fetch_shards(self._engine, self._job, self._settings, tasks, tally, shard_with_samples, self._interrupt)
-        return close_folder(self._engine, tally)
+    def run(self, counts: Mapping[int, int | None], tally: Tally, shard_with_samples: int | None, **how: Any) -> None:
+        """`counts` has each shard's rows by its marker, and `how` fields of ShardTask."""
+        job, settings = self._job, self._settings
+        # One folder may hold a list of the user's own network and a public one.
+        for _, shards in itertools.groupby(sorted(counts), lambda shard: job.segment_of(shard).public_only):
+            found = self._tasks({shard: counts[shard] for shard in shards}, how.get("rebuild", False))
+            if tasks := unless_empty(map(partial(replace, **how), found)):
+                fetch_shards(self._engine, job, settings, tasks, tally, shard_with_samples, self._interrupt)
 
     def _interrupt(self) -> None:
         self._interrupted = True
@@ -67,31 +84,34 @@ class Refetch:
             self._open_list.close()
 
     def _tasks(self, counts: Mapping[int, int | None], rebuild: bool) -> Iterator[ShardTask]:
-        better_from_list = set()
-        for shard in sorted(counts):
+        wanted, can_do_without = set(), set()
+        for shard, count in counts.items():
             if self._interrupted:
                 return
             try:
-                rows = stored_rows(self._folder, self._job, shard, counts[shard])
+                rows = stored_rows(self._folder, self._job, shard, count)
             except (DamageError, FileNotFoundError):
-                self.rowless.add(shard)
+                wanted.add(shard)
                 continue
-            # The metadata has only the hash of a sample's data: URL.
-            if rebuild and any(url and is_short_form(url) for url in rows[URL].to_pylist()):
-                self.rowless.add(shard)
-                better_from_list.add(shard)
+            # The metadata lacks a URL's secrets and a sample's data: URL. Without a marker, it cannot give the digest.
+            urls = [url for row in rows_to_fetch(rows, range(len(rows)), None) for url in (row.url, *row.fallback_urls)]
+            has_secrets = any(map(is_redacted, filter(None, urls)))
+            if has_secrets or count is None or (rebuild and any(map(is_short_form, filter(None, urls)))):
+                wanted.add(shard)
+                can_do_without |= set() if has_secrets and rebuild else {shard}
             else:
                 yield ShardTask.from_metadata(shard, rows)
         for segment in reversed(self._job.segments):
-            if shards_of([segment], self.rowless) and (found := self._find_list(segment)):
-                self._open_list = found[0]
-                yield from self._tasks_from(*found)
-        for shard in sorted(better_from_list & self.rowless):
-            self.rowless.remove(shard)
+            if shards_of([segment], wanted) and (found_list := self._find_list(segment)):
+                self._open_list = found_list[0]
+                yield from self._tasks_from(*found_list, wanted)
+        self.rowless |= wanted - can_do_without
+        for shard in sorted(wanted & can_do_without):
             yield ShardTask.from_metadata(shard, stored_rows(self._folder, self._job, shard, counts[shard]))
 
-    def _tasks_from(self, url_list: UrlList, segments: list[Segment]) -> Iterator[ShardTask]:
-        wanted, rows_per_shard = self.rowless, self._job.setting("number_sample_per_shard")
+    def _tasks_from(self, url_list: UrlList, segments: list[Segment], wanted: set[int]) -> Iterator[ShardTask]:
+        """The shards that it gives are taken out of `wanted`."""
+        rows_per_shard = self._job.setting("number_sample_per_shard")
         for part in split_list(url_list, segments, rows_per_shard, lambda shards: not wanted.isdisjoint(shards)):
             if part.shard in wanted:
                 wanted.remove(part.shard)
@@ -109,11 +129,204 @@ class Refetch:
                 if must_match:
                     raise
                 continue
-            if segment in (own := [each for each in own_segments(self._job, url_list) if each.limit == segment.limit]):
+            # The list may have grown, or have been signed anew.
+            job = with_new_versions(self._folder, self._job, url_list)
+            own = [each for each in own_segments(job, url_list) if each.limit == segment.limit]
+            if segment.first_shard in (each.first_shard for each in own):
                 with suppress(DamageError):
                     if segment.skips_existing:
                         url_list, _ = without_existing(self._folder, self._job, segment, url_list)
                     return url_list, own
             if must_match:
-                raise MismatchError(f"{source} is not the list that {self._folder.name} was made from.")
+                raise MismatchError(
+                    f"{without_secrets(source)} is not the list that {self._folder.name} was made from."
+                )
         return None
+
+
+def _keep_consent(folder: Folder, settings: Settings, named: Container[str]) -> None:
+    """The consent options that a run names replace those of the job."""
+    given = {name: value for name, value in settings.remembered().items() if name in CONSENT and name in named}
+
+    def note(job: Job) -> None:
+        others = {name: value for name, value in job.remembered.items() if not (name in CONSENT and name in named)}
+        job.remembered = others | given
+
+    update_job(folder, note)
+
+
+def _has_stand_ins(inventory: Inventory, stand_ins: StandIns, shard: Shard) -> bool:
+    job, storage = inventory.job, inventory.folder.storage
+    with suppress(DamageError, FileNotFoundError):  # Repair looks for them too.
+        if hash_name := job.setting("compute_hash"):
+            rows = read_metadata(storage, shard.stem, (URL, SERVED_URL, hash_name)).to_pylist()
+            samples = [(row, row.get(hash_name) or "") for row in rows]
+        else:
+            stored = job.format.read(storage, shard.stem, ignore_damage)
+            samples = [(each.fields() or {}, picture_id(None, each.image or b"")) for each in stored]
+        return bool(stand_ins.among((row.get(SERVED_URL) or row.get(URL) or "", each) for row, each in samples))
+    return False
+
+
+def _correct(engine: Engine, settings: Settings, tally: Tally, stand_ins: StandIns, counted: Sequence[Segment]) -> None:
+    """Fetch again the rows that were committed with a stand-in before it was known."""
+    inventory, threads = Inventory.open(engine.folder), reading_threads(remote=not engine.folder.root)
+    checked = ordered_map(lambda each: (each, _has_stand_ins(inventory, stand_ins, each)), inventory.shards(), threads)
+    markers = {shard.number: shard.marker for shard, has_any in checked if has_any and shard.marker}
+    own = set(engine.own(shards_of(counted, markers)))
+    for shard in own:
+        tally.count(markers[shard], -1)
+    if markers:
+        engine.notice(f"Fetching again the rows that had got a stand-in, in {len(markers):,} of the shards.")
+    # The old folder would give the same pictures again.
+    refetch = _Refetch(engine, inventory, settings.changed({"reuse": None}))
+    refetch.run({shard: marker.count for shard, marker in markers.items()}, tally, None, has_stand_ins=True)
+    for shard, marker in markers.items():
+        if shard in refetch.rowless:
+            tally.count(marker, int(shard in own))
+        elif shard not in own:
+            tally.count(tally.written.get(shard, marker), -1)
+
+
+def finish(engine: Engine, settings: Settings, tally: Tally, counted: Sequence[Segment] = ()) -> bool:
+    """End a run, and say if the folder is complete. The tally has counted this rank's shards of these segments.
+
+    The run that completes a folder corrects the shards of every rank, since any of them may have found a stand-in.
+    """
+    folder = engine.folder
+    while (complete := close_folder(engine, tally)) and (known := read_stand_ins(folder)).found[known.corrected :]:
+        _correct(engine, settings, tally, StandIns(known.found[known.corrected :]), counted)
+        with updating_stand_ins(folder) as record:
+            record.corrected = len(known.found)
+    engine.log.info(
+        f"Finished: {tally.saved:,} of {tally.rows:,} rows saved, in {tally.shards:,} shards. "
+        f"Failures: {dict(tally.reasons.most_common()) or 'none'}"
+    )
+    if bottleneck := tally.workers.overall:
+        engine.log.info(f"Limited by {bottleneck.name}. {bottleneck.remedy}")
+    return complete
+
+
+def run_retry(
+    folder: Folder,
+    reasons: frozenset[str],
+    values: Mapping[str, Any],
+    observer: DownloadObserver,
+    url_list: str | None = None,
+) -> Summary:
+    """Fetch failed rows again, into the same shards under the same keys."""
+    settings = _stored_settings(folder, values, "retry")
+    if settings.output.output_format == "dummy":
+        raise UsageError(f"{folder.name} has the dummy format, which keeps no rows to retry.")
+    with open_engine(folder, "retry", run_options(settings), observer) as engine:
+        inventory, tally = Inventory.open(folder), Tally(observer, engine)
+        wanted: dict[int, int | None] = {}
+        damaged, shard_with_samples = [], None
+        for shard in inventory.shards(engine.own(inventory.expected)):
+            if (marker := shard.marker) is None:
+                # A shard with metadata but no marker is one whose rewrite was interrupted.
+                if f"{shard.stem}.parquet" in inventory.listing:
+                    wanted[shard.number] = None
+            elif not shard.spooled and reasons.isdisjoint(marker.reasons):
+                tally.count(marker)
+            elif shard.state is ShardState.DAMAGED:
+                damaged.append(shard.number)
+            else:
+                wanted[shard.number] = marker.count
+            if marker and marker.successes:
+                shard_with_samples = shard.number
+        tally.total_rows = tally.rows + sum(filter(None, wanted.values()))
+        refetch = _Refetch(engine, inventory, settings, url_list)
+        _keep_consent(folder, settings, values)
+        refetch.run(wanted, tally, shard_with_samples, refetch=reasons)
+        complete = finish(engine, settings, tally, inventory.job.segments)
+        if left := sorted({*damaged, *refetch.rowless, *tally.damaged}):
+            raise DamageError(
+                f"{len(left):,} of the shards, the first being {inventory.job.naming.stem(left[0])}, are damaged or "
+                "cannot give their rows, and were left as they are. The others were retried. Run: img2shards verify "
+                f"--repair {folder.name}"
+            )
+        if tally.withheld:
+            raise Img2ShardsError(
+                f"{tally.withheld:,} of the rows were not retried, since their URLs have a password or a signature, "
+                "which is never stored, and the list is not where it was. Give it with --url_list."
+            )
+    return tally.summary(folder.name, complete=complete)
+
+
+@dataclass(frozen=True)
+class RepairResult:
+    """What `verify --repair` found, and what it could and could not restore."""
+
+    before: VerifyResult
+    repaired: list[str]
+    rowless: list[str]
+    """Shards left as they are, because neither they nor a list could give their rows."""
+    lost: list[tuple[str, str]]
+    """Samples that could not be had again: key and reason."""
+    short: dict[str, int]
+    """Samples lost from shards that had also lost the record of which rows they were."""
+    altered: list[str]
+    """Keys of samples for which the server now sends other bytes."""
+
+    @property
+    def ok(self) -> bool:
+        return not (self.rowless or self.lost or self.short or self.before.unfinished)
+
+
+def _remove_stale_spools(inventory: Inventory, sound: set[int]) -> None:
+    """A run that was killed just after a commit left its spool. One that began after the commit is a retry's."""
+    folder, job = inventory.folder, inventory.job
+    for shard in inventory.shards(sorted(sound & job.naming.shards(folder.spooled(), ""))):
+        with shard_lock(folder, shard.stem):
+            header = read_header(path := folder.spool_path(shard.stem), job.job_id)
+            if shard.marker and (header is None or header.base != shard.marker.identity):
+                disk.remove(path)
+
+
+def _repair_resharded(folder: Folder, depth: Depth, run: RunOptions, observer: DownloadObserver) -> RepairResult:
+    from img2shards.curate.reshard.run import rebuild
+
+    with open_engine(folder, "repair", run, observer) as engine:
+        inventory = Inventory.open(folder)
+        found = check_shards(engine, inventory, engine.own(inventory.expected), depth)
+        broken = list(inventory.shards(sorted(map(int, (*found.damaged, *found.missing)))))
+        if broken:
+            with rewriting(folder):
+                rebuild(engine, inventory, broken, observer)
+    return RepairResult(found, [shard.stem for shard in broken], [], [], {}, [])
+
+
+def run_repair(
+    folder: Folder, options: VerifyOptions, values: Mapping[str, Any], observer: DownloadObserver
+) -> RepairResult:
+    """Verify a folder, keep every sound sample of its damaged shards, and fetch the rest."""
+    depth = Depth.SIZES if options.quick else Depth.BYTES
+    with disk.storage_errors(folder.name):
+        job = read_job(folder)
+    if job is not None and job.resharded is not None:
+        return _repair_resharded(folder, depth, pick(RunOptions, values), observer)
+    settings = _stored_settings(folder, values, "repair")
+    with open_engine(folder, "repair", run_options(settings), observer) as engine:
+        inventory, tally = Inventory.open(folder), Tally(observer, engine)
+        own = engine.own(inventory.expected)
+        found = check_shards(engine, inventory, own, depth)
+        broken = list(inventory.shards(sorted(map(int, (*found.damaged, *found.missing)))))
+        counts = {shard.number: shard.marker.count if shard.marker else None for shard in broken}
+        sound = set(own) - counts.keys()
+        _remove_stale_spools(inventory, sound)
+        refetch = _Refetch(engine, inventory, settings, options.url_list)
+        _keep_consent(folder, settings, values)
+        refetch.run(counts, tally, min(sound, default=None), rebuild=True)
+        finish(engine, settings, tally)
+    # Only a shard that still had its metadata can name the samples that it has lost.
+    named = {int(key) // 10**inventory.job.naming.row_digits for key, _ in tally.lost}
+    short = {
+        shard.stem: fewer
+        for shard in broken
+        if shard.marker and shard.number in tally.written and shard.number not in named
+        if (fewer := shard.marker.successes - tally.written[shard.number].successes) > 0
+    }
+    repaired = [shard.stem for shard in broken if shard.number not in refetch.rowless]
+    rowless = [shard.stem for shard in broken if shard.number in refetch.rowless]
+    return RepairResult(found, repaired, rowless, sorted(tally.lost), short, sorted(tally.altered))

@@ -3,15 +3,17 @@
 import math
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Protocol
+from typing import Any, Protocol
 
+from img2shards.bottlenecks import Bottleneck
 from img2shards.downloader.summary import Progress, Summary
-from img2shards.downloader.worker.status import WorkerStatuses
-from img2shards.errors import DamageError
+from img2shards.downloader.worker.work import WorkerStatus
+from img2shards.errors import DamageError, TemporaryError
 from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
-from img2shards.folder.progress import LiveProgress, write_progress
+from img2shards.folder.locks import LiveProgress, write_progress
 from img2shards.folder.shard.marker import Marker, Repeats
 from img2shards.folder.shard.open_shard import ShardResult
 from img2shards.reasons import REASONS
@@ -20,10 +22,67 @@ _LOG_SECONDS = 60.0
 _PUBLISH_SECONDS = 1.0
 _RATE_WINDOW = 30
 _FIRST_ROWS = 200
+_FRESH_SECONDS = 5.0
+_STANDSTILL_SECONDS = 2.0
+_HALF_LIFE = 3.0
+_FEWEST_STATUSES = 8
+_MOST_BOTTLENECKS = 1000
 
 
 class DownloadObserver(Observer, Protocol):
     def progress(self, progress: Progress) -> None: ...
+
+
+class WorkerStatuses:
+    """What the statuses of all workers show of the run."""
+
+    def __init__(self) -> None:
+        self.wants_host_sample = False
+        self._latest: dict[str, tuple[float, WorkerStatus]] = {}
+        self._overall: Counter[Bottleneck] = Counter()
+        self._recent: dict[Bottleneck, float] = {}
+        self._aged_at = self._working_at = time.monotonic()
+
+    @property
+    def now(self) -> Bottleneck | None:
+        """What has limited the most workers in the last seconds."""
+        return max(self._recent, key=self._recent.__getitem__, default=None)
+
+    @property
+    def overall(self) -> Bottleneck | None:
+        """What has limited the run the longest, unless it was too short to tell."""
+        return next((each for each, count in self._overall.most_common(1) if count >= _FEWEST_STATUSES), None)
+
+    def update(self, statuses: Mapping[str, Sequence[Any]]) -> None:
+        """Raises TemporaryError if every worker has nothing left but a wait that is longer than the patience."""
+        now = time.monotonic()
+        for worker, values in statuses.items():
+            status = WorkerStatus(*values)
+            self._latest[worker] = now, status
+            self.wants_host_sample |= status.wants_host_sample
+            if status.busy and not status.long_wait:
+                self._working_at = now
+            if status.bottleneck:
+                bottleneck = Bottleneck(status.bottleneck, status.host)
+                self._overall[bottleneck] += 1
+                self._recent[bottleneck] = self._recent.get(bottleneck, 0) + 1
+        if now - self._aged_at > 1:
+            self._age(now)
+
+    def _age(self, now: float) -> None:
+        kept, self._aged_at = 0.5 ** ((now - self._aged_at) / _HALF_LIFE), now
+        self._recent = {each: weight * kept for each, weight in self._recent.items() if weight * kept > 0.5}
+        self._latest = {worker: said for worker, said in self._latest.items() if now - said[0] < _FRESH_SECONDS}
+        if len(self._overall) > _MOST_BOTTLENECKS:
+            self._overall = Counter(dict(self._overall.most_common(_MOST_BOTTLENECKS // 2)))
+        busy = [status for _, status in self._latest.values() if status.busy]
+        if busy and all(status.long_wait for status in busy) and now - self._working_at > _STANDSTILL_SECONDS:
+            first = min(busy, key=lambda status: status.long_wait)
+            until = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(time.time() + first.long_wait))
+            raise TemporaryError(
+                f"{first.host} has asked us to stay away until {until}, and no other row can go on. No row is lost. "
+                "Wait until then, or raise --outage_patience to have the run wait."
+            )
 
 
 @dataclass
@@ -41,6 +100,7 @@ class Tally:
     written: dict[int, Marker] = field(default_factory=dict)
     damaged: list[int] = field(default_factory=list)
     recovered: int = 0
+    withheld: int = 0
     lost: list[tuple[str, str]] = field(default_factory=list)
     altered: list[str] = field(default_factory=list)
     workers: WorkerStatuses = field(default_factory=WorkerStatuses)
@@ -57,14 +117,14 @@ class Tally:
     _history: deque[tuple[float, Counter[str]]] = field(default_factory=lambda: deque(maxlen=_RATE_WINDOW))
     """What had been fetched at each of the last seconds, so that rates tell of the present."""
 
-    def count(self, marker: Marker) -> None:
-        """Add a committed shard."""
-        self.shards += 1
-        self.rows += marker.count
-        self.saved += marker.successes
-        self.size += marker.size
-        self.reasons.update(marker.reasons)
-        self.repeats.add(marker)
+    def count(self, marker: Marker, times: int = 1) -> None:
+        """Add a committed shard or, with -1, take it out again."""
+        self.shards += times
+        self.rows += times * marker.count
+        self.saved += times * marker.successes
+        self.size += times * marker.size
+        self.reasons += Counter({reason: times * count for reason, count in marker.reasons.items()})
+        self.repeats.add(marker, times)
 
     def report(self, event: Event) -> None:
         match event:
@@ -156,6 +216,7 @@ class Tally:
         self.count(marker)
         self.damaged += [result.number] * result.damaged
         self.recovered += result.recovered
+        self.withheld += result.withheld
         self.lost += result.lost
         self.altered += result.altered
         if result.written:

@@ -13,12 +13,10 @@ from img2shards.formats.builtin.files import member_names
 from img2shards.options.job import StorageOptions
 from img2shards.options.settings import with_absolute_paths
 from img2shards.storage import disk, remote
-from img2shards.storage.atomic import StagedFile
 from img2shards.storage.hub import HubStorage
 from img2shards.storage.interface import Storage
-from img2shards.storage.local import LocalStorage
-from img2shards.storage.objects import ObjectStorage
-from img2shards.storage.s3 import S3Storage
+from img2shards.storage.local import LocalStorage, StagedFile
+from img2shards.storage.objects import ObjectStorage, S3Storage
 
 _SPOOL_SUFFIX = ".spool"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from img2shards.errors import DamageError, UsageError
+from img2shards.folder.detect import detect_layout
 from img2shards.folder.folder import Folder
-from img2shards.folder.img2dataset.detect import detect_layout
 from img2shards.folder.job.record import Job, read_job
 from img2shards.folder.names import IMAGE_METADATA, MARKER_SUFFIX
 from img2shards.folder.shard.marker import Marker, read_marker

@@ -1,22 +1,25 @@
-"""One writer per shard, and no rewrite under a reader.
+"""One writer per shard, and no rewrite under a reader. Beside its lock, a run keeps its progress for `status`.
 
 The kernel frees these locks when their holder dies, so none needs removing by hand.
 """
 
 import errno
 import fcntl
+import json
 import os
 import socket
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from img2shards.errors import AccessError, BusyError, Img2ShardsError, StorageError, UsageError
 from img2shards.folder import packing
 from img2shards.folder.folder import Folder, machine_folder
 from img2shards.storage.disk import storage_errors
+from img2shards.storage.local import atomic_write
 
 # `status` holds a run's lock for an instant, to see whether it is free.
 _RUN_TIMEOUT = 0.3
@@ -24,6 +27,7 @@ _RUN_TIMEOUT = 0.3
 _SHARD_TIMEOUT = 6.0
 _JOB_TIMEOUT = 120.0
 _STALE_TIMEOUT = 10.0
+_FRESH_SECONDS = 30.0
 
 
 def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
@@ -191,3 +195,52 @@ def rewriting(folder: Folder) -> Iterator[None]:
                     "its shards cannot be rewritten now. Wait for that to end, and run this command again."
                 )
         yield
+
+
+@dataclass(frozen=True)
+class LiveProgress:
+    """How far a running download has got, with the rows of its open shards."""
+
+    rows: int
+    total_rows: int | None
+    saved: int
+    images_per_second: float
+    seconds_left: float | None
+    limited_by: str | None
+    remedy: str | None
+
+
+def _progress_path(folder: Folder, rank: object) -> Path:
+    return folder.locks / f"{rank}.progress"
+
+
+def write_progress(folder: Folder, rank: int, progress: LiveProgress) -> None:
+    # A full disk is reported by the writes that matter.
+    with suppress(Img2ShardsError, OSError), atomic_write(_progress_path(folder, rank), sync=False) as file:
+        file.write(json.dumps(asdict(progress)).encode())
+
+
+def remove_progress(folder: Folder, rank: int) -> None:
+    with suppress(OSError):
+        _progress_path(folder, rank).unlink()
+
+
+def read_progress(folder: Folder) -> LiveProgress | None:
+    """Of all the ranks that are running, together. The slowest gives the time left and the limit."""
+    ranks = []
+    for path in folder.locks.glob(_progress_path(folder, "*").name):
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            if time.time() - path.stat().st_mtime < _FRESH_SECONDS:
+                ranks.append(LiveProgress(**json.loads(path.read_bytes())))
+    if not ranks:
+        return None
+    slowest = max(ranks, key=lambda each: each.seconds_left or 0)
+    return LiveProgress(
+        rows=sum(each.rows for each in ranks),
+        total_rows=sum(each.total_rows or 0 for each in ranks) if all(each.total_rows for each in ranks) else None,
+        saved=sum(each.saved for each in ranks),
+        images_per_second=sum(each.images_per_second for each in ranks),
+        seconds_left=slowest.seconds_left,
+        limited_by=slowest.limited_by,
+        remedy=slowest.remedy,
+    )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from img2shards.formats.registry import all_formats
+from img2shards.formats.protocol import all_formats
 
 PRIVATE = "_img2shards"
 PACKED = f"{PRIVATE}.state"

@@ -10,7 +10,7 @@ from img2shards.errors import OptionError
 from img2shards.options.commands import COMMAND_OPTIONS, is_namesake
 from img2shards.options.parsers import NOTHING
 from img2shards.options.settings import OPTIONS, refuse_unknown
-from img2shards.saved_text import decode_blocks
+from img2shards.options.side_files import decode_blocks
 
 _MOST_BYTES = 1 << 20
 

@@ -55,6 +55,13 @@ REFETCH = (*FetchOptions.declarations(), *_ROW_LIMITS, *RunOptions.declarations(
 """What retry and repair accept. The rest comes from the folder."""
 
 
+CONSENT = (
+    *("blocked_domains", "disallowed_header_directives", "respect_robots_txt", "user_agent_token"),
+    *("public_only", "placeholder_hashes"),
+)
+"""They say what must not be taken, so they stay with a job until a run names them again."""
+
+
 def pick(group: type[G], values: Mapping[str, Any]) -> G:
     """One group, from those of the values that belong to it."""
     return group(**{name: values[name] for name in group.declarations() if name in values})
@@ -123,6 +130,8 @@ class Settings:
     storage: StorageOptions
     given: frozenset[str]
     """The names that the user set, as opposed to defaults."""
+    cleared: frozenset[str] = frozenset()
+    """The names that the user set to None."""
     base_directory: str | None = None
     """What relative paths in the list are relative to, if not to the working directory."""
     classes: tuple[str, ...] = ()
@@ -134,7 +143,16 @@ class Settings:
     def of(cls, values: Mapping[str, Any]) -> "Settings":
         refuse_unknown(values, OPTIONS)
         groups: dict[str, Any] = {field: pick(group, values) for field, group in GROUPS.items()}
-        return cls(**groups, given=frozenset(name for name, value in values.items() if value is not None))
+        cleared = frozenset(name for name, value in values.items() if value is None)
+        return cls(**groups, given=frozenset(values) - cleared, cleared=cleared)
+
+    def values(self) -> dict[str, Any]:
+        return {name: value for field in GROUPS for name, value in vars(getattr(self, field)).items()}
+
+    def changed(self, values: Mapping[str, Any]) -> "Settings":
+        """The same settings with some other values, which do not count as given."""
+        groups: dict[str, Any] = {field: pick(group, self.values() | dict(values)) for field, group in GROUPS.items()}
+        return replace(self, **groups)
 
     def __post_init__(self) -> None:
         if self.lists.bbox_col and self.images.disable_all_reencoding:
@@ -157,6 +175,6 @@ class Settings:
         return shaping(self.output, self.images, self.hashes)
 
     def remembered(self) -> dict[str, Any]:
-        values = {name: value for field in GROUPS for name, value in vars(getattr(self, field)).items()}
+        values = self.values()
         changed = (name for name in REMEMBERED if values[name] not in (OPTIONS[name].default, {}))
         return {name: _noted(name, values[name]) for name in changed}

@@ -4,7 +4,7 @@ import hashlib
 import pytest
 
 import img2shards
-from img2shards.downloader.worker.hashes import Hasher
+from img2shards.downloader.hashes import Hasher
 from img2shards.options.job import HashOptions
 from tests.running import metadata, picture, run
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 import img2shards
-from img2shards.downloader.resume import resumed_settings
+from img2shards.downloader.download import resumed_settings
 from img2shards.execution.engine import Engine
 from img2shards.folder.folder import Folder
 from img2shards.options.settings import OPTIONS, REMEMBERED, Settings

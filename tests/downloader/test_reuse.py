@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import img2shards
-from img2shards.downloader.reuse.judge import looks_made_with
+from img2shards.downloader.reuse import looks_made_with
 from img2shards.formats.samples import StoredSample
 from img2shards.images.pipeline import Pipeline
 from img2shards.options.images import ImageOptions

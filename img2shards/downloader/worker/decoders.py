@@ -2,16 +2,20 @@
 
 import itertools
 import queue
+import signal
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from img2shards.downloader.worker.hashes import Hasher
+from img2shards.downloader.hashes import Hasher
+from img2shards.errors import TemporaryError
 from img2shards.execution.activity import MAX_THREADS
 from img2shards.execution.child import Parent
+from img2shards.execution.messages import Crash
 from img2shards.fetch.body import Body
 from img2shards.fetch.budget import MOST_PIXELS
 from img2shards.images.pipeline import Pipeline
@@ -20,6 +24,10 @@ from img2shards.options.job import HashOptions
 from img2shards.records import Failure, Outcome, Row, Sample
 
 T = TypeVar("T")
+
+_MOST_KILLS = 4
+_HANG = Failure("decoder_hang", "the image stalled the decoder")
+_CRASH = Failure("decoder_crash", "the image crashed the decoder")
 
 
 class FetchedImage(NamedTuple):
@@ -131,3 +139,24 @@ class Decoders:
                 outcome = error
             self._parent.activity.leave(thread)
         turn.finished(outcome)
+
+
+def crash_failures(crashes: Iterable[Crash], key_of: Callable[[int], str]) -> dict[int, Failure]:
+    """The rows of a shard that are not to be decoded again, each with the failure to record.
+
+    Only a crash that repeats, with the row alone, is held against its image.
+    """
+    own, kills, failures = Counter[int](), Counter[int](), {}
+    for crash in crashes:
+        # A kill comes from a person, or from a kernel that is out of memory. Neither makes the image a bad one.
+        killed = not crash.stalled and crash.status in (-signal.SIGKILL, -signal.SIGTERM)
+        (kills if killed else own).update(crash.rows)
+        for row in crash.rows if crash.alone else ():
+            if kills[row] >= _MOST_KILLS:
+                raise TemporaryError(
+                    f"A worker was killed {kills[row]} times on the image of row {key_of(row)}, most likely for lack "
+                    "of memory. Allow more, or lower --processes_count or --max_pixels."
+                )
+            if not killed and own[row] >= 2:
+                failures[row] = _HANG if crash.stalled else _CRASH
+    return failures

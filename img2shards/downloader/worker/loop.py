@@ -7,17 +7,16 @@ import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from img2shards.bottlenecks import Bottleneck
 from img2shards.downloader.host_sample import read_sample
-from img2shards.downloader.worker.crashes import crash_failures
-from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor
+from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor, crash_failures
 from img2shards.downloader.worker.fallback import next_step
-from img2shards.downloader.worker.status import WorkerStatus
-from img2shards.downloader.worker.work import DownloadWork
+from img2shards.downloader.worker.stand_ins import StandInDetector
+from img2shards.downloader.worker.work import DownloadWork, WorkerStatus
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
 from img2shards.execution.function import run_fault
@@ -29,6 +28,7 @@ from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.local import local_path
 from img2shards.folder.folder import Folder
 from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
+from img2shards.folder.stand_ins import StandIn, fingerprint, picture_id, read_stand_ins, updating_stand_ins
 from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
 
@@ -42,6 +42,11 @@ _OTHER_FILES = 40
 _MOST_SHARDS = 512
 _SEALS_BEHIND = 2
 _SAMPLE_POLL_SECONDS = 0.25
+_PROBE_SECONDS = 60.0
+_MOST_REFUSALS = 16
+"""So many stand-ins in a row are not chance, even from a host that gives one for every third request."""
+_BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy")
+_MISSING = Failure("placeholder", "The host gave the picture that it gives for an address that does not exist")
 
 
 @dataclass(eq=False)
@@ -59,6 +64,14 @@ class _ShardProgress:
     requested: dict[str, list[Row]] = field(default_factory=dict)
     """The rows that wait for each URL."""
     drained: asyncio.Event = field(default_factory=asyncio.Event)
+    refusals: Counter[str] = field(default_factory=Counter)
+    """How often each URL gave a busy host's stand-in."""
+    inquiries: list[asyncio.Task[None]] = field(default_factory=list)
+    """Into pictures that repeat. The shard is not sealed before they end."""
+
+
+_Ticket = tuple[_ShardProgress | asyncio.Future[str | None], str]
+"""Who waits for a URL: a shard's rows, or an inquiry."""
 
 
 class DownloadWorker:
@@ -68,24 +81,26 @@ class DownloadWorker:
         self._folder = Folder(work.url, work.storage)
         self._budget = MemoryBudget.of(work.fetch.max_memory, parent.machine_workers)
         self._most_open = max(2, min(_MOST_SHARDS, raise_file_limit() // 32))
-        process = Processor(work.images, work.hashes, self._budget.pixels)
-        self._fetcher: Fetcher[tuple[_ShardProgress, str]] = Fetcher(
+        self._process = process = Processor(work.images, work.hashes, self._budget.pixels)
+        self._fetcher: Fetcher[_Ticket] = Fetcher(
             work.fetch,
             deliver=self._fetched,
             notify=lambda text: parent.send(Notice(text)),
             wants_more=self._ask_for_shard,
-            check_start=lambda ticket, start: process.check_start(ticket[0].requested[ticket[1]], start),
+            check_start=self._check_start,
             storage_options=work.storage.storage_options,
             shared_dir=self._folder.shared_by_workers,
             spill_dir=self._folder.spools,
+            rests_file=self._folder.work / "rests",
             workers=parent.machine_workers,
             reserved_files=_OTHER_FILES + _FILES_PER_SHARD * self._most_open,
         )
         self._fetcher.add_saved_urls(work.saved_urls)
         self._decoders = Decoders(process, parent, self._decoded)
+        self._stand_ins = StandInDetector(self._probe, self._record_stand_in)
         self._reuser = None
         if work.reuse:
-            from img2shards.downloader.reuse.taking import Reuser
+            from img2shards.downloader.worker.reuse import Reuser
 
             self._reuser = Reuser(work.reuse, work, process, self._decoders)
         # Apart, so that a slow upload never delays the next shard's first request.
@@ -114,7 +129,7 @@ class DownloadWorker:
             case CoreShare(cores):
                 self._decoders.use_threads(cores)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
@@ -123,6 +138,7 @@ class DownloadWorker:
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(ended)
+        return task
 
     def _fail(self, error: BaseException) -> None:
         if not self._fault.done():
@@ -219,6 +235,7 @@ class DownloadWorker:
         crashed = {row for crash in assignment.crashes for row in crash.rows}
         reuser, task = self._reuser, assignment.task.payload
         try:
+            await self._learn_stand_ins(self._opening)
             step = await self._in_thread(
                 self._opening, partial(reuser.advance, shard, task, crashed) if reuser else shard.advance
             )
@@ -226,7 +243,7 @@ class DownloadWorker:
             self._asked = False
         while not isinstance(step, ShardResult):
             self._fetcher.add_saved_urls(shard.saved_urls(8))
-            owned.pending, owned.saved, owned.counted = len(step), shard.saved_count(), True
+            owned.pending, owned.saved, owned.counted = len(step), len(shard.saved), True
             owned.drained.clear()
             # Rows with the same URLs would crash the decoder too.
             fatal = {(row.url, row.fallback_urls): given_up[row.index] for row in step if row.index in given_up}
@@ -240,10 +257,12 @@ class DownloadWorker:
             step = []
             self._ask_for_shard()
             await owned.drained.wait()
+            await asyncio.gather(*owned.inquiries)
             if owned.unconfirmed and self._fetcher.outage.has_reply:
                 owned.unconfirmed = False
                 shard.forget_unconfirmed()
-            step = await self._in_thread(self._sealing, shard.advance)
+            if not isinstance(step := await self._in_thread(self._sealing, shard.advance), ShardResult):
+                await self._learn_stand_ins(self._sealing)
         return step
 
     def _request(self, owned: _ShardProgress, row: Row) -> None:
@@ -259,13 +278,46 @@ class DownloadWorker:
         base = self._work.job.base_directory
         return os.path.join(base, url) if base and local_path(url) == url else url
 
-    def _fetched(self, ticket: tuple[_ShardProgress, str], result: Body | Failure) -> None:
+    def _check_start(self, ticket: _Ticket, start: bytes) -> Failure | bool:
+        waiting, url = ticket
+        rows = waiting.requested[url] if isinstance(waiting, _ShardProgress) else [Row(0, url)]
+        return self._process.check_start(rows, start)
+
+    def _fetched(self, ticket: _Ticket, result: Body | Failure) -> None:
         owned, url = ticket
-        rows = owned.requested.pop(url)
-        if isinstance(result, Failure):
-            self._failed(owned, rows, result)
+        if isinstance(owned, asyncio.Future):
+            owned.set_result(None if isinstance(result, Failure) else fingerprint(result.read()))
+        elif isinstance(result, Failure):
+            self._failed(owned, owned.requested.pop(url), result)
+        elif (stand_in := self._stand_ins.recognise(url, result)) is None:
+            self._decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
+            return
+        elif stand_in.busy and owned.refusals[url] < _MOST_REFUSALS:
+            owned.refusals[url] += 1
+            self._fetcher.refused(url, ticket)
         else:
-            self._decoders.submit(FetchedImage.for_rows(owned.number, result, rows))
+            self._failed(owned, owned.requested.pop(url), _BUSY if stand_in.busy else _MISSING)
+        if isinstance(result, Body):
+            self._fetcher.release(result)
+
+    async def _probe(self, url: str) -> str | None:
+        reply: asyncio.Future[str | None] = self._loop.create_future()
+        self._fetcher.submit(url, (reply, url), first=True)
+        await asyncio.wait([reply], timeout=_PROBE_SECONDS)
+        return reply.result() if reply.done() else None
+
+    async def _learn_stand_ins(self, pool: ThreadPoolExecutor) -> None:
+        """Other workers, and earlier runs, have found some too."""
+        self._stand_ins.learn((await self._in_thread(pool, partial(read_stand_ins, self._folder))).found)
+
+    async def _record_stand_in(self, stand_in: StandIn) -> None:
+        def add() -> None:
+            with updating_stand_ins(self._folder) as record:
+                record.found += {stand_in}.difference(record.found)
+
+        await self._in_thread(self._opening, add)
+        cause = "when it is busy, so it is asked more slowly" if stand_in.busy else "for the images that it lacks"
+        self._parent.send(Notice(f"{stand_in.host} gives a stand-in picture {cause}. No row will keep that picture."))
 
     def _failed(self, owned: _ShardProgress, rows: list[Row], failure: Failure) -> None:
         with storage_errors(self._folder.name):
@@ -280,6 +332,8 @@ class DownloadWorker:
                 self._fail, run_fault(outcome, subject, "--processes_count or --max_pixels")
             )
             return
+        if fetched.body.hosts and isinstance(outcome, Sample):
+            outcome = replace(outcome, redirects=fetched.body.hosts)
         try:
             steps = self._record(self._owned[fetched.shard], fetched.rows, outcome)
         except OSError as error:
@@ -302,12 +356,17 @@ class DownloadWorker:
     def _collect(self) -> None:
         while self._spooled:
             fetched, steps = self._spooled.popleft()
+            owned, sample = self._owned[fetched.shard], steps[0]
+            if isinstance(sample, Sample):
+                picture = picture_id(sample.hash, sample.picture.data)
+                if inquiry := self._stand_ins.note(fetched.rows[0].url, picture, fetched.body):
+                    owned.inquiries.append(self._spawn(inquiry))
             if fetched.later:
                 self._decoders.submit(fetched._replace(rows=fetched.later.pop()))
             else:
                 self._counts["bytes"] += fetched.body.size
                 self._fetcher.release(fetched.body)
-            self._proceed(self._owned[fetched.shard], fetched.rows, steps)
+            self._proceed(owned, fetched.rows, steps)
 
     def _proceed(self, owned: _ShardProgress, rows: list[Row], steps: list[Row | Outcome]) -> None:
         for row, step in zip(rows, steps, strict=True):

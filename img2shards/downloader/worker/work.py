@@ -3,18 +3,28 @@
 import asyncio
 import gc
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from img2shards.execution.child import Parent
 from img2shards.folder.job.record import Job
-from img2shards.machine import allow_numpy
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions, StorageOptions
 from img2shards.storage.disk import storage_errors
 
 if TYPE_CHECKING:
-    from img2shards.downloader.reuse.old_folder import OldFolder
+    from img2shards.downloader.reuse import OldFolder
+
+
+class WorkerStatus(NamedTuple):
+    """What a worker says of itself with every heartbeat."""
+
+    busy: bool
+    bottleneck: str | None = None
+    host: str = ""
+    long_wait: float = 0.0
+    """The seconds for which `host` has told it to stay away, if it has nothing else to do and that is too long."""
+    wants_host_sample: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,8 +59,6 @@ class DownloadWork:
         # The parent process needs neither aiohttp nor Pillow.
         from img2shards.downloader.worker.loop import DownloadWorker
 
-        if self.images.measure:
-            allow_numpy()
         worker = DownloadWorker(self, parent)
         # Start-up objects live for ever, and requests make few cycles: spare the collector both.
         gc.freeze()

@@ -2,17 +2,15 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from img2shards.errors import DamageError, MismatchError, UsageError
+from img2shards.folder.detect import detect_layout, unrelated_files
 from img2shards.folder.folder import Folder
-from img2shards.folder.img2dataset.detect import detect_layout, unrelated_files
-from img2shards.folder.img2dataset.takeover import LAYOUT, take_over
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.job.growth import (
     known_rows,
@@ -23,25 +21,37 @@ from img2shards.folder.job.growth import (
     shards_of,
     with_new_versions,
 )
-from img2shards.folder.job.name_clashes import name_within, refuse_lists_in_the_way, refuse_unrelated_files
-from img2shards.folder.job.overwrite import clear, own_names
-from img2shards.folder.job.record import Job, ListEntry, Segment, encode_schema, read_job, require_room, write_job
-from img2shards.folder.job.sharding import list_entries, list_settings
+from img2shards.folder.job.own_files import (
+    clear,
+    name_within,
+    own_names,
+    refuse_lists_in_the_way,
+    refuse_unrelated_files,
+)
+from img2shards.folder.job.record import Job, ListEntry, Segment, read_job, require_room, write_job
+from img2shards.folder.job.takeover import LAYOUT, take_over
 from img2shards.folder.locks import job_lock
 from img2shards.folder.names import FOLDER_INDEXES, MARKER_SUFFIX
-from img2shards.images.resizer import resizer_name
-from img2shards.images.versions import library_versions
 from img2shards.lists import UrlList
 from img2shards.options.lists import ListOptions
-from img2shards.options.settings import Settings, shaping
+from img2shards.options.settings import shaping
 from img2shards.records import PROBLEM
-from img2shards.storage import disk, remote
+from img2shards.storage import disk
 from img2shards.storage.interface import Listing
 
 _REMEDY = "another --output_folder, or --incremental_mode overwrite"
 _FORMAT_NOTICE = (
     "Writing webdataset tars. For img2dataset's default, a file for each image, pass --output_format files."
 )
+
+
+class Intent(NamedTuple):
+    """What a run asks of a folder that holds shards already."""
+
+    given: frozenset[str]
+    """The options that the user set."""
+    extend: bool
+    overwrite: bool
 
 
 @dataclass
@@ -58,21 +68,6 @@ class Admission:
     stale_spools: list[str] = field(default_factory=list)
     run: Job = field(init=False)
     """The job as this run's flags alone describe it."""
-
-
-def _new_job(settings: Settings, url_list: UrlList) -> Job:
-    given, source = settings.lists.url_list, None
-    if url_list.rereadable and isinstance(given, str | os.PathLike):
-        path = remote.local_path(os.fspath(given))
-        source = remote.redact(os.fspath(given)) if path is None else os.path.abspath(path)
-    remembered = settings.remembered()
-    segment = Segment(0, list_entries(url_list), list_settings(url_list), source, list_rules=url_list.rules)
-    schema = encode_schema(url_list.schema)
-    job = Job(settings.shaping(), [segment], schema, url_list.boxes_column, remembered=remembered)
-    job.resizer, job.classes = resizer_name(), list(settings.classes) if url_list.options.label_col else None
-    job.libraries, job.keeps_keys = library_versions(), settings.keeps_keys
-    job.base_directory = (settings.base_directory or os.getcwd()) if settings.fetch.allow_local_files else None
-    return job
 
 
 def _estimated_shards(job: Job, url_list: UrlList, rows_before: int = 0) -> int:
@@ -145,22 +140,22 @@ def _drop_unbegun_extension(folder: Folder, job: Job, url_list: UrlList) -> list
     return list(map(job.naming.stem, shards_of([last], spooled)))
 
 
-def _join(folder: Folder, stored: Job, wanted: Job, settings: Settings, url_list: UrlList) -> Admission:
+def _join(folder: Folder, stored: Job, wanted: Job, intent: Intent, url_list: UrlList) -> Admission:
     """Find the list's segments in an existing job, and add what the list has beyond them."""
     if stored.resharded is not None:
         raise MismatchError(f"{folder.name} was written by reshard, and takes no downloads. Use {_REMEDY}.")
     if stored.assumed:
-        wanted.settings |= {name: stored.setting(name) for name in LAYOUT if name not in settings.given}
+        wanted.settings |= {name: stored.setting(name) for name in LAYOUT if name not in intent.given}
     job, new = with_new_versions(folder, deepcopy(stored), url_list), wanted.segments[0]
     segments = own_segments(job, url_list)
-    if not segments and not settings.extends:
+    if not segments and not intent.extend:
         raise MismatchError(
             f"{folder.name} was made from another list: {_describe(job.segments[-1])}. This one, {_describe(new)}, "
             f"has other contents. To add it, pass --incremental_mode extend. Otherwise use {_REMEDY}."
         )
     stale_spools = [] if segments else _drop_unbegun_extension(folder, job, url_list)
     raise_limit(segments, url_list.options.limit)
-    if differences := _differences(job, wanted, segments, settings.given):
+    if differences := _differences(job, wanted, segments, intent.given):
         raise MismatchError(
             f"{folder.name} was made with other settings: {'; '.join(differences)}. Use the first settings, {_REMEDY}."
         )
@@ -179,12 +174,12 @@ def _join(folder: Folder, stored: Job, wanted: Job, settings: Settings, url_list
     return Admission(job, segments, stored, added, notices, stale_spools)
 
 
-def _begin(folder: Folder, job: Job, settings: Settings, url_list: UrlList, listing: Listing) -> Admission:
+def _begin(folder: Folder, job: Job, intent: Intent, url_list: UrlList, listing: Listing) -> Admission:
     found = detect_layout(folder, listing)
     refuse_unrelated_files(folder, job, unrelated_files(folder, listing) if found else listing)
     if not found:
-        return Admission(job, job.segments, None, notices=[_FORMAT_NOTICE] * ("output_format" not in settings.given))
-    notices = take_over(folder, job, found, url_list, listing, given=settings.given, extend=settings.extends)
+        return Admission(job, job.segments, None, notices=[_FORMAT_NOTICE] * ("output_format" not in intent.given))
+    notices = take_over(folder, job, found, url_list, listing, given=intent.given, extend=intent.extend)
     if len(job.segments) == 1:
         return Admission(job, job.segments, None, notices=notices)
     _require_complete(folder, job, job.segments[0].shard_count, listing)
@@ -192,11 +187,11 @@ def _begin(folder: Folder, job: Job, settings: Settings, url_list: UrlList, list
 
 
 def _overwrite(
-    folder: Folder, job: Job | None, wanted: Job, settings: Settings, url_list: UrlList, listing: Listing
+    folder: Folder, job: Job | None, wanted: Job, intent: Intent, url_list: UrlList, listing: Listing
 ) -> Job:
     if job and job.overwriting and len(job.segments) == 1 and same_files(segment := job.segments[0], url_list):
         same_reading = segment.settings == wanted.segments[0].settings
-        if same_reading and not _differences(job, wanted, [segment], settings.given):
+        if same_reading and not _differences(job, wanted, [segment], intent.given):
             return deepcopy(job)
     unrelated = unrelated_files(folder, listing) if job is None else {}
     to_delete = own_names(folder, job, {name: size for name, size in listing.items() if name not in unrelated})
@@ -214,28 +209,28 @@ def _stored_job(folder: Folder, *, overwrite: bool) -> Job | None:
     return None
 
 
-def admit(folder: Folder, settings: Settings, url_list: UrlList) -> Admission:
+def admit(folder: Folder, run: Job, intent: Intent, url_list: UrlList) -> Admission:
     """Decide what a download would do to job.json, or raise UsageError. It only reads, so a dry run can ask too."""
-    wanted, overwrite = _new_job(settings, url_list), settings.output.incremental_mode == "overwrite"
+    wanted, overwrite = deepcopy(run), intent.overwrite
     inside = {name for file in url_list.files if (name := name_within(folder, file.location))}
     refuse_lists_in_the_way(folder, wanted, inside)
     stored = _stored_job(folder, overwrite=overwrite)
     if stored and not overwrite:
-        admission = _join(folder, stored, wanted, settings, url_list)
+        admission = _join(folder, stored, wanted, intent, url_list)
     else:
         require_room(folder, wanted, _estimated_shards(wanted, url_list))
         listing = {name: size for name, size in folder.storage.list().items() if name not in inside}
         if overwrite:
-            job = _overwrite(folder, stored, wanted, settings, url_list, listing)
+            job = _overwrite(folder, stored, wanted, intent, url_list, listing)
             admission = Admission(job, job.segments, stored)
         else:
             try:
-                admission = _begin(folder, wanted, settings, url_list, listing)
+                admission = _begin(folder, wanted, intent, url_list, listing)
             except UsageError:
                 # Another rank may have begun the job since we looked.
                 if read_job(folder) is None:
                     raise
-                return admit(folder, settings, url_list)
+                return admit(folder, run, intent, url_list)
     admission.notices += _library_notices(admission.job, wanted)
     admission.run = wanted
     return admission

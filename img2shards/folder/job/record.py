@@ -17,8 +17,7 @@ from img2shards.folder.locks import job_lock
 from img2shards.folder.names import JOB, Naming
 from img2shards.folder.packing import read_private
 from img2shards.folder.shard.marker import FORMAT_VERSION, needs_upgrade, require_known, require_known_version
-from img2shards.formats.protocol import Format
-from img2shards.formats.registry import get_format
+from img2shards.formats.protocol import Format, get_format
 from img2shards.options.format_names import BUILT_IN, IMAGEFOLDER, installed_formats
 from img2shards.options.settings import OPTIONS, Settings, storable
 from img2shards.records import GIVEN_KEY
@@ -59,6 +58,9 @@ class Segment:
     """The list proved damaged part-way, so a whole copy may take its place."""
     list_rules: int = 1
     """The version of the rules by which its files become rows. The first release recorded none."""
+
+    public_only: bool | None = None
+    """What its first hosts made of --public_only, once a run without that flag has judged them."""
 
     @property
     def limit(self) -> float:
@@ -108,6 +110,9 @@ class Job:
         if name in self.settings:
             return self.settings[name]
         return _BEFORE_IT_EXISTED.get(name, storable(OPTIONS[name].default))
+
+    def segment_of(self, shard: int) -> Segment:
+        return [segment for segment in self.segments if segment.first_shard <= shard][-1]
 
     def keys(self, shard: int, rows: pa.Table) -> list[str]:
         """The keys of a shard's rows."""

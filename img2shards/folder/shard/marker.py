@@ -2,17 +2,17 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from img2shards.errors import UsageError
 from img2shards.folder.folder import Folder
-from img2shards.folder.img2dataset.error_messages import reason_for_message
 from img2shards.folder.names import ADOPTED, MARKER_SUFFIX
 from img2shards.folder.packing import read_private
-from img2shards.reasons import REASONS
+from img2shards.reasons import REASONS, reason_for_status
 from img2shards.records import Failure
 from img2shards.storage.interface import Listing
 from img2shards.version import __version__
@@ -21,6 +21,37 @@ FORMAT_VERSION = 1
 _NOTABLE_URLS, _NOTABLE_SHARE = 5, 0.001
 """A picture is worth a notice if it came from this many URLs, and is this share of the samples."""
 _MOST_REPEATS = 10_000
+
+_PHRASES = {
+    "x-robots-tag": "opted_out",
+    "hash mismatch": "hash_mismatch",
+    "image too small": "filtered",
+    "too large": "filtered",
+    "decod": "corrupt_image",
+    "opencv": "corrupt_image",
+    "temporary failure in name resolution": "dns_timeout",
+    "name or service not known": "dns_not_found",
+    "no address associated": "dns_not_found",
+    "nodename nor servname": "dns_not_found",
+    "timed out": "timeout",
+    "certificate": "tls",
+    "ssl": "tls",
+    "refused": "connect",
+    "unreachable": "connect",
+    "no route to host": "connect",
+    "reset by peer": "disconnected",
+    "closed connection": "disconnected",
+    "incompleteread": "disconnected",
+    "unknown url type": "invalid_url",
+}
+
+
+def reason_for_message(message: str) -> str:
+    """img2dataset records no reason, only a message."""
+    if status := re.match(r"HTTP Error (\d{3})", message):
+        return "bad_redirect" if status[1].startswith("3") else reason_for_status(int(status[1]))
+    lowered = message.lower()
+    return next((reason for phrase, reason in _PHRASES.items() if phrase in lowered), "unknown")
 
 
 def needs_upgrade(name: str, finding: str) -> UsageError:
@@ -56,7 +87,7 @@ class Repeat(NamedTuple):
 
     host: str
     picture: str
-    """The hash of its bytes."""
+    """What `picture_id` gives for it."""
     urls: int
     key: str
     """Of one such sample."""
@@ -81,6 +112,8 @@ class Marker:
     adopted: bool = False
     repeats: tuple[Repeat, ...] = ()
     """The commonest few."""
+    redirected: int | None = None
+    """How many samples came through a redirect, if that is on record. The parquet file names their hosts."""
 
     @property
     def foreign(self) -> bool:
@@ -108,19 +141,19 @@ class Repeats:
         self._samples = 0
         self._found: dict[tuple[str, str], Repeat] = {}
 
-    def add(self, marker: Marker) -> None:
-        self._samples += marker.successes
+    def add(self, marker: Marker, times: int = 1) -> None:
+        self._samples += times * marker.successes
         for repeat in marker.repeats:
             first = self._found.get(repeat[:2], repeat._replace(urls=0))
-            self._found[repeat[:2]] = first._replace(urls=first.urls + repeat.urls)
+            self._found[repeat[:2]] = first._replace(urls=first.urls + times * repeat.urls)
         if len(self._found) > _MOST_REPEATS:
             self._found = {repeat[:2]: repeat for repeat in self._commonest(_MOST_REPEATS // 2)}
 
     def notices(self) -> list[str]:
         return [
-            f"{host} gave the same picture for {urls:,} URLs. Look at sample {key}. If it is a stand-in, leave it out "
-            f"with reshard --drop, on a file that holds its hash: {picture}"
-            for host, picture, urls, key in self._commonest(3)
+            f"{host} gave the same picture for {urls:,} URLs. Look at sample {key}: if it is a stand-in, name it to "
+            "reshard --drop, which leaves it out under every URL."
+            for host, _, urls, key in self._commonest(3)
             if urls >= max(_NOTABLE_URLS, _NOTABLE_SHARE * self._samples)
         ]
 
@@ -147,9 +180,10 @@ def encode_marker(marker: Marker, failures: Iterable[Failure], start_time: float
         "unanswered": marker.unanswered,
         "rows_digest": marker.digest,
         "list_stamp": marker.list_stamp,
+        "repeats": [repeat._asdict() for repeat in marker.repeats],
+        "redirected": marker.redirected,
         "files": {name: {"size": record.size, "sha256": record.sha256} for name, record in marker.files.items()},
     }
-    document |= {"repeats": [repeat._asdict() for repeat in marker.repeats]} if marker.repeats else {}
     return json.dumps(document, indent=4).encode()
 
 
@@ -171,8 +205,9 @@ def decode_marker(data: bytes, name: str, *, adopted: bool = False) -> Marker | 
         if successes + sum(reasons.values()) != count:
             return None
         require_known(reasons, REASONS, "reason", name)
-        unanswered, repeats = document["unanswered"], tuple(Repeat(**each) for each in document.get("repeats", ()))
-        return Marker(count, successes, reasons, files, digest, stamp, unanswered, identity, adopted, repeats)
+        repeats = tuple(Repeat(**each) for each in document.get("repeats", ()))
+        marker = Marker(count, successes, reasons, files, digest, stamp, document["unanswered"], identity, adopted)
+        return replace(marker, repeats=repeats, redirected=document.get("redirected"))
     except UsageError:  # It is a ValueError too.
         raise
     except (ValueError, KeyError, TypeError, AttributeError):

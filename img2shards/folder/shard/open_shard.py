@@ -1,32 +1,37 @@
 """One shard, from salvage to marker. Resume, retry, repair and taking over img2dataset's shards all run this."""
 
+import json
 import time
+from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from img2shards.errors import DamageError, MismatchError
 from img2shards.folder.folder import Folder
-from img2shards.folder.img2dataset.adopt import adopt
 from img2shards.folder.job.record import Job
 from img2shards.folder.locks import shard_lock
-from img2shards.folder.names import MARKER_SUFFIX
-from img2shards.folder.shard.commit import second_writer
-from img2shards.folder.shard.marker import Marker, read_marker
-from img2shards.folder.shard.rows import digest_rows, has_digest, pack_rows, rows_to_fetch, unpack_rows
-from img2shards.folder.shard.salvage import RecordedOutcomes, read_recorded, sound_samples
-from img2shards.folder.shard.seal import count_outcomes, metadata_table, seal
+from img2shards.folder.names import ADOPTED, MARKER_SUFFIX
+from img2shards.folder.shard.marker import Marker, encode_marker, read_marker
+from img2shards.folder.shard.rows import digest_rows, has_digest, pack_rows, redact_rows, rows_to_fetch, unpack_rows
+from img2shards.folder.shard.seal import count_outcomes, measure, metadata_table, seal, second_writer
+from img2shards.folder.shard.soundness import Depth, RecordedOutcomes, count_faults, read_recorded, sound_samples
 from img2shards.folder.shard.spool import Spool, SpoolHeader, read_header
+from img2shards.folder.stand_ins import commonest_repeats, picture_id, read_stand_ins
+from img2shards.folder.takedowns import MESSAGE, TAKEN_DOWN, read_takedowns
 from img2shards.reasons import UNANSWERED
-from img2shards.records import PROBLEM, URL, Failure, Outcome, Row
+from img2shards.records import PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample
+from img2shards.redaction import is_redacted
 from img2shards.storage import disk
 
 if TYPE_CHECKING:
     from img2shards.folder.job.sharding import ShardRows
 
 _MOST_DAMAGED_RECORDS = 20
+_TAKEN_DOWN = Failure(TAKEN_DOWN, MESSAGE)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,13 @@ class ShardTask:
     """Recorded failures with these reasons are fetched again."""
     rebuild: bool = False
     """The marker, if there is one, is not to be trusted."""
+    has_stand_ins: bool = False
+    """Some of its committed samples have turned out to be stand-ins."""
+
+    @property
+    def rewrites(self) -> bool:
+        """Whether it may replace a committed shard."""
+        return self.rebuild or self.has_stand_ins or bool(self.refetch)
 
     @classmethod
     def from_list(
@@ -72,6 +84,8 @@ class ShardResult:
     """The key of each sample that could not be had again, with the reason."""
     altered: tuple[str, ...] = ()
     """The keys of samples that were fetched again and came back different."""
+    withheld: int = 0
+    """Rows that were not asked for again, since only the list has their URL's password or signature."""
 
 
 def another_list(folder: Folder, stem: str) -> MismatchError:
@@ -88,11 +102,14 @@ class OpenShard:
         self._folder, self._job, self._task = folder, job, task
         self._stem = job.naming.stem(task.number)
         self._rows = unpack_rows(task.rows)
+        self._replaced: set[int] = set()
+        """The rows whose sample was a stand-in, and that were fetched again for it."""
+        self._withheld: set[int] = set()
         self._resources = ExitStack()
         self._spool: Spool | None = None
         self._marker: Marker | None = None
         self._recorded = RecordedOutcomes()
-        self._refetch = task.refetch
+        self._refetch = task.refetch - {TAKEN_DOWN}
         self._salvaged = self._replacing = False
         self._unconfirmed: dict[int, Failure] = {}
         self._kept: set[int] = set()
@@ -106,8 +123,8 @@ class OpenShard:
         while True:
             if not self._salvaged:
                 # A retry that changes nothing never reads the shard's samples, let alone rewrites them.
-                if self._marker and self._recorded.failures and not self._task.rebuild:
-                    if missing := self._missing(self._asked_again()):
+                if self._marker and self._recorded.failures and not (self._task.rebuild or self._task.has_stand_ins):
+                    if missing := self._missing(self._asked_again):
                         return missing
                     if not self._changed():
                         return self._finish(ShardResult(self._task.number, self._marker, written=False))
@@ -116,10 +133,11 @@ class OpenShard:
                 if self._marker and unsound and not self._task.rebuild:
                     # Somebody may have edited them. Dropping a sample is for repair, which the user asks for.
                     return ShardResult(self._task.number, self._marker, written=False, damaged=True)
-            if missing := self._missing(list(range(self._task.count))):
+            if missing := self._missing(range(self._task.count)):
                 return missing
             try:
-                return self._finish(self._seal())
+                if result := self._seal():
+                    return self._finish(result)
             except DamageError:
                 self._damaged_records += 1
                 if self._damaged_records > _MOST_DAMAGED_RECORDS:
@@ -129,19 +147,24 @@ class OpenShard:
         """May be called from several threads. An unconfirmed failure is kept out of the spool."""
         if isinstance(outcome, Failure) and outcome.unconfirmed:
             self._unconfirmed[index] = outcome
+        elif isinstance(outcome, Sample) and outcome.hash in self._takedowns.hashes:
+            self._open_spool.append(index, _TAKEN_DOWN)
         else:
             self._open_spool.append(index, outcome)
 
     def forget_unconfirmed(self) -> None:
         self._unconfirmed.clear()
 
-    def saved_count(self) -> int:
-        return len(self._open_spool.samples | self._recorded.samples.keys())
+    @property
+    def saved(self) -> Set[int]:
+        """The rows that have a sample. Until salvage has checked those of the files, they count as sound."""
+        return self._open_spool.samples if self._salvaged else self._open_spool.samples | self._recorded.samples.keys()
 
     def saved_urls(self, most: int) -> list[str]:
         """URLs that gave a sample in an earlier run."""
-        saved = sorted(self._open_spool.samples | self._recorded.samples.keys())
-        return [self._rows[URL][index].as_py() for index in saved[:: max(1, len(saved) // most)][:most]]
+        saved = sorted(self.saved)
+        urls = (self._rows[URL][index].as_py() for index in saved[:: max(1, len(saved) // most)][:most])
+        return [url for url in urls if not is_redacted(url)]
 
     def close(self) -> None:
         self._resources.close()
@@ -150,6 +173,10 @@ class OpenShard:
     def _open_spool(self) -> Spool:
         assert self._spool is not None
         return self._spool
+
+    @cached_property
+    def _stored_rows(self) -> pa.Table:
+        return redact_rows(self._rows)
 
     def _open(self) -> ShardResult | None:
         folder, job, task = self._folder, self._job, self._task
@@ -162,60 +189,71 @@ class OpenShard:
         known = {digest for digest in (marker and marker.digest, header and header.digest) if digest}
         if len(known) > 1 or (known and task.listed and not has_digest(self._rows, *known)):
             raise another_list(folder, self._stem)
-        self._digest = known.pop() if known else digest_rows(self._rows)
+        self._digest = known.pop() if known else digest_rows(self._stored_rows)
         self._stamp = task.list_stamp or (marker.list_stamp if marker else None)
         # A spool that began before the marker in place was written has been sealed already.
         if marker and (header is None or header.base != marker.identity):
             disk.remove(path)
-        if marker and not marker.foreign and not task.rebuild and not task.refetch:
+        if marker and not marker.foreign and not task.rewrites:
             return ShardResult(task.number, marker, written=False)
 
-        self._recorded = read_recorded(folder, job, task.number, self._rows)
+        self._recorded, self._takedowns = read_recorded(folder, job, task.number, self._rows), read_takedowns(folder)
         self._replacing = self._marker_file is not None or any(
             map(folder.storage.exists, job.format.file_names(self._stem))
         )
         if marker and marker.foreign and (adopted := self._adopt(marker)):
             marker = adopted
-            if not task.refetch:
+            if not (task.refetch or task.has_stand_ins):
                 return self._finish(ShardResult(task.number, marker, written=False))
+        wanted = sorted(index for index, failure in self._recorded.failures.items() if failure.reason in self._refetch)
+        if wanted and not task.listed:
+            rows = rows_to_fetch(self._rows, wanted, None)
+            self._withheld = {row.index for row in rows if any(map(is_redacted, (row.url or "", *row.fallback_urls)))}
+        self._asked_again = [index for index in wanted if index not in self._withheld]
         self._marker = None if marker is None or marker.foreign else marker
         self._spool = Spool(path, job.job_id, SpoolHeader(self._digest, marker.identity if marker else None))
         self._resources.callback(self._spool.close)
         return None
 
     def _adopt(self, theirs: Marker) -> Marker | None:
+        """Record a shard of img2dataset's in a marker of our own, if its untouched files hold what theirs says."""
+        folder, format, recorded = self._folder, self._job.format, self._recorded
         if theirs.count != self._task.count:
-            raise another_list(self._folder, self._stem)
-        ours = count_outcomes(theirs.count, list(self._recorded.failures.values()), self._digest, self._stamp)
+            raise another_list(folder, self._stem)
+        ours = count_outcomes(theirs.count, list(recorded.failures.values()), self._digest, self._stamp)
         if ours.unanswered:
             self._refetch |= UNANSWERED
             return None
-        return adopt(self._folder, self._job, self._stem, theirs, ours, self._recorded)
+        if format.suffix is None:
+            ours = replace(theirs, digest=ours.digest, list_stamp=ours.list_stamp)
+        elif len(recorded.samples) != ours.successes or count_faults(folder, format, self._stem, theirs, Depth.BYTES):
+            return None
+        ours = replace(ours, files={name: measure(folder, name) for name in format.file_names(self._stem)})
+        document = encode_marker(ours, recorded.failures.values(), self._start_time, time.time())
+        folder.write(f"{ADOPTED}/{self._stem}{MARKER_SUFFIX}", document, owner=self._stem)
+        return read_marker(folder, self._stem)
 
-    def _asked_again(self) -> list[int]:
-        return sorted(index for index, failure in self._recorded.failures.items() if failure.reason in self._refetch)
-
-    def _missing(self, indexes: list[int]) -> list[Row]:
-        spool, problems = self._open_spool, self._rows[PROBLEM].to_pylist()
-        missing = []
-        for index in indexes:
-            if index in spool or index in self._unconfirmed:
-                continue
-            if problems[index] is None:
-                missing.append(index)
+    def _missing(self, indexes: Sequence[int]) -> list[Row]:
+        """Those of the rows that must be fetched. Any other that has no outcome gets its failure."""
+        spool = self._open_spool
+        if not (wanted := sorted(set(indexes).difference(spool, self._unconfirmed))):
+            return []
+        missing, problems, takedowns = [], self._stored_rows[PROBLEM].to_pylist(), self._takedowns
+        for row in rows_to_fetch(self._rows, wanted, self._job.boxes_column):
+            if problems[row.index] is not None:
+                spool.append(row.index, Failure("invalid_row", problems[row.index]))
+            elif takedowns.urls and any(map(takedowns.has_url, (row.url, *row.fallback_urls))):
+                spool.append(row.index, _TAKEN_DOWN)
             else:
-                spool.append(index, Failure("invalid_row", problems[index]))
-        return list(rows_to_fetch(self._rows, missing, self._job.boxes_column)) if missing else []
+                missing.append(row)
+        return missing
 
     def _changed(self) -> bool:
         spool, before = self._open_spool, self._recorded.failures
-        if spool.samples:
-            return True
-        try:
-            now = {index: spool.outcome(index) for index in self._asked_again() if index in spool}
-        except DamageError:
-            return True
-        return any(isinstance(each, Failure) and each.reason != before[index].reason for index, each in now.items())
+        now = {index: spool.outcome(index) for index in self._asked_again if index in spool}
+        return bool(spool.samples) or any(
+            isinstance(each, Failure) and each.reason != before[index].reason for index, each in now.items()
+        )
 
     def _salvage(self) -> None:
         """A sample beats a failure, and the spool beats the files."""
@@ -224,24 +262,46 @@ class OpenShard:
             self._kept.add(index)
             if index not in spool.samples:
                 spool.append(index, sample)
+        open_rows = set(self._asked_again) - self._unconfirmed.keys()
         for index, failure in self._recorded.failures.items():
-            if index not in spool and (failure.reason not in self._refetch or index in self._unconfirmed):
+            if index not in spool and index not in open_rows:
                 spool.append(index, failure)
         self._salvaged = True
 
-    def _seal(self) -> ShardResult:
-        job, task, spool, recorded = self._job, self._task, self._open_spool, self._recorded
-        indexes = range(task.count)
-        outcomes = [spool.outcome(index) if index in spool else self._unconfirmed[index] for index in indexes]
+    def _seal(self) -> ShardResult | None:
+        """None if some samples have turned out to be stand-ins, whose rows must first be fetched again."""
+        job, task, spool = self._job, self._task, self._open_spool
+        indexes, keys, urls = range(task.count), job.keys(task.number, self._rows), self._rows[URL].to_pylist()
+        unconfirmed = {index: failure for index, failure in self._unconfirmed.items() if index not in spool}
+        outcomes = [unconfirmed.get(index) or spool.outcome(index) for index in indexes]
+        samples = {index: each for index, each in enumerate(outcomes) if isinstance(each, Sample)}
+        pictures = [
+            (each.served_url or urls[index], each.hash or picture_id(None, spool.image(index) or b""))
+            for index, each in samples.items()
+        ]
+        rows = list(samples)
+        if stand_ins := {rows[at] for at in read_stand_ins(self._folder).among(pictures)} - self._replaced:
+            self._replaced |= stand_ins
+            for index in stand_ins:
+                spool.forget(index)
+            return None
+
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+        metadata = metadata_table(job, task.number, self._stored_rows, outcomes)
+        redirects = {keys[index]: each.redirects for index, each in samples.items() if each.redirects != ()}
+        redirected = None if None in redirects.values() else len(redirects)
         marker = count_outcomes(task.count, failures, self._digest, self._stamp)
-        if any(failure.unconfirmed for failure in failures):
-            marker = replace(marker, unanswered=True)
+        marker = replace(
+            marker,
+            unanswered=marker.unanswered or any(failure.unconfirmed for failure in failures),
+            repeats=commonest_repeats(pictures, [keys[index] for index in samples]),
+            redirected=redirected,
+        )
         marker = seal(
             self._folder,
             job,
             task.number,
-            metadata_table(job, task.number, self._rows, outcomes),
+            metadata.replace_schema_metadata({REDIRECTS: json.dumps(redirects)}) if redirected else metadata,
             map(spool.image, indexes),
             marker,
             failures=failures,
@@ -249,20 +309,25 @@ class OpenShard:
             replacing=self._replacing,
             before_commit=self._require_same_marker,
         )
-        refetched = sorted(recorded.samples.keys() - self._kept)
-        now = read_recorded(self._folder, job, task.number, self._rows) if refetched else recorded
-        keys = dict(zip(refetched, map(job.keys(task.number, self._rows).__getitem__, refetched), strict=True))
+        return self._compared_with_before(marker, keys)
+
+    def _compared_with_before(self, marker: Marker, keys: list[str]) -> ShardResult:
+        before, number = self._recorded, self._task.number
+        refetched = sorted(before.samples.keys() - self._kept)
+        now = read_recorded(self._folder, self._job, number, self._rows) if refetched else before
+
+        def is_altered(index: int) -> bool:
+            # The hash tells what the server sent. The CRC changes with our own libraries too.
+            old, new = (before.hashes, now.hashes) if before.hashes[index] else (before.samples, now.samples)
+            return index in new and old[index] not in (None, new[index])
+
         return ShardResult(
-            task.number,
+            number,
             marker,
             written=True,
-            recovered=len(spool.samples & recorded.failures.keys()),
-            lost=tuple((key, now.failures[index].reason) for index, key in keys.items() if index in now.failures),
-            altered=tuple(
-                key
-                for index, key in keys.items()
-                if index in now.samples and recorded.samples[index] not in (None, now.samples[index])
-            ),
+            recovered=len(self._open_spool.samples & before.failures.keys()),
+            lost=tuple((keys[index], now.failures[index].reason) for index in refetched if index in now.failures),
+            altered=tuple(keys[index] for index in refetched if is_altered(index)),
         )
 
     def _require_same_marker(self) -> None:
@@ -272,4 +337,4 @@ class OpenShard:
 
     def _finish(self, result: ShardResult) -> ShardResult:
         disk.remove(self._folder.spool_path(self._stem))
-        return result
+        return replace(result, withheld=len(self._withheld))

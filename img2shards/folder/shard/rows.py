@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,6 +13,7 @@ from img2shards.folder.job.record import Job
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.plain import plain_values
 from img2shards.records import EXPECTED_HASH, FALLBACK_RANK, PROBLEM, URL, Row
+from img2shards.redaction import redact
 
 _DIGEST_ROWS = 256
 _OF_BUFFERS = "2:"
@@ -42,6 +44,22 @@ def _buffers(array: pa.Array) -> Iterator[pa.Buffer]:
         yield values(array)
 
 
+def _redact_value(value: Any) -> Any:
+    if isinstance(value, str):
+        return redact(value)
+    if isinstance(value, dict):
+        return {name: _redact_value(item) for name, item in value.items()}
+    return type(value)(map(_redact_value, value)) if isinstance(value, list | tuple) else value
+
+
+def redact_rows(rows: pa.Table) -> pa.Table:
+    """The rows as they are stored: no URL has its password or its signature, in whichever column it stands."""
+    for position, field in enumerate(rows.schema):
+        if "string" in str(field.type) and _redact_value(cells := plain_values(rows[position])) != cells:
+            rows = rows.set_column(position, field, pa.array(_redact_value(rows[position].to_pylist()), field.type))
+    return rows
+
+
 def digest_rows(rows: pa.Table, *, as_text: bool = False) -> str:
     """It depends on the values alone: not on the list's format, nor on how Arrow lays them out."""
     digest, prefix = hashlib.sha256(), ""
@@ -60,7 +78,9 @@ def digest_rows(rows: pa.Table, *, as_text: bool = False) -> str:
 
 
 def has_digest(rows: pa.Table, digest: str) -> bool:
-    return digest_rows(rows, as_text=not digest.startswith(_OF_BUFFERS)) == digest
+    """A digest leaves out secrets, so a list that is signed anew still fits. Those of the first releases kept them."""
+    as_text = not digest.startswith(_OF_BUFFERS)
+    return digest_rows(redact_rows(rows), as_text=as_text) == digest or digest_rows(rows, as_text=as_text) == digest
 
 
 def pack_rows(rows: pa.Table) -> bytearray:
@@ -97,7 +117,7 @@ def _fallback_urls(rows: pa.Table) -> list[tuple[str, ...]]:
         found = (url for cell in cells if cell for url in split_urls(cell.strip()))
         return tuple(dict.fromkeys(url for url in found if url and url != own))
 
-    return list(map(mirrors, *(texts_of(rows[name], "replace") for name in (URL, *names))))
+    return list(map(mirrors, *(texts_of(rows[name]) for name in (URL, *names))))
 
 
 def rows_to_fetch(rows: pa.Table, indexes: Sequence[int], boxes_column: str | None) -> Iterator[Row]:

@@ -1,62 +1,167 @@
-"""Turn a full spool into a shard's files and marker."""
+"""Turn a full spool into a shard's files and marker.
 
+The files are staged under temporary names, and then made visible in the order that survives a crash.
+"""
+
+import hashlib
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 import pyarrow as pa
 
-from img2shards.errors import Img2ShardsError
+from img2shards.errors import BusyError, Img2ShardsError
 from img2shards.folder.folder import Folder
-from img2shards.folder.img2dataset.error_messages import reason_for_message
-from img2shards.folder.job.classes import with_class_index
 from img2shards.folder.job.record import Job
-from img2shards.folder.shard.commit import Staging
-from img2shards.folder.shard.marker import Marker, encode_marker
+from img2shards.folder.names import ADOPTED, DALI_SUFFIX, FOLDER_INDEXES, MARKER_SUFFIX
+from img2shards.folder.shard.marker import FileRecord, Marker, encode_marker, reason_for_message
 from img2shards.folder.shard.rows import fallback_columns
 from img2shards.folder.takedowns import blanked, read_takedowns
+from img2shards.formats.builtin.files import member_names
+from img2shards.formats.protocol import Format
 from img2shards.reasons import UNANSWERED
-from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample, short_form
+from img2shards.records import PROBLEM, SERVED_URL, URL, Failure, Measures, Outcome, Sample, short_form, stored_url
+from img2shards.storage import disk
+from img2shards.storage.local import StagedFile, discard
+
+_TEXT = pa.string()
+
+
+class _RunningHash:
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self._size = 0
+
+    def add(self, data: bytes) -> None:
+        self._digest.update(data)
+        self._size += len(data)
+
+    def add_member(self, name: str, data: bytes) -> None:
+        self._digest.update(f"{name} {len(data)}\n".encode())
+        self.add(data)
+
+    def record(self) -> FileRecord:
+        return FileRecord(self._size, self._digest.hexdigest())
+
+
+def measure(folder: Folder, name: str) -> FileRecord:
+    """Read a shard's file, or its folder of files, for its size and hash."""
+    result = _RunningHash()
+    if "." in name:
+        with folder.storage.open(name) as file:
+            while chunk := file.read(1 << 20):
+                result.add(chunk)
+    else:
+        for member in member_names(folder.storage, name):
+            result.add_member(member, folder.storage.read(f"{name}/{member}") or b"")
+    return result.record()
+
+
+def second_writer(folder: Folder, stem: str) -> BusyError:
+    return BusyError(
+        f"Another run wrote shard {stem} of {folder.name} at the same time. Give each run its own --rank, and check "
+        "the folder with img2shards verify."
+    )
+
+
+class _HashedFile(StagedFile):
+    def __init__(self, path: Path, running_hash: _RunningHash) -> None:
+        super().__init__(path)
+        self._hash = running_hash
+
+    def write(self, data: Any) -> int:
+        self._hash.add(data := bytes(data))
+        return super().write(data)
+
+
+class Staging(ExitStack):
+    """The destination of a format's writer. Whatever is not committed is removed on leaving the `with` block."""
+
+    def __init__(self, folder: Folder, format: Format, stem: str) -> None:
+        super().__init__()
+        self._folder, self._stem = folder, stem
+        self._paths = {name: folder.temporary(stem) for name in format.file_names(stem)}
+        self._hashes = {name: _RunningHash() for name in self._paths}
+        self._files: list[StagedFile] = []
+        if stem in self._paths:
+            self._paths[stem].mkdir()
+            self.callback(discard, self._paths[stem])
+
+    def file(self, suffix: str) -> BinaryIO:
+        name = self._stem + suffix
+        self._files.append(self.enter_context(_HashedFile(self._paths[name], self._hashes[name])))
+        return cast(BinaryIO, self._files[-1])
+
+    def add_to_folder(self, name: str, data: bytes) -> None:
+        descriptor = disk.create(self._paths[self._stem] / name)
+        try:
+            disk.write(descriptor, data)
+        finally:
+            os.close(descriptor)
+        self._hashes[self._stem].add_member(name, data)
+
+    def finish(self) -> dict[str, FileRecord]:
+        """Sync the files, and give what the marker records of them."""
+        if self._stem in self._paths:
+            disk.sync_tree(self._paths[self._stem])
+        for file in self._files:
+            file.finish(sync=self._folder.root is not None)
+        return {name: running_hash.record() for name, running_hash in self._hashes.items()}
+
+    def commit(self, marker: bytes, *, replacing: bool) -> None:
+        """Data first, then metadata, the marker last. Old data is only ever replaced, never deleted ahead."""
+        storage, marker_name = self._folder.storage, self._stem + MARKER_SUFFIX
+        if replacing:
+            storage.remove([*FOLDER_INDEXES, self._stem + DALI_SUFFIX])
+            storage.remove([marker_name, f"{ADOPTED}/{marker_name}"])
+        try:
+            for name, path in self._paths.items():
+                # An object store has no lock to keep a second writer out.
+                storage.publish(path, name, exclusive=not replacing and self._folder.root is None)
+            self._folder.write(marker_name, marker, exclusive=True, owner=self._stem)
+        except FileExistsError:
+            raise second_writer(self._folder, self._stem) from None
 
 
 def metadata_table(job: Job, shard: int, rows: pa.Table, outcomes: Sequence[Outcome]) -> pa.Table:
     """img2dataset's columns in its order, then ours."""
 
-    def of_samples(value: Callable[[Sample], Any], kind: pa.DataType) -> pa.Array:
-        return pa.array([value(each) if isinstance(each, Sample) else None for each in outcomes], kind)
+    samples = [each if isinstance(each, Sample) else None for each in outcomes]
+    failures = [None if sample else each for each, sample in zip(outcomes, samples, strict=True)]
 
-    def of_failures(value: Callable[[Failure], str], otherwise: str | None = None) -> pa.Array:
-        return pa.array([value(each) if isinstance(each, Failure) else otherwise for each in outcomes], pa.string())
+    def column(of: Sequence[object], name: str, kind: pa.DataType = _TEXT, otherwise: object = None) -> pa.Array:
+        value = attrgetter(name)
+        return pa.array([value(each) if each else otherwise for each in of], kind)
 
     # A failed row keeps the whole of a data: URL, for `retry`.
-    pairs = zip(outcomes, rows[URL].to_pylist(), strict=True)
-    urls = [short_form(url) if url and isinstance(each, Sample) else url for each, url in pairs]
+    pairs = zip(samples, rows[URL].to_pylist(), strict=True)
+    urls = [short_form(url) if url and sample else url for sample, url in pairs]
     columns = {name: rows[name] for name in rows.column_names if name != PROBLEM} | {
         URL: pa.array(urls, rows[URL].type),
-        "key": pa.array(job.keys(shard, rows), pa.string()),
-        "status": of_failures(lambda failure: failure.status, "success"),
-        "error_message": of_failures(lambda failure: failure.message),
-        "width": of_samples(lambda sample: sample.picture.width, pa.int32()),
-        "height": of_samples(lambda sample: sample.picture.height, pa.int32()),
-        "original_width": of_samples(lambda sample: sample.picture.original_width, pa.int32()),
-        "original_height": of_samples(lambda sample: sample.picture.original_height, pa.int32()),
+        "key": pa.array(job.keys(shard, rows), _TEXT),
+        "status": column(failures, "status", otherwise="success"),
+        "error_message": column(failures, "message"),
     }
+    for name in ("width", "height", "original_width", "original_height"):
+        columns[name] = column(samples, f"picture.{name}", pa.int32())
     if job.setting("extract_exif"):
-        columns["exif"] = of_samples(lambda sample: sample.picture.exif, pa.string())
+        columns["exif"] = column(samples, "picture.exif")
     if hash_name := job.setting("compute_hash"):
-        columns[hash_name] = of_samples(lambda sample: sample.hash, pa.string())
+        columns[hash_name] = column(samples, "hash")
     if job.setting("keep_hash_mismatches"):
-        columns["hash_mismatch"] = of_samples(lambda sample: sample.hash_mismatch, pa.bool_())
+        columns["hash_mismatch"] = column(samples, "hash_mismatch", pa.bool_())
     if job.input_schema and fallback_columns(job.schema):
-        pairs = zip(outcomes, urls, strict=True)
-        served = [short_form(each.served_url or url) if isinstance(each, Sample) else None for each, url in pairs]
-        columns[SERVED_URL] = pa.array(served, pa.string())
-    columns["reason"] = of_failures(lambda failure: failure.reason)
-    columns["format"] = of_samples(lambda sample: sample.picture.format, pa.string())
+        served = [sample and stored_url(sample.served_url or url) for sample, url in zip(samples, urls, strict=True)]
+        columns[SERVED_URL] = pa.array(served, _TEXT)
+    columns |= {"reason": column(failures, "reason"), "format": column(samples, "picture.format")}
     if job.setting("measure"):
-        columns |= measure_columns([each.picture.measures if isinstance(each, Sample) else None for each in outcomes])
+        columns |= measure_columns([sample.picture.measures if sample else None for sample in samples])
     return pa.table(columns)
 
 
@@ -119,6 +224,8 @@ def seal(
         reasons = dict(Counter(failure.reason for failure in failures).most_common())
         marker = replace(marker, successes=marker.count - len(failures), reasons=reasons)
     if job.classes is not None:
+        from img2shards.folder.job.classes import with_class_index  # It loads the readers of lists.
+
         metadata = with_class_index(metadata, job.classes)
     with Staging(folder, job.format, job.naming.stem(shard)) as staging:
         job.format.write(

@@ -1,23 +1,42 @@
-"""Decide whether a shard, or one of its samples, is what was recorded."""
+"""Check a shard's files against what was recorded, and salvage what is sound in them, whoever wrote them."""
 
 import enum
+import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from img2shards.errors import DamageError
+import pyarrow as pa
+
+from img2shards.errors import DamageError, MismatchError
 from img2shards.folder.folder import Folder
-from img2shards.folder.shard.commit import measure
-from img2shards.folder.shard.marker import Marker
+from img2shards.folder.job.record import Job
+from img2shards.folder.shard.marker import Marker, read_marker, reason_for_message
+from img2shards.folder.shard.seal import measure
 from img2shards.formats.builtin.files import member_names
-from img2shards.formats.parquet import read_metadata
+from img2shards.formats.parquet import open_file, read_metadata
 from img2shards.formats.protocol import Format
-from img2shards.formats.samples import StoredSample
-from img2shards.records import CAPTION
+from img2shards.formats.samples import StoredSample, ignore_damage
+from img2shards.reasons import REASONS
+from img2shards.records import (
+    CAPTION,
+    MEASURES,
+    REDIRECTS,
+    SERVED_URL,
+    URL,
+    Failure,
+    Measures,
+    Picture,
+    Sample,
+    stored_url,
+)
 
 if TYPE_CHECKING:
     from img2shards.folder.inventory import Shard
 
 _MOST_FAULTS = 5
+_REMEDY = "Use the first list and its --number_sample_per_shard, or another --output_folder."
 
 
 class Depth(enum.Enum):
@@ -99,3 +118,102 @@ def _file_faults(folder: Folder, marker: Marker, depth: Depth) -> Iterator[str]:
             sizes = folder.storage.list(name)
             size = sum(sizes[member] or 0 for member in member_names(folder.storage, name))
             yield from filter(None, [record.size_fault(name, size)])
+
+
+@dataclass
+class RecordedOutcomes:
+    """What a shard's parquet file says of its rows."""
+
+    failures: dict[int, Failure] = field(default_factory=dict)
+    samples: dict[int, int | None] = field(default_factory=dict)
+    """Each sample's CRC, where one was recorded."""
+    hashes: dict[int, str | None] = field(default_factory=dict)
+    """Each sample's hash of the downloaded bytes."""
+
+
+def _same_url(stored: str, listed: str) -> bool:
+    # img2dataset keeps the spaces around a URL.
+    return stored_url(stored.strip()) == stored_url(listed)
+
+
+def _check_url(folder: Folder, key: str, stored: object, listed: str | None) -> None:
+    # img2dataset has a row for a URL that we cannot read.
+    if listed is not None and isinstance(stored, str) and not _same_url(stored, listed):
+        raise MismatchError(
+            f"{folder.name} was made from another list: its sample {key} is {stored_url(stored)!r}, where this list "
+            f"has {stored_url(listed)!r}. {_REMEDY}"
+        )
+
+
+def _indexes(job: Job, shard: int, rows: pa.Table) -> dict[object, int]:
+    return {key: index for index, key in enumerate(job.keys(shard, rows))}
+
+
+def read_recorded(folder: Folder, job: Job, shard: int, rows: pa.Table) -> RecordedOutcomes:
+    """Empty if the file is missing or not whole. Raises MismatchError for a row that is not the list's."""
+    naming, hash_name = job.naming, job.setting("compute_hash")
+    columns = ("key", URL, "status", "error_message", "reason", "crc32", hash_name)
+    try:
+        records = read_metadata(folder.storage, naming.stem(shard), columns).to_pylist()
+    except (FileNotFoundError, DamageError):
+        return RecordedOutcomes()
+    recorded, urls, indexes = RecordedOutcomes(), rows[URL].to_pylist(), _indexes(job, shard, rows)
+    for record in records:
+        if (index := indexes.get(record.get("key"))) is None:
+            raise MismatchError(
+                f"{folder.name} was made from another list: its {naming.stem(shard)}.parquet has the key "
+                f"{record.get('key')!r}, which this list does not give it. {_REMEDY}"
+            )
+        _check_url(folder, record["key"], record.get(URL), urls[index])
+        if record.get("status") == "success":
+            recorded.samples[index], recorded.hashes[index] = record.get("crc32"), record.get(hash_name)
+        else:
+            message, reason = record.get("error_message") or "", record.get("reason")
+            recorded.failures[index] = Failure(reason if reason in REASONS else reason_for_message(message), message)
+    return recorded
+
+
+def read_redirects(folder: Folder, stem: str, marker: Marker | None) -> dict[str, list[str]] | None:
+    """By key, the hosts of the samples that came through a redirect. None if the shard does not record them."""
+    if marker and marker.redirected == 0:
+        return {}
+    with suppress(DamageError, FileNotFoundError, KeyError, ValueError), open_file(folder.storage, stem) as file:
+        return dict(json.loads((file.schema_arrow.metadata or {})[REDIRECTS]))
+    return None
+
+
+def as_sample(job: Job, image: bytes, fields: dict[str, Any], redirects: tuple[str, ...] | None) -> Sample:
+    picture = Picture(
+        image,
+        fields.get("format") or job.setting("encode_format"),
+        fields.get("width"),
+        fields.get("height"),
+        fields.get("original_width"),
+        fields.get("original_height"),
+        fields.get("exif"),
+        Measures._make(map(fields.get, MEASURES)) if job.setting("measure") else None,
+    )
+    saved_hash = fields.get(job.setting("compute_hash"))
+    return Sample(picture, saved_hash, bool(fields.get("hash_mismatch")), fields.get(SERVED_URL), redirects)
+
+
+def sound_samples(
+    folder: Folder, job: Job, shard: int, rows: pa.Table, recorded: RecordedOutcomes
+) -> Iterator[tuple[int, Sample]]:
+    """Each sample of the data file that passes its CRC, or decodes where it has none."""
+    stem, urls, indexes = job.naming.stem(shard), rows[URL].to_pylist(), _indexes(job, shard, rows)
+    redirects = read_redirects(folder, stem, read_marker(folder, stem))
+    try:
+        for stored in job.format.read(folder.storage, stem, ignore_damage):
+            index, image, fields = indexes.get(stored.key), stored.image, stored.fields()
+            if index is None or image is None or fields is None:
+                continue
+            if fields.get("key") == stored.key and not image_fault(stored, recorded.samples.get(index)):
+                # Where the parquet file confirms the row's URL, another one here is damage and not another list.
+                if index in recorded.samples and urls[index] and not _same_url(str(fields.get(URL)), urls[index]):
+                    continue
+                _check_url(folder, stored.key, fields.get(URL), urls[index])
+                hosts = None if redirects is None else tuple(redirects.get(stored.key, ()))
+                yield index, as_sample(job, image, fields, hosts)
+    except FileNotFoundError:
+        return

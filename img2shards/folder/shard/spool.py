@@ -22,6 +22,7 @@ from img2shards.errors import DamageError
 from img2shards.folder.shard.marker import require_known
 from img2shards.reasons import REASONS
 from img2shards.records import Failure, Measures, Outcome, Picture, Sample
+from img2shards.redaction import redact
 from img2shards.storage import disk
 
 MAGIC = b"\xffi2s"
@@ -78,12 +79,12 @@ def _image_of(descriptor: int, record: _SpoolRecord) -> bytes | None:
     return image if len(image) == record.image_size and crc32(image) == record.image_crc else None
 
 
-def _sound_records(descriptor: int, end: int, seed: int) -> Iterator[tuple[int, _SpoolRecord]]:
+def _sound_records(descriptor: int, end: int, seed: int) -> Iterator[_SpoolRecord]:
     offset = 0
     while offset < end:
         record = _record_at(descriptor, offset, end, seed)
         if record is not None and _image_of(descriptor, record) is not None:
-            yield offset, record
+            yield record
             offset = record.image_offset + record.image_size
         else:
             found = _read(descriptor, _SEARCH_STEP + len(MAGIC), offset + 1).find(MAGIC)
@@ -119,14 +120,14 @@ class Spool:
         self._seed = _seed(job_id, path.stem, header.digest)
         self._folder = path.parent
         self._lock = threading.Lock()
-        self._offsets: dict[int, int] = {}
+        self._records: dict[int, _SpoolRecord] = {}
         self.samples: set[int] = set()
         self._descriptor = disk.create(path)
         try:
             self._end = os.fstat(self._descriptor).st_size
-            for offset, record in _sound_records(self._descriptor, self._end, self._seed):
+            for record in _sound_records(self._descriptor, self._end, self._seed):
                 require_known([record.note["reason"]] if "reason" in record.note else [], REASONS, "reason", str(path))
-                self._remember(record.row, offset, "reason" not in record.note)
+                self._remember(record)
             if self._end == 0:
                 self._write(_HEADER_INDEX, asdict(header), b"", _seed(job_id, path.stem))
         except BaseException:
@@ -134,69 +135,71 @@ class Spool:
             raise
 
     def __contains__(self, row: int) -> bool:
-        return row in self._offsets
+        return row in self._records
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._records)
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._records)
 
     def append(self, row: int, outcome: Outcome) -> None:
         note: dict[str, Any]
         if isinstance(outcome, Failure):
-            note, image = {"reason": outcome.reason, "message": outcome.message}, b""
+            note, image = {"reason": outcome.reason, "message": redact(outcome.message)}, b""
         else:
             picture = outcome.picture
             sizes = [picture.width, picture.height, picture.original_width, picture.original_height]
             note = {"format": picture.format, "sizes": sizes, "exif": picture.exif, "hash": outcome.hash}
             note["hash_mismatch"], image = outcome.hash_mismatch, picture.data
             if outcome.served_url:
-                note["served_url"] = outcome.served_url
+                note["served_url"] = redact(outcome.served_url)
+            if outcome.redirects is not None:
+                note["redirects"] = outcome.redirects
             if picture.measures:
                 note["measures"] = picture.measures
         with self._lock:
-            self._remember(row, self._write(row, note, image, self._seed), isinstance(outcome, Sample))
+            self._remember(self._write(row, note, image, self._seed))
 
     def outcome(self, row: int) -> Outcome:
-        """The row's outcome, without the image's bytes. A damaged record is forgotten, and raises DamageError."""
-        note = self._record(row).note
+        """The row's outcome, without the image's bytes."""
+        note = self._records[row].note
         if "reason" in note:
             return Failure(note["reason"], note["message"])
         width, height, original_width, original_height = note["sizes"]
         measures = Measures(*note["measures"]) if "measures" in note else None
         picture = Picture(b"", note["format"], width, height, original_width, original_height, note["exif"], measures)
-        return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"))
+        redirects = tuple(note["redirects"]) if "redirects" in note else None
+        return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"), redirects)
 
     def image(self, row: int) -> bytes | None:
+        """An image that was damaged on the disk is forgotten, and raises DamageError."""
         if row not in self.samples:
             return None
-        image = _image_of(self._descriptor, self._record(row))
-        if image is None:
-            raise self._forget(row)
+        if (image := _image_of(self._descriptor, self._records[row])) is None:
+            self.forget(row)
+            raise DamageError(f"the spool's record of row {row} is damaged")
         return image
+
+    def forget(self, row: int) -> None:
+        """Let the row have another outcome."""
+        del self._records[row]
+        self.samples.discard(row)
 
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def _record(self, row: int) -> _SpoolRecord:
-        record = _record_at(self._descriptor, self._offsets[row], self._end, self._seed)
-        if record is None or record.row != row:
-            raise self._forget(row)
-        return record
+    def _remember(self, record: _SpoolRecord) -> None:
+        """A sample beats a failure."""
+        if "reason" not in record.note:
+            self.samples.add(record.row)
+        elif record.row in self.samples:
+            return
+        self._records[record.row] = record
 
-    def _forget(self, row: int) -> DamageError:
-        del self._offsets[row]
-        self.samples.discard(row)
-        return DamageError(f"the spool's record of row {row} is damaged")
-
-    def _remember(self, row: int, offset: int, is_sample: bool) -> None:
-        if is_sample or row not in self.samples:
-            self._offsets[row] = offset
-        if is_sample:
-            self.samples.add(row)
-
-    def _write(self, row: int, note: dict[str, Any], image: bytes, seed: int) -> int:
-        text = json.dumps(note).encode()
-        covered = _SIZES.pack(row, len(text), len(image), crc32(image)) + text
-        offset = self._end
+    def _write(self, row: int, note: dict[str, Any], image: bytes, seed: int) -> _SpoolRecord:
+        text, image_crc = json.dumps(note).encode(), crc32(image)
+        covered = _SIZES.pack(row, len(text), len(image), image_crc) + text
         try:
             disk.write(self._descriptor, _FRAME.pack(MAGIC, crc32(covered, seed)) + covered, image)
         except OSError as error:
@@ -204,4 +207,4 @@ class Spool:
             self._end = os.fstat(self._descriptor).st_size
             raise
         self._end += _FRAME.size + len(covered) + len(image)
-        return offset
+        return _SpoolRecord(row, note, self._end - len(image), len(image), image_crc)

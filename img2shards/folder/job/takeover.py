@@ -7,15 +7,15 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.errors import MismatchError, UsageError
+from img2shards.folder.detect import DetectedLayout
 from img2shards.folder.folder import Folder
-from img2shards.folder.img2dataset.detect import DetectedLayout
 from img2shards.folder.job.classes import read_classes
 from img2shards.folder.job.record import Job, Segment
 from img2shards.folder.job.sharding import ShardRows, split_list
 from img2shards.folder.names import MARKER_SUFFIX
 from img2shards.folder.shard.marker import read_marker
 from img2shards.folder.shard.open_shard import another_list
-from img2shards.folder.shard.salvage import read_recorded, sound_samples
+from img2shards.folder.shard.soundness import read_recorded, sound_samples
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
 from img2shards.records import CAPTION, CLASS_INDEX, EXPECTED_HASH, HASH_NAMES, MEASURES, OUTPUT_COLUMNS, PROBLEM, URL
