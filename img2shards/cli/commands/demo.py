@@ -17,8 +17,8 @@ _LIST_NAME = "img2shards-demo.tsv"
 
 
 def _refuse_real_data(location: str) -> None:
+    from img2shards.folder.detect import detect_layout
     from img2shards.folder.folder import Folder
-    from img2shards.folder.img2dataset.detect import detect_layout
     from img2shards.folder.job.record import read_job
 
     folder = Folder(location)
