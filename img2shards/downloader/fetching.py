@@ -1,7 +1,7 @@
 """What download, retry and repair have in common: the checks before, the run of the workers, and the checks after."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
@@ -26,8 +26,10 @@ from img2shards.folder.job.record import Job, read_job, update_job
 from img2shards.folder.locks import remove_progress, rewriting
 from img2shards.folder.names import SIZES
 from img2shards.folder.shard.open_shard import ShardTask
+from img2shards.folder.shard.rows import unpack_rows
 from img2shards.formats.parquet import read_metadata
 from img2shards.machine import usable_cores
+from img2shards.options.fetch import FetchOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import Settings, shaping, with_absolute_paths
 from img2shards.records import URL
@@ -72,6 +74,21 @@ def unless_empty(tasks: Iterator[ShardTask]) -> Iterator[ShardTask] | None:
     return itertools.chain(map(list.pop, [first]), tasks) if first else None
 
 
+def _settled(engine: Engine, job: Job, fetch: FetchOptions, shard: int, first_urls: Sequence[str]) -> FetchOptions:
+    """Unless --public_only is given, each list is judged once by its first hosts, and job.json keeps the choice."""
+    segment = job.segment_of(shard)
+    if fetch.public_only is not None or segment.public_only is not None:
+        chosen = segment.public_only if fetch.public_only is None else fetch.public_only
+        return preflight.settle(replace(fetch, public_only=chosen), first_urls)
+    fetch = preflight.settle(fetch, first_urls)
+    segment.public_only = fetch.public_only
+    if segment.files:
+        update_job(engine.folder, lambda stored: setattr(stored.segment_of(shard), "public_only", fetch.public_only))
+    if fetch.public_only is False:
+        engine.notice("Most of the list's first hosts are private, so private addresses are allowed (--public_only).")
+    return fetch
+
+
 def fetch_shards(
     engine: Engine,
     job: Job,
@@ -89,7 +106,8 @@ def fetch_shards(
     """
     folder, first = engine.folder, [next(tasks)]
     folder.check_writable()
-    fetch = settings.fetch
+    listed = (first_rows or unpack_rows(first[0].rows))[URL][:FIRST_ROWS].to_pylist()
+    fetch = _settled(engine, job, settings.fetch, first[0].number, list(filter(None, listed)))
     tasks = itertools.chain(map(list.pop, [first]), tasks)
     work = DownloadWork(
         folder.url,
