@@ -115,7 +115,11 @@ class ArchiveFormat(Format):
                 data = file.read(entry.size or 0)
                 if len(data) != entry.size:
                     raise DamageError(f"only {len(data):,} of its {entry.size:,} bytes are there")
-                yield next(self.read_samples(io.BytesIO(data), ignore_damage), None)
+                yield self.unpack(data, entry)
+
+    def unpack(self, data: bytes, entry: Entry) -> StoredSample | None:
+        """Give the sample that a range of bytes holds. The caller checks it, so a format may take a short cut."""
+        return next(self.read_samples(io.BytesIO(data), ignore_damage), None)
 
 
 @cache

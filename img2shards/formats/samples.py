@@ -14,7 +14,7 @@ IMAGE_EXTENSIONS = ("jpg", "png", "webp")
 OnDamage = Callable[[str], None]
 """Told what is wrong with a file. A reader then goes on with whatever is still sound."""
 
-_encode_json = json.JSONEncoder(allow_nan=False).encode
+_encode_json = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 def ignore_damage(damage: str) -> None:
@@ -49,7 +49,7 @@ class Location(NamedTuple):
     size: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class NewSample:
     """A sample on its way into a shard."""
 
@@ -67,7 +67,7 @@ class NewSample:
         return dict(sorted(members.items()))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StoredSample:
     """A sample as it was read."""
 
@@ -81,11 +81,11 @@ class StoredSample:
 
     @property
     def extension(self) -> str | None:
-        return next((name for name in IMAGE_EXTENSIONS if name in self.members), None)
+        return next(filter(self.members.__contains__, IMAGE_EXTENSIONS), None)
 
     @property
     def image(self) -> bytes | None:
-        return self.members.get(self.extension or "")
+        return self.members.get("jpg") or self.members.get(self.extension or "")
 
     @property
     def crc(self) -> int:

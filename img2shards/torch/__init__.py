@@ -6,7 +6,7 @@ from img2shards.torch.loader import ShardLoader
 from img2shards.torch.stream import ShardStream
 
 if TYPE_CHECKING:
-    from img2shards.torch.transformers_internals import ShardTrainer as ShardTrainer
+    from img2shards.torch.trainer import ShardTrainer as ShardTrainer
 
 # ShardTrainer is public too, but `import *` must not need transformers.
 __all__ = ["ShardLoader", "ShardStream"]
@@ -15,6 +15,6 @@ __all__ = ["ShardLoader", "ShardStream"]
 def __getattr__(name: str) -> Any:
     if name != "ShardTrainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from img2shards.torch.transformers_internals import ShardTrainer
+    from img2shards.torch.trainer import ShardTrainer
 
     return ShardTrainer

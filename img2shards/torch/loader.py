@@ -1,14 +1,14 @@
 """The DataLoader for a ShardStream. It counts batches where the training loop takes them, not where workers read."""
 
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch.utils.data
 
 from img2shards.errors import UsageError
-from img2shards.torch import caller_internals
-from img2shards.torch.stream import Progress, ShardStream
-from img2shards.train.position import Position
+from img2shards.torch.stream import PassProgress, ShardStream
+from img2shards.train.epoch import Position
 
 
 class ShardLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
@@ -31,20 +31,22 @@ class ShardLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             raise UsageError(f"ShardLoader takes a ShardStream, not a {type(dataset).__name__}.")
         if not options.get("in_order", True):
             raise UsageError("With in_order=False no checkpoint could say which batches are done. Leave it out.")
-        if dataset._plan.buckets and batch_size not in (None, dataset.batch_size):
+        if dataset._opened.buckets and batch_size not in (None, dataset.batch_size):
             raise UsageError(
                 f"The stream fills batches of {dataset.batch_size} from its buckets, and the loader would cut them "
                 f"into batches of {batch_size}. Give both the same batch_size."
             )
         super().__init__(dataset, (dataset.batch_size or 1) if batch_size is None else batch_size, **options)
         dataset.batch_size = self.batch_size
-        # Lightning and Fabric announce the epoch to a loader's sampler.
-        self.sampler.set_epoch = dataset._follow_trainer
-        self._under_accelerate = False
+        self.sampler.set_epoch = dataset._follow_sampler
+        self._under_accelerate = self._is_exhausted = False
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """`Accelerator.prepare` leaves a loader as it is if this is true, and then sets it."""
+        """`Accelerator.prepare` leaves a loader as it is if this is true, and then sets it.
+
+        It has no public way to be told. Should this one end, Accelerate wraps the stream, which refuses to be split.
+        """
         return True
 
     @_is_accelerate_prepared.setter
@@ -68,32 +70,76 @@ class ShardLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands, as plain data that is the same on every rank."""
-        return self.dataset._position().to_state(self.dataset._plan.identity)
+        identity = self.dataset._plan().identity
+        return self.dataset._position().to_state(identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`, with no sample repeated or missed."""
         self.dataset.load_state_dict(state)
-        if (position := self.dataset._position()).phases:
-            caller_internals.tell_lightning(self, len(self) - self._steps_after(position))
+        position, self._is_exhausted = self.dataset._position(), False
+        if position.phases and not _tell_lightning(self, len(self) - self._steps_after(position)):
+            self.dataset._trainer_miscounts = position.phases[-1].shape != self.dataset._shape(self.num_workers)
+
+    def __len__(self) -> int:
+        # A progress bar asks before the next pass begins, and that epoch may have more shards.
+        if self._is_exhausted and self.dataset._grows:
+            self._leave_finished_epoch()
+        return int(super().__len__())
 
     def __iter__(self) -> Iterator[Any]:
         # As a generator it starts at the first batch. Lightning announces the epoch only after it has called `iter`.
         stream = self.dataset
         stream.batch_size = self.batch_size
-        if stream._position().finished and not stream._epoch_is_chosen:
-            stream._move(Position(stream.epoch))
-        stream._epoch_is_chosen = False
-        start, layout = stream._start.get(), stream._layout(self.num_workers)
-        steps, samples = self._steps_after(start), stream._plan.remaining(start, layout)
+        self._leave_finished_epoch()
+        stream._epoch_is_chosen = self._is_exhausted = False
+        len(self)  # This chooses the shards. DataLoader would warn of a pass that is longer than the last length.
+        progress = PassProgress(stream._plan(), stream._start, stream._shape(self.num_workers))
+        steps, samples = self._steps_after(progress.start), progress.plan.remaining(progress.start, progress.shape)
         batches = super().__iter__()
-        if self._under_accelerate:
-            batches = caller_internals.as_accelerate_would(batches, steps)
-        stream._progress = progress = Progress(start, layout, 0 if steps else samples)
-        for step, batch in enumerate(batches, 1):
+        stream._progress, progress.samples = progress, 0 if steps else samples
+        for step, batch in enumerate(_as_accelerate_would(batches, steps) if self._under_accelerate else batches, 1):
             # With `drop_last`, the last step ends the epoch although samples are left.
             progress.samples = samples if step == steps else step * self.batch_size
             yield batch
+        self._is_exhausted = True
+
+    def _leave_finished_epoch(self) -> None:
+        if self.dataset._position().finished and not self.dataset._epoch_is_chosen:
+            self.dataset._move(Position(self.dataset.epoch))
 
     def _steps_after(self, position: Position) -> int:
-        samples = self.dataset._plan.remaining(position, self.dataset._layout(self.num_workers))
+        samples = self.dataset._plan().remaining(position, self.dataset._shape(self.num_workers))
         return int(samples // self.batch_size if self.drop_last else -(-samples // self.batch_size))
+
+
+def _as_accelerate_would(batches: Iterable[Any], count: int) -> Iterator[Any]:
+    """Move each batch to the device, and announce the last, on which gradient accumulation ends."""
+    from accelerate.data_loader import DataLoaderStateMixin
+    from accelerate.state import GradientState, PartialState
+    from accelerate.utils import send_to_device
+
+    active = DataLoaderStateMixin()
+    active.gradient_state = GradientState()
+    active.begin()
+    try:
+        for number, batch in enumerate(batches, 1):
+            active.end_of_dataloader = number == count
+            yield send_to_device(batch, PartialState().device)
+    finally:
+        active.end()
+
+
+def _tell_lightning(loader: ShardLoader, steps_done: int) -> bool:
+    """Lightning ends a resumed epoch by the count of batches in its checkpoint, which other ranks have outdated.
+
+    It gives a loader no hook, so its Trainer is found among the callers. Should that fail, the stream notices.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        trainer: Any = frame.f_locals.get("self") if "lightning" in str(frame.f_globals.get("__name__")) else None
+        if hasattr(trainer, "fit_loop") and trainer.train_dataloader in (loader, [loader]):
+            counts = trainer.fit_loop.epoch_loop.batch_progress.current
+            shift = steps_done - counts.ready
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(counts, name, max(0, getattr(counts, name) + shift))
+            return True
+    return False

@@ -1,65 +1,35 @@
 """The training stream: an IterableDataset that knows its rank, its epoch and its place in it."""
 
+import os
+import pickle
+import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+import torch.distributed
 import torch.utils.data
 
+from img2shards.dataset.read.manifest import open_manifest
 from img2shards.dataset.read.presentation import Presentation, Transform
 from img2shards.dataset.read.reader import open_for_reading
-from img2shards.errors import UsageError
+from img2shards.errors import BusyError, UsageError
 from img2shards.folder.job.classes import merged_classes
-from img2shards.torch import caller_internals, ranks
-from img2shards.train import arguments
-from img2shards.train.arguments import whole
-from img2shards.train.epoch import Layout
-from img2shards.train.plan import Buckets, Plan
-from img2shards.train.position import ANY_LAYOUT, MOST_PHASES, Position
-from img2shards.train.source import Source
+from img2shards.train import plan as plans
+from img2shards.train.epoch import ANY_SHAPE, LoaderShape, Position
+from img2shards.train.plan import Bucketing, Plan, whole
+from img2shards.train.source import SourceFolder
 
-
-@dataclass
-class Progress:
-    """One pass over the stream, and how many samples of it have been given out."""
-
-    start: Position
-    layout: Layout
-    samples: int = 0
-
-
-class SharedStart:
-    """Where the next pass starts. It is in shared memory, since persistent workers keep their copy of a stream."""
-
-    def __init__(self) -> None:
-        self._numbers = torch.zeros(4 + 4 * MOST_PHASES, dtype=torch.int64, device="cpu").share_memory_()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        numbers = state["_numbers"]
-        self._numbers = numbers if numbers.is_shared() else numbers.clone().share_memory_()
-
-    def get(self) -> Position:
-        return Position.from_numbers(self._numbers[1:].tolist())
-
-    def set(self, position: Position) -> None:
-        numbers = [0, *position.to_numbers()]
-        self._numbers[: len(numbers)] = torch.tensor(numbers, device="cpu")
-
-    @property
-    def workers(self) -> int:
-        """How many workers have begun a pass from it: 0 for none yet."""
-        return int(self._numbers[0])
-
-    @workers.setter
-    def workers(self, count: int) -> None:
-        self._numbers[0] = count
+_SHARED_BYTES = 1 << 19
+"""Room for a position that names two million shards."""
 
 
 class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Reads folders of shards sequentially. Each sample comes once an epoch, and every rank gets as many.
 
-    Samples, `decode`, `metadata`, `transform`, `allow_partial` and `storage_options` are those of `open_dataset`.
+    Samples, `split`, `decode`, `metadata`, `transform` and `storage_options` are those of `open_dataset`.
 
     Args:
         folder: A path or URL, a list of them, or a dict of each one's weight in a mix. With several, a sample's
@@ -72,17 +42,21 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         leftover: Where the ranks do not divide the samples, "drop" leaves fewer than `world_size` out of the epoch,
             and "repeat" gives fewer than `world_size` twice. It also settles each bucket's last, short batch.
         rank, world_size: By default those of `torch.distributed`, or else the variables RANK and WORLD_SIZE.
+        allow_partial: Read a folder that is not complete. Each epoch takes the shards that are finished when it
+            starts, the same on every rank.
         where: Take only the samples that meet this SQL condition on their metadata. A dict gives one by folder.
         epoch_size: The samples of an epoch, over all ranks. By default as many as the folders have.
         buckets: (width, height) pairs. Each batch then holds the samples nearest to one of these aspect ratios, and
             a sample's "bucket" is that pair.
+        resize_to_bucket: With `decode`, scale each image to cover its bucket, and crop it there at the centre.
         cache_dir, cache_size: Keep up to so many bytes of what is fetched in this local folder.
     """
 
     def __init__(
         self,
-        folder: arguments.Folders,
+        folder: plans.Folders,
         *,
+        split: str | None = None,
         batch_size: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
@@ -98,7 +72,8 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         where: str | Mapping[Any, str] | None = None,
         epoch_size: int | None = None,
         buckets: Sequence[tuple[int, int]] | None = None,
-        cache_dir: arguments.Location | None = None,
+        resize_to_bucket: bool = False,
+        cache_dir: plans.Location | None = None,
         cache_size: int | str = "50GB",
     ) -> None:
         if leftover not in ("drop", "repeat"):
@@ -107,36 +82,34 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
             raise UsageError("Give both rank and world_size, or neither, to take them from torch.distributed.")
         if buckets is not None and batch_size is None:
             raise UsageError("To fill batches from buckets, ShardStream needs the loader's batch_size.")
-        self._given_place = None if rank is None else ranks.checked_place(rank, world_size)
-        self._inherited_place: ranks.Place | None = None
+        if resize_to_bucket and not (buckets and decode):
+            raise UsageError("resize_to_bucket needs buckets and decode=True.")
+        self._given_place = None if rank is None else _checked_place(rank, world_size)
+        self._inherited_place: tuple[int, int] | None = None
         self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
-        seed, buffer_size = whole("seed", seed, 0), whole("buffer_size", buffer_size, 1)
-        epoch_size = None if epoch_size is None else whole("epoch_size", epoch_size, 1)
-        bucketing = None if buckets is None else Buckets(arguments.sorted_buckets(buckets), self.batch_size or 1)
-        folders, weights = arguments.weighted_folders(folder)
-        conditions, cache = arguments.conditions(where, folders), arguments.open_cache(cache_dir, cache_size)
-        manifests = [open_for_reading(each, allow_partial, storage_options) for each in folders]
+        folders, weights = plans.weighted_folders(folder)
+        conditions, cache = plans.conditions(where, folders), plans.open_cache(cache_dir, cache_size)
+        manifests = [open_for_reading(each, allow_partial, storage_options, split) for each in folders]
         self.classes = merged_classes(manifest.job.classes for manifest in manifests)
         """The names that a sample's "label" is an index of, over all the folders. None if they have no labels."""
-        sources = [
-            Source.select(Presentation(manifest, decode, metadata, transform, self.classes), condition, cache)
-            for manifest, condition in zip(manifests, conditions, strict=True)
-        ]
-        self._plan = Plan(
-            sources,
+        shown = (Presentation(each, decode, metadata, transform, self.classes, resize_to_bucket) for each in manifests)
+        self._opened = self._planned = Plan(
+            [SourceFolder(present, condition, cache) for present, condition in zip(shown, conditions, strict=True)],
             weights,
-            epoch_size=epoch_size,
-            seed=seed if shuffle else None,
-            buffer_size=buffer_size,
+            epoch_size=None if epoch_size is None else whole("epoch_size", epoch_size, 1),
+            seed=whole("seed", seed, 0) if shuffle else None,
+            buffer_size=whole("buffer_size", buffer_size, 1),
             repeat=leftover == "repeat",
-            buckets=bucketing,
+            buckets=None if buckets is None else Bucketing(plans.sorted_buckets(buckets), self.batch_size or 1),
         )
-        self._start = SharedStart()
-        self._progress: Progress | None = None
-        """Of the latest pass, where this process can tell what the training loop has had."""
+        self._is_partial = self._grows = allow_partial
+        self._shared = torch.zeros(_SHARED_BYTES, dtype=torch.uint8, device="cpu").share_memory_()
+        """How many workers have begun a pass, and its start. Persistent workers keep their own copy of all else."""
+        self._move(Position())
+        self._before_loading = Position()
         self._epoch_is_chosen = False
         """`set_epoch` was called since the last pass or checkpoint, so a loader must not go on to the next."""
-        self._moved_by_user = False
+        self._moved_by_user = self._trainer_miscounts = False
         self._epochs_before_trainer = 0
 
     @property
@@ -152,14 +125,19 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         not undo either way of resuming that epoch, and `step=0` does.
         """
         epoch = whole("epoch", epoch, 0)
-        if step is not None:
-            self._move(self._at_step(epoch, whole("step", step, 0)))
-        elif caller_internals.called_by_accelerate():
-            self._check_caller()
+        if step is None and getattr(self._accelerates_loader(), "iteration", None) == epoch:
             self._follow_trainer(epoch)
             return
-        else:
-            self._enter(epoch)
+        if step and self._is_partial:
+            raise UsageError("With allow_partial, a step does not say which shards its epoch had. Use load_state_dict.")
+        self._enter(epoch)
+        if step is not None:
+            samples = self._samples_in(whole("step", step, 0))
+            if step > (steps := -(-len(self) // (self.batch_size or 1))):
+                raise UsageError(
+                    f"An epoch has {steps:,} steps here, so there is no step {step:,}. Count from its start."
+                )
+            self._move(self._planned.at_step(self._start, min(samples, len(self))))
         self._epoch_is_chosen = self._moved_by_user = True
 
     def state_dict(self, *, step: int | None = None) -> dict[str, Any]:
@@ -168,74 +146,152 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         A plain DataLoader's workers run ahead of the loop. There, `step` says how many batches the loop has had since
         it last began to iterate.
         """
-        start, workers = self._start.get(), self._start.workers
-        if step is not None and workers:
-            samples = self._samples_in(whole("step", step, 0))
-            position = self._plan.advanced(start, self._layout(workers), samples)
-        elif not workers or self._progress is not None or self._is_torchdatas():
+        plan = self._plan()
+        if step is not None and self._workers:
+            position = plan.advanced(self._start, self._shape(self._workers), self._samples_in(whole("step", step, 0)))
+        elif not self._workers or self._progress is not None or _in_worker():
             position = self._position()
         else:
             raise UsageError(
                 "The loader reads ahead, so the stream cannot tell how many batches the loop has had. Use "
                 "img2shards.torch.ShardLoader in place of DataLoader, or call state_dict(step=batches)."
             )
-        return position.to_state(self._plan.identity)
+        return position.to_state(plan.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`, on any number of ranks and workers, with no sample repeated or missed."""
-        # StatefulDataLoader loads only as it starts a pass, after any `set_epoch`. The pass has a state of its own.
-        if not self._is_torchdatas():
-            self._move(Position.from_state(state, self._plan.identity))
+        # Only torchdata calls it in a worker, and it then loads the state of that worker's pass.
+        if not _in_worker():
+            self._before_loading = self._start
+            self._move(Position.from_state(state, self._plan_over(Position.shards_in(state)).identity))
             self._epoch_is_chosen, self._moved_by_user = False, True
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
-        return self._plan.per_rank(self._place().world_size)
+        return self._plan().per_rank(self._place()[1])
 
     def __iter__(self) -> Iterator[Any]:
-        self._check_caller()
-        info = torch.utils.data.get_worker_info()
+        info, wrapper, plan = torch.utils.data.get_worker_info(), self._accelerates_loader(), self._plan()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        progress = Progress(self._start.get(), self._layout(workers))
-        self._start.workers = workers
+        progress = PassProgress(plan, self._start, self._shape(workers))
+        self._shared[:4].view(torch.int32)[0] = workers
         # Accelerate's loaders are a batch ahead of the loop, even with no workers.
-        self._progress = progress if info is None and not caller_internals.called_by_accelerate() else None
-        return _Pass(self._plan, progress, self._place().rank, worker)
+        self._progress: PassProgress | None = progress if info is None and wrapper is None else None
+        """Of the latest pass, where this process can tell what the training loop has had."""
+        return _Pass(self, progress, worker)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned loader worker has neither its parent's stack nor its process group.
-        self._check_caller()
-        return vars(self) | {"_inherited_place": ranks.place_in_group() or self._inherited_place}
+        # A spawned loader worker has neither Accelerate's state nor the process group.
+        self._accelerates_loader()
+        return vars(self) | {"_inherited_place": _place_in_group() or self._inherited_place}
 
-    def _place(self) -> ranks.Place:
-        """Looked up late, since a stream may be made before `init_process_group`."""
-        return self._given_place or ranks.place_in_group() or self._inherited_place or ranks.place_in_environment()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state
+        if not self._shared.is_shared():
+            self._shared = self._shared.clone().share_memory_()
 
-    def _layout(self, workers: int) -> Layout:
-        return self._plan.layout(self._place().world_size, workers, self.batch_size or 1)
+    @property
+    def _workers(self) -> int:
+        return int(self._shared[:4].view(torch.int32))
+
+    @property
+    def _start(self) -> Position:
+        start: Position = pickle.loads(self._shared[4:].numpy())
+        return start
+
+    def _move(self, position: Position) -> None:
+        data = bytearray(4) + pickle.dumps(position)
+        self._shared[: len(data)] = torch.frombuffer(data, dtype=torch.uint8)
+        self._progress = None
 
     def _position(self) -> Position:
         if (progress := self._progress) is None or not progress.samples:
-            return self._start.get()
-        return self._plan.advanced(progress.start, progress.layout, progress.samples)
+            return self._start
+        return progress.plan.advanced(progress.start, progress.shape, progress.samples)
 
-    def _move(self, position: Position) -> None:
-        self._start.set(position)
-        self._progress = None
+    def _place(self) -> tuple[int, int]:
+        """The rank and the number of ranks. They are looked up late, since a stream may be older than the group."""
+        words = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        if place := self._given_place or _place_in_group() or self._inherited_place:
+            return place
+        return _checked_place(*map(int, words)) if all(map(str.isdecimal, words)) else (0, 1)
+
+    def _shape(self, workers: int) -> LoaderShape:
+        return self._opened.shape(self._place()[1], workers, self.batch_size or 1)
+
+    def _plan(self) -> Plan:
+        """The plan of the epoch that the next pass reads. With `allow_partial`, the first call chooses its shards."""
+        start = self._start
+        if self._is_partial and start.shards is None and not start.phases:
+            if not _in_worker():
+                self._move(start := replace(start, shards=self._choose_shards(start.epoch)))
+            elif self._place()[1] > 1:
+                raise UsageError("With allow_partial and a plain DataLoader, call set_epoch before each epoch.")
+        if (plan := self._plan_over(start.shards)).shards != start.shards:
+            raise BusyError(
+                f"A shard of epoch {start.epoch} was replaced or removed as the epoch began. Resume from your last "
+                "checkpoint once the command that rewrites it has ended."
+            )
+        return plan
+
+    def _plan_over(self, shards: tuple[str, ...] | None) -> Plan:
+        if shards != self._planned.shards:
+            self._planned = self._opened if shards is None else self._opened.over(shards)
+        return self._planned
+
+    def _choose_shards(self, epoch: int) -> tuple[str, ...]:
+        """The first rank to reach an epoch chooses for all, through the group's store. No rank waits for another."""
+        if not self._grows and self._planned.shards:
+            return self._planned.shards
+        store = None
+        if self._place()[1] > 1 and _place_in_group():
+            store = torch.distributed.group.WORLD.get_group_store()
+        elif self._place()[1] > 1:
+            remedy = "call torch.distributed.init_process_group, through which the ranks agree on the finished shards"
+            for folder in (source.manifest.folder for source in self._opened.sources):
+                open_manifest(folder, folder.options, remedy=remedy)
+
+        def agree(job: str, shards: str) -> str:
+            key = f"img2shards/{job}/{self._opened.seed}/{epoch}"
+            return shards if store is None else str(store.compare_set(key, "", shards).decode())
+
+        return tuple(source.committed(agree) for source in self._opened.sources)
 
     def _enter(self, epoch: int) -> None:
         """A checkpoint holds for as long as its epoch does, and a step until a pass has begun from it."""
-        start = self._start.get()
-        used_up = self._start.workers and any(phase.layout == ANY_LAYOUT for phase in start.phases)
+        start = self._start
+        used_up = self._workers and any(phase.shape == ANY_SHAPE for phase in start.phases)
         self._move(start if epoch == start.epoch and not used_up else Position(epoch))
+        self._plan()
 
     def _follow_trainer(self, epoch: int) -> None:
         """Accelerate and Fabric count epochs from 0 again after a restart, so their count goes on from the user's."""
         if self._moved_by_user:
-            start = self._start.get()
+            start = self._start
             self._epochs_before_trainer = start.epoch + start.finished - epoch if start.epoch > epoch else 0
         self._enter(epoch + self._epochs_before_trainer)
         self._epoch_is_chosen, self._moved_by_user = True, False
+
+    def _follow_sampler(self, epoch: int) -> None:
+        """Lightning and Fabric announce each epoch to a loader's sampler."""
+        position = self._position()
+        if self._trainer_miscounts and len(position.phases) > 1 and not position.finished:
+            raise UsageError(
+                f"The trainer ended epoch {position.epoch} early, by the count of batches in a checkpoint of other "
+                "ranks. Resume with the ranks, workers and batch size of that checkpoint until its epoch ends."
+            )
+        self._keep_shards()
+        self._follow_trainer(epoch)
+
+    def _keep_shards(self) -> None:
+        """For a trainer that asks for the length once, and would cut a longer epoch short."""
+        if self._grows:
+            self._grows = False
+            warnings.warn(
+                "This trainer fixes the length of an epoch, so the stream keeps the shards that it began with. To "
+                "take in new shards with allow_partial, use a loop of your own or Accelerate.",
+                stacklevel=3,
+            )
 
     def _samples_in(self, steps: int) -> int:
         if steps and self.batch_size is None:
@@ -245,26 +301,52 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
             )
         return steps * (self.batch_size or 1)
 
-    def _at_step(self, epoch: int, step: int) -> Position:
-        samples = self._samples_in(step)
-        if step > (steps := -(-len(self) // (self.batch_size or 1))):
-            raise UsageError(f"An epoch has {steps:,} steps here, so there is no step {step:,}. Count from its start.")
-        return self._plan.at_step(epoch, min(samples, len(self)))
+    def _accelerates_loader(self) -> Any:
+        """The loader of Accelerate's that is reading this stream, if any. One that would lose samples is refused.
 
-    def _check_caller(self) -> None:
-        caller_internals.refuse_accelerates_mistakes(self._place().world_size, bool(self._start.get().phases))
+        Accelerate splits and skips the batches of any IterableDataset, even one that has done so itself.
+        """
+        if "accelerate" not in sys.modules:
+            return None
+        from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
+        from accelerate.state import GradientState
 
-    @staticmethod
-    def _is_torchdatas() -> bool:
-        return torch.utils.data.get_worker_info() is not None or caller_internals.called_by_torchdata()
+        loader = GradientState().active_dataloader
+        dataset = getattr(loader, "dataset", None)
+        splits = isinstance(dataset, IterableDatasetShard)
+        if getattr(dataset, "dataset", dataset) is not self:
+            return None
+        ranks = self._place()[1]
+        if ranks > 1 and (splits or (isinstance(loader, DataLoaderDispatcher) and loader.state.num_processes > 1)):
+            raise UsageError(
+                "Accelerate would split this ShardStream among the processes, and it has split itself already, so an "
+                f"epoch would have only 1/{ranks} of the samples. Use img2shards.torch.ShardLoader in place of "
+                "DataLoader or, with Hugging Face's Trainer, img2shards.torch.ShardTrainer in its place."
+            )
+        if loader.skip_batches and self._start.phases:
+            raise UsageError(
+                "This ShardStream has been resumed already, so skip_first_batches would leave out batches that were "
+                "never trained on. Remove that call."
+            )
+        return loader
+
+
+@dataclass
+class PassProgress:
+    """One pass over the stream, and how many samples of it have been given out."""
+
+    plan: Plan
+    start: Position
+    shape: LoaderShape
+    samples: int = 0
 
 
 class _Pass:
     """One worker's samples. torchdata's StatefulDataLoader saves and loads its state."""
 
-    def __init__(self, plan: Plan, progress: Progress, rank: int, worker: int) -> None:
-        self._plan, self._progress, self._rank, self._worker = plan, progress, rank, worker
-        self._samples = plan.read(progress.start, progress.layout, rank, worker)
+    def __init__(self, stream: ShardStream, progress: PassProgress, worker: int) -> None:
+        self._stream, self._progress, self._place = stream, progress, (stream._place()[0], worker)
+        self._samples = progress.plan.read(progress.start, progress.shape, *self._place)
 
     def __iter__(self) -> "_Pass":
         return self
@@ -278,24 +360,47 @@ class _Pass:
         self._samples.close()
 
     def state_dict(self) -> dict[str, Any]:
-        start, layout, samples = self._progress.start, self._progress.layout, self._progress.samples
-        return {"start": start.to_state(self._plan.identity), "layout": list(layout), "samples": samples}
+        progress = self._progress
+        start = progress.start.to_state(progress.plan.identity)
+        return {"start": start, "layout": list(progress.shape), "samples": progress.samples}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        plan, progress, layout, samples = self._plan, self._progress, Layout(*state["layout"]), state["samples"]
+        stream, progress, shape, samples = self._stream, self._progress, LoaderShape(*state["layout"]), state["samples"]
+        plan = stream._plan_over(Position.shards_in(state["start"]))
         start = Position.from_state(state["start"], plan.identity)
-        if layout.workers == 1:
-            # One worker knows how far its whole rank has come, so any layout can go on from there.
-            start, samples = plan.advanced(start, layout, samples) if samples else start, 0
-        elif layout != progress.layout:
+        if shape.workers == 1:
+            # One worker knows how far its whole rank has come, so any shape can go on from there.
+            start, samples = plan.advanced(start, shape, samples) if samples else start, 0
+        elif shape != progress.shape:
             raise UsageError(
-                f"StatefulDataLoader saved each of {layout.workers} workers apart, so it resumes only on "
-                f"{layout.ranks} rank(s) with a batch_size as before. img2shards.torch.ShardLoader resumes on any."
+                f"StatefulDataLoader saved each of {shape.workers} workers apart, so it resumes only on "
+                f"{shape.ranks} rank(s) with a batch_size as before. img2shards.torch.ShardLoader resumes on any."
             )
         if state["samples"] and state["start"]["stream"] != plan.identity:
             raise UsageError(
                 "The checkpoint is of a stream with other folders or arguments. Resume with the same ones, or call "
                 f"set_epoch({start.epoch + 1}) in place of loading it."
             )
-        progress.start, progress.samples = start, samples
-        self._samples = plan.read(start, progress.layout, self._rank, self._worker, samples)
+        if not _in_worker():
+            # torchdata has just loaded the stream's state too, after any `set_epoch`, and it must last for one pass.
+            stream._move(stream._before_loading)
+            stream._plan()
+            stream._progress = progress
+        progress.plan, progress.start, progress.samples = plan, start, samples
+        self._samples = plan.read(start, progress.shape, *self._place, samples)
+
+
+def _in_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
+def _checked_place(rank: Any, world_size: Any) -> tuple[int, int]:
+    if whole("rank", rank, 0) >= whole("world_size", world_size, 1):
+        raise UsageError(f"rank {rank} needs a world_size above it: ranks count from 0 to world_size - 1.")
+    return int(rank), int(world_size)
+
+
+def _place_in_group() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None

@@ -8,17 +8,18 @@ form a shorter line, which is cut in the same way.
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from img2shards.dataset.read.manifest import running_total, spans
+from img2shards.errors import UsageError
 
 T = TypeVar("T")
 
 
-class Layout(NamedTuple):
+class LoaderShape(NamedTuple):
     """How a line is cut."""
 
     ranks: int
@@ -26,21 +27,21 @@ class Layout(NamedTuple):
     batch_size: int
 
     @classmethod
-    def of(cls, ranks: int, workers: int, batch_size: int) -> "Layout":
+    def of(cls, ranks: int, workers: int, batch_size: int) -> "LoaderShape":
         """The order of a single worker does not depend on the batch size."""
         return cls(ranks, workers, batch_size) if workers > 1 else cls(ranks, 1, 1)
 
 
 class Phase(NamedTuple):
-    """A part of an epoch that was read in one layout."""
+    """A part of an epoch that was read in one shape."""
 
-    layout: Layout
+    shape: LoaderShape
     taken: int
     """The items that each rank has had."""
 
     @property
     def steps(self) -> int:
-        return -(-self.taken // self.layout.batch_size)
+        return -(-self.taken // self.shape.batch_size)
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class Epoch:
         self, phase: Phase, rank: int, worker: int, read_line: Callable[[list[range]], Iterator[T]], skip: int = 0
     ) -> Iterator[T]:
         """Give one worker's items from where a phase stands, less the first `skip`."""
-        ranks, workers, batch_size = phase.layout
+        ranks, workers, batch_size = phase.shape
         share = worker_share(self.per_rank(ranks), rank, worker, workers, batch_size, phase.steps)
         buffer = ShuffleBuffer(replace(share, delivered=share.delivered + skip), self.buffer_size, self.seed)
         ranges, lengths = buffer.undrawn(), self._lengths()
@@ -164,7 +165,7 @@ class Epoch:
 
     def _before(self, phase: Phase, length: int, ranges: Sequence[range]) -> list[range]:
         """Where some of the items that a phase left lay on the line that it began with."""
-        ranks, workers, batch_size = phase.layout
+        ranks, workers, batch_size = phase.shape
         per_rank = self._per_rank(length, ranks)
         first_rank = [worker_share(per_rank, 0, worker, workers, batch_size, phase.steps) for worker in range(workers)]
         first_rank.sort(key=lambda share: share.start)
@@ -183,3 +184,63 @@ class Epoch:
                 left, starts = left_of(share)
                 found += [left[index][begin:end] for index, begin, end in spans(starts, start, stop)]
         return found
+
+
+ANY_SHAPE = LoaderShape(0, 0, 0)
+"""Of a position that was given as a step, which means a step of whatever shape goes on from there."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """An epoch, and the phases that have been read of it."""
+
+    epoch: int = 0
+    phases: tuple[Phase, ...] = ()
+    finished: bool = False
+    """The ranks have had all that the epoch held for them."""
+    shards: tuple[str, ...] | None = None
+    """With `allow_partial`, which shards of each folder the epoch has. None stands for those of a complete folder."""
+
+    def split(self, shape: LoaderShape) -> tuple[tuple[Phase, ...], Phase]:
+        """The phases that are over, and the one in which this shape goes on."""
+        if self.phases and self.phases[-1].shape in (shape, ANY_SHAPE):
+            return self.phases[:-1], Phase(shape, self.phases[-1].taken)
+        return self.phases, Phase(shape, 0)
+
+    def to_state(self, identity: Mapping[str, Any]) -> dict[str, Any]:
+        """Plain data, which JSON and `torch.load(weights_only=True)` both keep."""
+        phases = [shape._asdict() | {"taken": taken} for shape, taken in self.phases]
+        return {
+            "epoch": self.epoch,
+            "phases": phases,
+            "finished": self.finished,
+            "shards": list(self.shards or ()),
+            "stream": dict(identity),
+        }
+
+    @staticmethod
+    def shards_in(state: Mapping[str, Any]) -> tuple[str, ...] | None:
+        return tuple(state.get("shards", ())) or None
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], identity: Mapping[str, Any]) -> "Position":
+        """Between epochs the stream may have changed. Within one, that would repeat some samples and miss others."""
+        try:
+            phases = (
+                Phase(LoaderShape(*(each[name] for name in LoaderShape._fields)), each["taken"])
+                for each in state["phases"]
+            )
+            position = cls(int(state["epoch"]), tuple(phases), bool(state["finished"]), cls.shards_in(state))
+            changed = [name for name, value in identity.items() if state["stream"][name] != value]
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError("This is not a state_dict() of a ShardStream or a ShardLoader.") from error
+        if not changed:
+            return position
+        if position.finished or not position.phases:
+            return cls(position.epoch + position.finished)
+        name = changed[0]
+        difference = "other samples" if name == "samples" else f"{name}={state['stream'][name]}, not {identity[name]}"
+        raise UsageError(
+            f"The checkpoint is from the middle of epoch {position.epoch} of a stream with {difference}. Resume with "
+            f"the same folders and arguments, or call set_epoch({position.epoch + 1}) in place of loading it."
+        )

@@ -142,6 +142,45 @@ def test_a_shard_that_changed_after_opening_is_an_error(tmp_path):
         dataset[0]
 
 
+@pytest.mark.parametrize("scheme", ["", "store://"])
+@pytest.mark.parametrize("format", ["webdataset", "parquet"])
+@pytest.mark.parametrize("moment", ["before its table is read", "after", "while it has no marker"])
+def test_a_shard_that_is_rewritten_under_a_reader_is_said_to_be_replaced(tmp_path, store, scheme, format, moment):
+    build(tmp_path / "a", [3], format)
+    build(tmp_path / "b", [4], format, copies={"00000003": 7})
+    dataset = open_dataset(f"{scheme}{tmp_path}/a")
+    if moment == "after":
+        dataset[0]
+    for path in (tmp_path / "b").glob("00000*"):
+        path.replace(tmp_path / "a" / path.name)
+    if moment == "while it has no marker":
+        (tmp_path / "a/00000_stats.json").unlink()
+    with pytest.raises(TemporaryError, match=r"Shard 00000 of .*a was replaced") as raised:
+        dataset[2]
+    assert "damage" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["jpg", "json", "txt"])
+def test_a_damaged_name_of_a_member_is_an_error_although_no_crc_covers_it(tmp_path, name):
+    key = build(tmp_path, [1])[0]["key"]
+    tar, member = tmp_path / "00000.tar", f"{key}.{name}".encode()
+    tar.write_bytes(tar.read_bytes().replace(member, member[:-1] + bytes([member[-1] ^ 1])))
+    with pytest.raises(DamageError, match=key):
+        open_dataset(tmp_path)[0]
+
+
+def test_a_split_set_is_read_by_the_name_of_a_split(tmp_path, store):
+    expected = {name: plain(build(tmp_path / name, [count])) for name, count in {"train": 3, "val": 2}.items()}
+    for name, samples in expected.items():
+        assert list(open_dataset(tmp_path, split=name)) == samples
+        assert list(open_dataset(f"store://{tmp_path}", split=name)) == samples
+    for split in (None, "test"):
+        with pytest.raises(UsageError, match="split= one of: 'train', 'val'"):
+            open_dataset(tmp_path, split=split)
+    with pytest.raises(UsageError, match="has no splits"):
+        open_dataset(tmp_path / "train", split="val")
+
+
 def _fail(data):
     raise OSError(5, "Input/output error")
 

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import io
 import itertools
 import json
 import os
@@ -14,11 +15,12 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 
 import pytest
+from PIL import Image
 
-from img2shards import DamageError, UsageError, open_dataset
+from img2shards import DamageError, TemporaryError, UsageError, open_dataset
 from img2shards.dataset.read.presentation import Metadata
 from tests.dataset.building import build, build_foreign, keys, overwrite_bytes, plain
-from tests.running import environment
+from tests.running import environment, picture, started, write_list
 from tests.slow.readers import ROOT, require
 
 require("torch", "torchdata")
@@ -49,26 +51,144 @@ def _end(process):
         os.killpg(process.pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize(("start_method", "leftover"), [("fork", "drop"), ("spawn", "repeat")])
-def test_two_ranks_with_two_workers_each_run_three_exact_epochs_over_five_uneven_shards(
-    tmp_path, start_method, leftover
-):
-    stored = keys(build(tmp_path / "shards", [17, 2, 11, 1, 6]))
+def on_two_ranks(script, *words):
+    """What each rank printed last. The word RANK stands for its number."""
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     env = environment({"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": 1})
-    script = [sys.executable, ROOT / "tests/slow/training_loop.py", tmp_path / "shards", tmp_path / "rendezvous"]
     with ExitStack() as stack:
         processes = []
         for rank in "01":
-            words = [*script, rank, start_method, leftover]
+            command = [sys.executable, ROOT / "tests/slow" / script, *(rank if w == "RANK" else w for w in words)]
             process = stack.enter_context(
-                subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True)
+                subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True)
             )
             stack.callback(_end, process)
             processes.append(process)
         outputs = [process.communicate()[0] for process in processes]
     assert [process.returncode for process in processes] == [0, 0]
-    epochs = list(zip(*(json.loads(output.splitlines()[-1]) for output in outputs), strict=True))
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+def test_two_ranks_train_on_a_download_as_it_grows_and_resume_exactly(tmp_path, server):
+    def held_back(row):
+        def answer(request):
+            while not (tmp_path / f"wave-{row // 16}").exists():
+                request.sleep(0.05)
+            request.reply(picture(row))
+
+        return answer
+
+    url_list = write_list(tmp_path / "list.tsv", [server.route(f"/{row}.jpg", held_back(row)) for row in range(48)])
+    flags = {"number_sample_per_shard": 8, "processes_count": 1, "timeout": 200, "image_size": 16}
+    with started(url_list, output_folder=tmp_path / "shards", **flags) as download:
+        ranks = on_two_ranks("growing_loop.py", tmp_path, "RANK")
+        assert download.wait() == 0
+    stored = keys(open_dataset(tmp_path / "shards"))
+    for epoch, count in {"first": 16, "second": 32, "third": 48}.items():
+        assert sorted(key for rank in ranks for batch in rank[epoch] for key in batch) == stored[:count]
+    assert ranks[0]["state"] == ranks[1]["state"]
+    for rank in ranks:
+        assert rank["length"] == len(rank["second"]) == 8
+        assert (rank["resumed"], rank["third"]) == (rank["second"][3:], rank["third, never stopped"])
+
+
+@pytest.fixture
+def growing(tmp_path):
+    """A folder whose second shard of three is not finished, the keys that it will have, and what finishes it."""
+    stored, marker = keys(build(tmp_path, [4, 6, 2])), tmp_path / "00001_stats.json"
+    marker.rename(aside := tmp_path / "aside")
+    return stored, lambda: aside.rename(marker)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_other_loaders_take_new_shards_at_set_epoch(tmp_path, growing, kind, workers):
+    stored, finish = growing
+
+    def open_loader():
+        stream = ShardStream(tmp_path, allow_partial=True, batch_size=2, shuffle=True, where="width > 1")
+        return kind(stream, 2, num_workers=workers, persistent_workers=bool(workers))
+
+    loader = open_loader()
+    loader.dataset.set_epoch(0)
+    first = iter(loader)
+    seen = next(first)["key"]
+    state = copy.deepcopy(loader.state_dict()) if kind is StatefulDataLoader else loader.dataset.state_dict(step=1)
+    finish()
+    rest = [next(first)["key"] for _ in range(2)]
+    assert (sorted(itertools.chain(seen, *rest)), next(first, None)) == (stored[:4] + stored[10:], None)
+    resumed = open_loader()
+    (resumed if kind is StatefulDataLoader else resumed.dataset).load_state_dict(state)
+    assert batches(resumed) == rest
+    for each in (loader, resumed):
+        each.dataset.set_epoch(1)
+        assert sorted(itertools.chain(*batches(each))) == stored
+
+
+def test_a_checkpoint_of_a_partial_folder_resumes_in_the_complete_one_unless_its_shards_were_replaced(
+    tmp_path, growing
+):
+    stored, finish = growing
+    loader = ShardLoader(ShardStream(tmp_path, allow_partial=True), 3)
+    next(iter(loader))
+    finish()
+    resumed = ShardLoader(ShardStream(tmp_path), 12)
+    resumed.load_state_dict(loader.state_dict())
+    assert batches(resumed) + batches(resumed) == [stored[3:4] + stored[10:], stored]
+    (tmp_path / "00002_stats.json").unlink()
+    with pytest.raises(UsageError, match="other samples"):
+        ShardStream(tmp_path, allow_partial=True).load_state_dict(loader.state_dict())
+
+
+def test_a_trainer_that_fixes_the_length_keeps_the_first_shards_and_is_told(tmp_path, growing):
+    loader = ShardLoader(ShardStream(tmp_path, allow_partial=True), 2)
+    assert len(loader) == 3
+    growing[1]()
+    with pytest.warns(UserWarning, match="keeps the shards that it began with"):
+        loader.sampler.set_epoch(1)
+    assert len(batches(loader)) == len(batches(loader)) == len(loader) == 3
+
+
+def test_what_could_not_be_exact_on_a_growing_folder_is_refused(tmp_path, growing):
+    with pytest.raises(UsageError, match="init_process_group"):
+        len(ShardStream(tmp_path, allow_partial=True, rank=0, world_size=2))
+    with pytest.raises(UsageError, match="Use load_state_dict"):
+        ShardStream(tmp_path, allow_partial=True, batch_size=1).set_epoch(0, step=1)
+    for marker in tmp_path.glob("*_stats.json"):
+        marker.unlink()
+    with pytest.raises(TemporaryError, match="no finished shard"):
+        list(ShardStream(tmp_path, allow_partial=True))
+
+
+def test_an_unknown_trainer_that_cuts_a_resumed_epoch_short_is_stopped(tmp_path):
+    build(tmp_path)
+    before, after = (ShardLoader(ShardStream(tmp_path, rank=0, world_size=ranks), 2) for ranks in (1, 2))
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    after.sampler.set_epoch(0)
+    next(iter(after))
+    with pytest.raises(UsageError, match="ended epoch 0 early"):
+        after.sampler.set_epoch(1)
+
+
+def test_images_come_at_their_buckets_size_cropped_at_the_centre(tmp_path):
+    stored = build(
+        tmp_path / "train", [4], resize_mode="no", size=lambda key: (96, 64) if key < "00000003" else (9, 20)
+    )
+    options = {"split": "train", "buckets": [(48, 32), (32, 64)], "batch_size": 2, "decode": True}
+    assert {sample["image"].size for sample in ShardStream(tmp_path, **options)} == {(96, 64)}
+    samples = list(ShardStream(tmp_path, resize_to_bucket=True, **options))
+    assert [sample["image"].size for sample in samples] == [(48, 32)] * 2 + [(32, 64)] * 2
+    assert samples[3]["image"].tobytes() == Image.open(io.BytesIO(stored[3]["image"])).crop((32, 0, 64, 64)).tobytes()
+
+
+@pytest.mark.parametrize(("start_method", "leftover"), [("fork", "drop"), ("spawn", "repeat")])
+def test_two_ranks_with_two_workers_each_run_three_exact_epochs_over_five_uneven_shards(
+    tmp_path, start_method, leftover
+):
+    stored = keys(build(tmp_path / "shards", [17, 2, 11, 1, 6]))
+    words = tmp_path / "shards", tmp_path / "rendezvous", "RANK", start_method, leftover
+    epochs = list(zip(*on_two_ranks("training_loop.py", *words), strict=True))
     assert len({str(epoch) for epoch in epochs}) == len(epochs) == 3
     for ranks in epochs:
         assert [list(map(len, steps)) for steps in ranks] == [[4, 4, 4, 4, 2 if leftover == "drop" else 3]] * 2
@@ -161,6 +281,7 @@ def test_damage_in_a_worker_reaches_the_loop_with_its_shard_and_key(tmp_path):
     ("options", "position", "message"),
     [
         ({"leftover": "pad"}, {}, '"drop" or "repeat"'),
+        ({"resize_to_bucket": True}, {}, "needs buckets and decode=True"),
         ({"rank": 1}, {}, "both rank and world_size"),
         ({"rank": 2, "world_size": 2}, {}, "ranks count from 0"),
         ({"batch_size": 0}, {}, "batch_size must be a whole number of at least 1"),
@@ -289,7 +410,7 @@ def test_metadata_goes_through_the_default_collation(tmp_path, make):
 
 def test_buckets_a_mix_a_subset_and_a_cache_reach_spawned_workers(tmp_path):
     for name in "ab":
-        build(tmp_path / name, [24], size=lambda key: (40, 20 + 30 * (int(key) % 2)))
+        build(tmp_path / name, [24], size=lambda key: (40, 20 + 30 * (int(key) % 2)), resize_mode="no")
     stream = ShardStream(
         {tmp_path / "a": 2, tmp_path / "b": 1},
         where={tmp_path / "b": "height = 50"},

@@ -4,9 +4,9 @@ import itertools
 
 from img2shards.dataset.read.presentation import Presentation
 from img2shards.dataset.read.reader import open_for_reading
+from img2shards.train.epoch import Position
 from img2shards.train.plan import Plan
-from img2shards.train.position import Position
-from img2shards.train.source import Source
+from img2shards.train.source import SourceFolder
 
 
 def in_turn(workers, batch_size):
@@ -16,20 +16,20 @@ def in_turn(workers, batch_size):
 
 
 def source(folder, where=None, cache=None, metadata=False):
-    return Source.select(Presentation(open_for_reading(folder, False, None), False, metadata, None), where, cache)
+    return SourceFolder(Presentation(open_for_reading(folder, False, None), False, metadata, None), where, cache)
 
 
 def batches(plan, position, ranks=1, workers=1, batch_size=1):
     """Of each rank."""
-    layout = plan.layout(ranks, workers, batch_size)
+    shape = plan.shape(ranks, workers, batch_size)
     return [
-        in_turn([plan.read(position, layout, rank, worker) for worker in range(workers)], batch_size)
+        in_turn([plan.read(position, shape, rank, worker) for worker in range(workers)], batch_size)
         for rank in range(ranks)
     ]
 
 
-def samples(plan, epoch=0, **layout):
-    return flat(batches(plan, Position(epoch), **layout))
+def samples(plan, epoch=0, **shape):
+    return flat(batches(plan, Position(epoch), **shape))
 
 
 def flat(ranks):

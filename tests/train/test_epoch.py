@@ -7,23 +7,21 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from img2shards.train.buckets import BucketLine
-from img2shards.train.epoch import Epoch, Layout, Phase
-from img2shards.train.lines import SampleLine, Seed
-from img2shards.train.mix import Mix, apportion
+from img2shards.train.epoch import Epoch, LoaderShape, Phase
+from img2shards.train.lines import BucketLine, Mix, SampleLine, Seed, apportion
 from tests.dataset.building import UNEVEN
 from tests.train.loading import flat, in_turn
 
-LAYOUTS = st.builds(Layout, st.integers(1, 5), st.integers(1, 4), st.integers(1, 5))
+SHAPES = st.builds(LoaderShape, st.integers(1, 5), st.integers(1, 4), st.integers(1, 5))
 SEEDS = st.sampled_from([None, "0/0", "1/0"])
 numbers = itertools.chain.from_iterable
 
 
-def loaders(epoch, layout, taken=0):
-    phase = Phase(Layout.of(*layout), taken)
+def loaders(epoch, shape, taken=0):
+    phase = Phase(LoaderShape.of(*shape), taken)
     return [
-        in_turn([epoch.read(phase, rank, worker, numbers) for worker in range(layout.workers)], layout.batch_size)
-        for rank in range(layout.ranks)
+        in_turn([epoch.read(phase, rank, worker, numbers) for worker in range(shape.workers)], shape.batch_size)
+        for rank in range(shape.ranks)
     ]
 
 
@@ -41,7 +39,9 @@ def test_the_order_is_that_of_the_first_release():
     def read_line(ranges):
         return Mix([29]).read(3, ranges, lambda source, wanted: line.read(wanted, places))
 
-    workers = [epoch.read(Phase(Layout(2, 2, 4), 0), rank, worker, read_line) for rank in (0, 1) for worker in (0, 1)]
+    workers = [
+        epoch.read(Phase(LoaderShape(2, 2, 4), 0), rank, worker, read_line) for rank in (0, 1) for worker in (0, 1)
+    ]
     assert [list(map(stored.index, each)) for each in workers] == [
         [21, 22, 24, 23, 20, 27, 26, 25],
         [28, 7, 10, 11, 8, 12, 9],
@@ -50,36 +50,36 @@ def test_the_order_is_that_of_the_first_release():
     ]
 
 
-@given(st.integers(1, 150), LAYOUTS, st.booleans(), SEEDS)
-def test_each_item_comes_once_and_every_rank_takes_the_same_steps(total, layout, repeat, seed):
+@given(st.integers(1, 150), SHAPES, st.booleans(), SEEDS)
+def test_each_item_comes_once_and_every_rank_takes_the_same_steps(total, shape, repeat, seed):
     epoch = Epoch(total, repeat, seed, 6)
-    ranks = loaders(epoch, layout)
-    assert {len(batches) for batches in ranks} == {-(-epoch.per_rank(layout.ranks) // layout.batch_size)}
-    assert all(len(batch) == layout.batch_size for batches in ranks for batch in batches[:-1])
+    ranks = loaders(epoch, shape)
+    assert {len(batches) for batches in ranks} == {-(-epoch.per_rank(shape.ranks) // shape.batch_size)}
+    assert all(len(batch) == shape.batch_size for batches in ranks for batch in batches[:-1])
     seen = flat(ranks)
     assert sorted(seen) == sorted(number % total for number in range(len(seen)))
-    assert 0 <= (len(seen) - total if repeat else total - len(seen)) < layout.ranks
+    assert 0 <= (len(seen) - total if repeat else total - len(seen)) < shape.ranks
 
 
-@given(st.integers(1, 40), LAYOUTS, SEEDS, st.integers(1, 50))
-def test_resuming_at_any_step_gives_the_remaining_batches_in_order(total, layout, seed, buffer_size):
+@given(st.integers(1, 40), SHAPES, SEEDS, st.integers(1, 50))
+def test_resuming_at_any_step_gives_the_remaining_batches_in_order(total, shape, seed, buffer_size):
     epoch = Epoch(total, True, seed, buffer_size)
-    whole = loaders(epoch, layout)
+    whole = loaders(epoch, shape)
     for step in range(len(whole[0]) + 1):
-        assert loaders(epoch, layout, sum(map(len, whole[0][:step]))) == [batches[step:] for batches in whole]
+        assert loaders(epoch, shape, sum(map(len, whole[0][:step]))) == [batches[step:] for batches in whole]
 
 
-@given(st.integers(1, 200), st.lists(st.tuples(LAYOUTS, st.integers(0, 6)), max_size=4), LAYOUTS, st.booleans(), SEEDS)
+@given(st.integers(1, 200), st.lists(st.tuples(SHAPES, st.integers(0, 6)), max_size=4), SHAPES, st.booleans(), SEEDS)
 def test_changes_of_layout_in_mid_epoch_neither_repeat_nor_miss(total, stops, last, repeat, seed):
     past, seen = (), []
-    for layout, steps in [*stops, (last, total)]:
-        ranks = [batches[:steps] for batches in loaders(Epoch(total, repeat, seed, 7, past), layout)]
+    for shape, steps in [*stops, (last, total)]:
+        ranks = [batches[:steps] for batches in loaders(Epoch(total, repeat, seed, 7, past), shape)]
         assert len({tuple(map(len, batches)) for batches in ranks}) == 1
         seen += flat(ranks)
-        past += (Phase(Layout.of(*layout), sum(map(len, ranks[0]))),)
+        past += (Phase(LoaderShape.of(*shape), sum(map(len, ranks[0]))),)
     if repeat:
         assert set(seen) == set(range(total))
-        assert len(seen) - total <= sum(phase.layout.ranks - 1 for phase in past)
+        assert len(seen) - total <= sum(phase.shape.ranks - 1 for phase in past)
     else:
         assert len(seen) == len(set(seen)) > total - last.ranks
 
@@ -92,11 +92,11 @@ def test_the_buffer_holds_no_more_than_its_size_and_resuming_reads_only_what_is_
             read.append(number)
             yield number
 
-    for given_out, _ in enumerate(Epoch(10_000, False, "0", 50).read(Phase(Layout(1, 1, 1), 0), 0, 0, read_line)):
+    for given_out, _ in enumerate(Epoch(10_000, False, "0", 50).read(Phase(LoaderShape(1, 1, 1), 0), 0, 0, read_line)):
         assert len(read) - given_out <= 50
     read.clear()
-    epoch = Epoch(10_000, False, "0", 50, (Phase(Layout(3, 2, 10), 3000),))
-    rest = list(epoch.read(Phase(Layout(1, 1, 1), 0), 0, 0, read_line))
+    epoch = Epoch(10_000, False, "0", 50, (Phase(LoaderShape(3, 2, 10), 3000),))
+    rest = list(epoch.read(Phase(LoaderShape(1, 1, 1), 0), 0, 0, read_line))
     assert sorted(read) == sorted(rest)
     assert len(rest) == 1000
 

@@ -8,9 +8,9 @@ from fractions import Fraction
 import pytest
 
 from img2shards import UsageError, open_dataset
-from img2shards.train import arguments
-from img2shards.train.plan import Buckets, Plan
-from img2shards.train.position import Position
+from img2shards.train import plan as arguments
+from img2shards.train.epoch import Position
+from img2shards.train.plan import Bucketing, Plan
 from tests.dataset.building import FORMATS, build, build_foreign, keys, plain
 from tests.train.loading import batches, flat, plan_of, samples, source
 
@@ -43,7 +43,7 @@ def test_a_mix_repeats_a_small_folder_evenly_and_gets_through_a_large_one_in_sev
 @pytest.mark.parametrize(("repeat", "steps"), [(False, 4), (True, 6)])
 def test_every_rank_gets_as_many_batches_each_of_its_nearest_bucket(tmp_path, repeat, steps):
     build(tmp_path, [13, 0, 17], size=lambda key: SIZES[int(key) % 4])
-    plan = Plan([source(tmp_path, metadata=["width", "height"])], seed=0, repeat=repeat, buckets=Buckets(BUCKETS, 3))
+    plan = Plan([source(tmp_path, metadata=["width", "height"])], seed=0, repeat=repeat, buckets=Bucketing(BUCKETS, 3))
     ranks = batches(plan, Position(), ranks=2, workers=2, batch_size=3)
     totals = Counter(NEAREST[int(key) % 4] for key in keys(open_dataset(tmp_path)))
     assert sorted(totals.values()) == [7, 9, 14]
@@ -55,7 +55,7 @@ def test_every_rank_gets_as_many_batches_each_of_its_nearest_bucket(tmp_path, re
     assert len(set(keys(flat(ranks)))) == (30 if repeat else 24)
 
 
-@pytest.mark.parametrize("buckets", [None, Buckets(BUCKETS, 2)])
+@pytest.mark.parametrize("buckets", [None, Bucketing(BUCKETS, 2)])
 def test_a_checkpoint_of_a_filtered_mix_resumes_on_other_ranks_and_workers(tmp_path, buckets):
     for name, counts in {"a": [25, 9, 30], "b": [11, 8]}.items():
         build(tmp_path / name, counts, size=lambda key: SIZES[int(key) % 4])
@@ -74,7 +74,7 @@ def test_a_checkpoint_of_a_filtered_mix_resumes_on_other_ranks_and_workers(tmp_p
         assert not position.finished
         taken = [each[:steps] for each in batches(plan, position, ranks, workers, 2)]
         seen += flat(taken)
-        state = plan.advanced(position, plan.layout(ranks, workers, 2), len(flat(taken[:1]))).to_state(plan.identity)
+        state = plan.advanced(position, plan.shape(ranks, workers, 2), len(flat(taken[:1]))).to_state(plan.identity)
     assert names(seen) == names(samples(plan, 2))
     assert len(seen) == 60
     assert state["finished"]
@@ -83,7 +83,7 @@ def test_a_checkpoint_of_a_filtered_mix_resumes_on_other_ranks_and_workers(tmp_p
 def test_a_checkpoint_of_another_stream_is_refused_within_an_epoch_and_taken_between_two(tmp_path):
     build(tmp_path)
     plan = plan_of(tmp_path, seed=0)
-    middle, end = (plan.advanced(Position(4), plan.layout(1, 1, 1), n).to_state(plan.identity) for n in (5, 29))
+    middle, end = (plan.advanced(Position(4), plan.shape(1, 1, 1), n).to_state(plan.identity) for n in (5, 29))
     for other, message in [
         (plan_of(tmp_path, seed=1), "seed=0, not 1"),
         (plan_of(tmp_path, "key < '00004'", seed=0), "other samples"),
@@ -101,7 +101,7 @@ def test_a_checkpoint_of_another_stream_is_refused_within_an_epoch_and_taken_bet
         (lambda folder: source(folder, "width > 999"), "None of the samples .* meets"),
         (lambda folder: source(folder, "wide"), "The columns are: caption"),
         (lambda folder: source(folder, metadata=["wide"]), "no column 'wide'.* width"),
-        (lambda folder: Plan([source(folder)], buckets=Buckets(BUCKETS, 4)), "No bucket .* whole batch of 4"),
+        (lambda folder: Plan([source(folder)], buckets=Bucketing(BUCKETS, 4)), "No bucket .* whole batch of 4"),
         (lambda folder: arguments.weighted_folders({folder: float("nan")}), "number above 0, not nan"),
         (lambda folder: arguments.weighted_folders({folder: 0}), "number above 0"),
         (lambda folder: arguments.weighted_folders([]), "at least one folder"),
@@ -114,13 +114,19 @@ def test_a_checkpoint_of_another_stream_is_refused_within_an_epoch_and_taken_bet
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, call, message):
-    build(tmp_path, [3])
+    build(tmp_path, [3], resize_mode="no")
     with pytest.raises(UsageError, match=message):
         call(tmp_path)
 
 
+def test_buckets_say_that_they_can_do_nothing_for_padded_squares(tmp_path):
+    build(tmp_path, [4], size=lambda key: (64, 64))
+    with pytest.warns(UserWarning, match=r"can do nothing .* bucket \(64, 64\).*--resize_mode keep_ratio"):
+        Plan([source(tmp_path)], buckets=Bucketing(BUCKETS, 2))
+
+
 def test_buckets_need_recorded_sizes(tmp_path):
-    build(tmp_path, [3], size=lambda key: (None, None) if key.endswith("2") else (9, 9))
+    build(tmp_path, [3], size=lambda key: (None, None) if key.endswith("2") else (9, 9), resize_mode="no")
     with pytest.raises(UsageError, match="width IS NOT NULL"):
-        Plan([source(tmp_path)], buckets=Buckets(BUCKETS, 2))
-    assert len(samples(Plan([source(tmp_path, "width IS NOT NULL")], buckets=Buckets(BUCKETS, 2)), batch_size=2)) == 2
+        Plan([source(tmp_path)], buckets=Bucketing(BUCKETS, 2))
+    assert len(samples(Plan([source(tmp_path, "width IS NOT NULL")], buckets=Bucketing(BUCKETS, 2)), batch_size=2)) == 2

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from img2shards import DamageError
-from img2shards.train import read_ahead
-from img2shards.train.cache import DiskCache
-from img2shards.train.position import Position
+from img2shards.train import source
+from img2shards.train.epoch import Position
+from img2shards.train.source import DiskCache
 from tests.dataset.building import build, build_foreign, overwrite_bytes, plain
 from tests.train.loading import plan_of, samples
 
@@ -21,7 +21,7 @@ BLOCK = 1 << 13
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(read_ahead, "BLOCK", BLOCK)
+    monkeypatch.setattr(source, "BLOCK", BLOCK)
 
 
 def ordered(found):
@@ -59,7 +59,7 @@ def test_the_next_shards_are_fetched_side_by_side_before_the_first_is_read(tmp_p
 def test_a_stream_that_is_left_early_ends_its_threads(tmp_path, store):
     build(tmp_path, [40, 40])
     plan, before = plan_of(f"store://{tmp_path}"), set(threading.enumerate())
-    stream = plan.read(Position(), plan.layout(1, 1, 1), 0, 0)
+    stream = plan.read(Position(), plan.shape(1, 1, 1), 0, 0)
     next(stream)
     assert set(threading.enumerate()) - before
     stream.close()

@@ -1,6 +1,8 @@
 """What the tables of a shard record of its samples, and reading those samples, each checked against its record."""
 
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import pyarrow as pa
@@ -9,24 +11,22 @@ import pyarrow.parquet as pq
 
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import from_sidecar, without_views
-from img2shards.errors import DamageError
+from img2shards.errors import DamageError, StorageError
 from img2shards.folder.shard.soundness import sample_fault
 from img2shards.folder.sidecars import MATCHED_BY
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
-from img2shards.formats.protocol import Found
 from img2shards.formats.samples import Entry, StoredSample
 from img2shards.records import CAPTION, HASH_NAMES
 from img2shards.storage.interface import Storage
-from img2shards.storage.retry import reread
 
 ROW = "_img2shards_row"
 ENTRY_COLUMNS = ("key", ROW, *LOCATION_COLUMNS)
 _BATCH = 1024
 
 
-def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None) -> pa.Table:
+def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None, storage: Storage) -> pa.Table:
     wanted = None if columns is None else list(dict.fromkeys(("key", "status", *LOCATION_COLUMNS, *columns)))
-    table = read_metadata(manifest.folder.storage, manifest.stem(shard), wanted)
+    table = read_metadata(storage, manifest.stem(shard), wanted)
     if not {"key", "status"} <= set(table.column_names):
         raise DamageError("it has no key or no status column")
     if (plain := without_views(table.schema)) != table.schema:
@@ -43,13 +43,17 @@ def _successes(manifest: Manifest, shard: int, columns: Sequence[str] | None) ->
     return table
 
 
-def sample_rows(manifest: Manifest, shard: int, columns: Sequence[str] | None = ()) -> pa.Table:
+def sample_rows(
+    manifest: Manifest, shard: int, columns: Sequence[str] | None = (), storage: Storage | None = None
+) -> pa.Table:
     """A row per sample, in stored order: ENTRY_COLUMNS, and those of `columns` that the shard has (None for all).
 
     The columns of its current side-cars are among them, and replace any of the same name in its own file.
     """
     subject = f"{manifest.folder.name}/{manifest.stem(shard)}.parquet"
-    rows = reread(lambda: _successes(manifest, shard, columns), subject)
+    rows = manifest.reread(
+        shard, partial(_successes, manifest, shard, columns, storage or manifest.folder.storage), subject
+    )
 
     def added_columns(file: pq.ParquetFile) -> pa.Table:
         names = [name for name in file.schema_arrow.names if name not in MATCHED_BY]
@@ -95,25 +99,20 @@ def read_samples(
     """The entries must be in stored order. After a bad read it opens the file anew, and goes on where it was."""
     entries, stem, format = list(wanted), manifest.stem(shard), manifest.job.format
     name, extension = f"{manifest.folder.name}/{stem}{format.suffix}", manifest.job.setting("encode_format")
-    found: Found | None = None
-    following = 0
+    done = 0
 
-    def read(position: int) -> StoredSample:
-        nonlocal found, following
-        if found is None or following != position:
-            found = format.find(storage or manifest.folder.storage, stem, entries[position:], extension)
-        following = position + 1
-        return _checked(next(found), entries[position])
+    def resume() -> Iterator[StoredSample]:
+        left = entries[done:]
+        samples = map(_checked, format.find(storage or manifest.folder.storage, stem, left, extension), left)
+        return itertools.chain([next(samples)], samples)
 
-    try:
-        for position, entry in enumerate(entries):
-            yield reread(partial(read, position), f"sample {entry.key} of {name}")
-    finally:
-        if found is not None:
-            found.close()
+    while done < len(entries):
+        samples = manifest.reread(shard, resume, f"sample {entries[done].key} of {name}")
+        with suppress(DamageError, StorageError, OSError):
+            for stored in samples:
+                done += 1
+                yield stored
 
 
 def images_of(samples: Iterable[StoredSample]) -> Iterator[bytes]:
-    for stored in samples:
-        assert stored.image is not None
-        yield stored.image
+    return (stored.image or b"" for stored in samples)

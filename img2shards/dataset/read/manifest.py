@@ -5,16 +5,20 @@ import hashlib
 import itertools
 import os
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from img2shards.errors import UsageError
+from img2shards.errors import BusyError, DamageError, StorageError, UsageError
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, Shard
 from img2shards.folder.job.record import Job
+from img2shards.folder.shard.marker import Marker, read_marker
 from img2shards.folder.sidecars import SidecarIndex, stamp_of
 from img2shards.options.job import StorageOptions
 from img2shards.storage.retry import reread
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,19 @@ class Manifest:
     def count(self, shard: int) -> int:
         return self.starts[shard + 1] - self.starts[shard]
 
+    def reread(self, shard: int, read: Callable[[], T], subject: str) -> T:
+        """Read from a shard with `reread`, and tell one that is damaged from one that has been replaced."""
+        try:
+            return reread(read, subject)
+        except (DamageError, StorageError):
+            marker = read_marker(self.folder, self.stem(shard))
+            if marker is not None and _stamp(marker) == self.sidecars.shard_stamps[shard]:
+                raise
+        raise BusyError(
+            f"Shard {self.stem(shard)} of {self.folder.name} was replaced or removed after the folder was opened, as "
+            "by retry, repair or takedown. Open the folder again once that command has ended."
+        )
+
 
 def locate(starts: Sequence[int], number: int) -> tuple[int, int]:
     """Of runs that begin at `starts`, the one that holds a number, and the number's place in it."""
@@ -64,18 +81,24 @@ def running_total(counts: Iterator[int]) -> "array[int]":
     return array("q", itertools.accumulate(counts, initial=0))
 
 
+def _contents(marker: Marker) -> str:
+    return " ".join(record.sha256 for record in marker.files.values()) or marker.identity
+
+
+def _stamp(marker: Marker) -> int:
+    return stamp_of(_contents(marker).encode()) if marker.successes else 0
+
+
 def make_manifest(inventory: Inventory, shards: Iterable[Shard] | None = None) -> Manifest:
     """Of those shards that have a marker. A damaged one is kept, since its other samples can still be read."""
-    numbers, starts, identity = array("q"), array("q", [0]), hashlib.sha256()
-    stamps = array("I")
+    numbers, starts, stamps, identity = array("q"), array("q", [0]), array("I"), hashlib.sha256()
     for shard in inventory.shards() if shards is None else shards:
         if (marker := shard.marker) is None:
             continue
         numbers.append(shard.number)
         starts.append(starts[-1] + marker.successes)
-        contents = " ".join(record.sha256 for record in marker.files.values()) or marker.identity
-        identity.update(f"{shard.number} {contents}\n".encode())
-        stamps.append(stamp_of(contents.encode()) if marker.successes else 0)
+        identity.update(f"{shard.number} {_contents(marker)}\n".encode())
+        stamps.append(_stamp(marker))
     # A list of thousands of files is of no use to a reader.
     job = replace(inventory.job, segments=[])
     sidecars = SidecarIndex.among(inventory.listing, numbers, stamps)
@@ -102,9 +125,11 @@ def require_complete(inventory: Inventory, manifest: Manifest, remedy: str) -> N
     raise UsageError(f"{inventory.folder.name} is not complete: {finding}. See img2shards status, or {remedy}.")
 
 
-def open_manifest(location: str | os.PathLike[str], options: StorageOptions, *, remedy: str | None) -> Manifest:
+def open_manifest(
+    location: str | os.PathLike[str] | Folder, options: StorageOptions, *, remedy: str | None
+) -> Manifest:
     """With a `remedy` to suggest, an incomplete folder is refused: a silently smaller dataset is worse."""
-    folder = Folder(location, options)
+    folder = location if isinstance(location, Folder) else Folder(location, options)
     if folder.root is not None and folder.root.is_file():
         raise UsageError(f"{folder.name} is a file. Give the folder that holds the shards.")
     inventory = reread(lambda: Inventory.open(folder), folder.name)

@@ -4,6 +4,8 @@ import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +14,7 @@ from img2shards.dataset.read.entries import ENTRY_COLUMNS, entries_of, read_samp
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import common_schema, from_sidecar
 from img2shards.errors import DamageError, UsageError
+from img2shards.folder.job.classes import merged_classes
 from img2shards.folder.sidecars import MATCHED_BY
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.plain import plain_rows
@@ -63,34 +66,34 @@ def _annotated_columns(manifest: Manifest) -> list[str]:
     return [name for schema in schemas for name in schema.names if name not in MATCHED_BY]
 
 
+@dataclass
 class Presentation:
     """`metadata` is True for all that is known of a sample, or the names of some columns."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        decode: bool,
-        metadata: bool | str | Sequence[str],
-        transform: Transform | None,
-        classes: Sequence[str] | None = None,
-    ) -> None:
-        """`classes` are those of a mix of folders, which labels are numbered by in place of this folder's own."""
-        self.manifest, self._decode, self._transform = manifest, decode, transform
+    manifest: Manifest
+    decode: bool
+    metadata: bool | str | Sequence[str]
+    transform: Transform | None
+    classes: list[str] | None = None
+    """Those of a mix of folders, which labels are numbered by in place of this folder's own."""
+    resize_to_bucket: bool = False
+
+    def __post_init__(self) -> None:
+        metadata, own = self.metadata, self.manifest.job.classes
         names = [metadata] if isinstance(metadata, str) else list(metadata) if isinstance(metadata, Iterable) else []
         self._all_metadata = not names and bool(metadata)
-        self._shown = tuple(dict.fromkeys(_annotated_columns(manifest) if self._all_metadata else names))
-        own = manifest.job.classes
-        self.classes = own if classes is None else list(classes)
+        self._shown = tuple(dict.fromkeys(_annotated_columns(self.manifest) if self._all_metadata else names))
+        self.classes = merged_classes([self.classes, own])
         places = {name: place for place, name in enumerate(self.classes or ())}
         self._labels = {number: places[name] for number, name in enumerate(own or ())}
         self.columns = tuple(dict.fromkeys((*self._shown, *[CLASS_INDEX] * (own is not None))))
         """Those that are read from the shard's tables."""
-        if names and manifest.shards:
+        if names and self.manifest.shards:
             self._require_columns()
 
-    def rows(self, shard: int) -> pa.Table:
+    def rows(self, shard: int, storage: Storage | None = None) -> pa.Table:
         """A row for each sample of a shard, with what it takes to read and present it."""
-        rows = sample_rows(self.manifest, shard, self.columns)
+        rows = sample_rows(self.manifest, shard, self.columns, storage)
         for name in set(self.columns).difference(rows.column_names):
             rows = rows.append_column(name, pa.nulls(rows.num_rows))
         return rows.select(list(dict.fromkeys((*ENTRY_COLUMNS, *self.columns))))
@@ -100,11 +103,10 @@ class Presentation:
         values = plain_rows(rows.select(self.columns)) if self.columns else itertools.repeat({}, rows.num_rows)
         return zip(read_samples(self.manifest, shard, entries_of(rows), storage), values, strict=True)
 
-    def __call__(self, record: Record, added: Mapping[str, Any] | None = None) -> Any:
+    def __call__(self, record: Record, added: Mapping[str, Any] = MappingProxyType({})) -> Any:
         stored, values = record
-        sample: dict[str, Any] = {"key": stored.key, "image": stored.image, "caption": caption_of(stored)}
-        if self._decode:
-            sample["image"] = self._decoded(stored)
+        image = self._decoded(stored, added.get("bucket")) if self.decode else stored.image
+        sample: dict[str, Any] = {"key": stored.key, "image": image, "caption": caption_of(stored)}
         if self.classes is not None:
             sample["label"] = self._labels.get(values.get(CLASS_INDEX, NO_CLASS), NO_CLASS)
         if self._all_metadata or self._shown:
@@ -113,17 +115,21 @@ class Presentation:
             fields |= {name: values[name] for name in self._shown}
             # Records may be cached, and the user is free to change what they get.
             sample["metadata"] = Metadata(fields if stored.columns is None else copy.deepcopy(fields))
-        if added:
-            sample.update(added)
-        return sample if self._transform is None else self._transform(sample)
+        sample.update(added)
+        return sample if self.transform is None else self.transform(sample)
 
-    def _decoded(self, stored: StoredSample) -> Any:
+    def _decoded(self, stored: StoredSample, bucket: tuple[int, int] | None) -> Any:
         from img2shards.images.previews import open_rgb
 
         try:
-            return open_rgb(stored.image or b"", upright=self.manifest.job.setting("apply_exif_orientation"))
+            image = open_rgb(stored.image or b"", upright=self.manifest.job.setting("apply_exif_orientation"))
         except DamageError as error:
             raise DamageError(f"Sample {stored.key} of {self.manifest.folder.name}: {error}") from error
+        if bucket is None or not self.resize_to_bucket:
+            return image
+        scale = min(image.width / bucket[0], image.height / bucket[1])
+        left, top = (max(0, (side - scale * wanted) / 2) for side, wanted in zip(image.size, bucket, strict=True))
+        return image.resize(bucket, box=(left, top, image.width - left, image.height - top))
 
     def _require_columns(self) -> None:
         """The first shard usually settles it, which saves opening every one."""

@@ -11,15 +11,18 @@ from typing import Any, SupportsIndex
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from img2shards.dataset.read.entries import ROW, sample_rows
 from img2shards.dataset.read.manifest import Manifest, locate, open_manifest
 from img2shards.dataset.read.presentation import Presentation, Record, Transform
-from img2shards.errors import DamageError, StorageError
+from img2shards.dataset.splits import split_folders
+from img2shards.errors import DamageError, StorageError, UsageError
+from img2shards.folder.folder import Folder
 from img2shards.formats.builtin.parquet import GROUP_ROWS
 from img2shards.formats.samples import ignore_damage
 from img2shards.options.job import StorageOptions
+from img2shards.storage.retry import reread
 from img2shards.threads import ordered_map, reading_threads
 
 _CACHED_SHARDS = 256
@@ -78,8 +81,8 @@ class SampleLookup:
 
     def __init__(self, present: Presentation) -> None:
         self._present, self._manifest = present, present.manifest
-        self._tables: LRUCache[int, pa.Table] = LRUCache(_MOST_BYTES, lambda rows: min(rows.nbytes, _MOST_BYTES))
-        self._lock = threading.Lock()
+        tables: LRUCache[int, pa.Table] = LRUCache(_MOST_BYTES, lambda rows: min(rows.nbytes, _MOST_BYTES))
+        self._rows = cached(tables, lock=threading.Lock())(self._read_rows)
         self._neighbours: dict[int, Record] = {}
 
     def sample(self, number: int) -> Record:
@@ -118,23 +121,34 @@ class SampleLookup:
                 raise
         return group
 
-    def _rows(self, shard: int) -> pa.Table:
-        with self._lock, suppress(KeyError):
-            return self._tables[shard]
+    def _read_rows(self, shard: int) -> pa.Table:
         rows = self._present.rows(shard).combine_chunks()
         if self._manifest.job.format.has_ranges and rows["sample_offset"].null_count:
-            rows = _with_ranges(self._manifest, shard, rows)
-        with self._lock:
-            self._tables[shard] = rows
+            return _with_ranges(self._manifest, shard, rows)
         return rows
 
 
 def open_for_reading(
-    folder: str | os.PathLike[str], allow_partial: bool, storage_options: Mapping[str, Any] | None
+    folder: str | os.PathLike[str],
+    allow_partial: bool,
+    storage_options: Mapping[str, Any] | None,
+    split: str | None = None,
 ) -> Manifest:
     options = StorageOptions(storage_options=storage_options)  # type: ignore[arg-type]
     remedy = None if allow_partial else "pass allow_partial=True to read the finished shards"
-    return open_manifest(folder, options, remedy=remedy)
+    whole = Folder(folder, options)
+    try:
+        if split is None:
+            return open_manifest(whole, options, remedy=remedy)
+    except UsageError:
+        if None in split_folders(whole):
+            raise
+    splits = reread(lambda: split_folders(whole), whole.name)
+    if None in splits:
+        raise UsageError(f"{whole.name} has no splits. Leave split= out, or make some with img2shards reshard --split.")
+    if split not in splits:
+        raise UsageError(f"{whole.name} is a split set. Give split= one of: {', '.join(map(repr, splits))}.")
+    return open_manifest(splits[split], options, remedy=remedy)
 
 
 class Dataset:
@@ -184,6 +198,7 @@ class Dataset:
 def open_dataset(
     folder: str | os.PathLike[str],
     *,
+    split: str | None = None,
     decode: bool = False,
     metadata: bool | Sequence[str] = False,
     transform: Transform | None = None,
@@ -197,10 +212,13 @@ def open_dataset(
     A bad read is tried again, and then raises an error that names the shard and the key.
 
     Args:
+        split: The split to read, such as "train", where the folder is a split set.
         decode: Give "image" as a Pillow image in RGB.
         metadata: Add "metadata", a dict of the sample's URL, sizes, hash and other columns. A list of names picks some.
         transform: Called with each sample; its result is given instead.
         allow_partial: Read the finished shards of a folder that lacks some, which is otherwise an error.
         storage_options: Passed to fsspec.
     """
-    return Dataset(Presentation(open_for_reading(folder, allow_partial, storage_options), decode, metadata, transform))
+    return Dataset(
+        Presentation(open_for_reading(folder, allow_partial, storage_options, split), decode, metadata, transform)
+    )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from img2shards.formats.protocol import ArchiveFormat
-from img2shards.formats.samples import Location, NewSample, OnDamage, StoredSample, checksum
+from img2shards.formats.samples import IMAGE_EXTENSIONS, Entry, Location, NewSample, OnDamage, StoredSample, checksum
 
 BLOCK = 512
 _RECORD = 20 * BLOCK
@@ -18,6 +18,8 @@ _BEFORE_SIZE = b"0000444\0" + b"0000000\0" * 2
 _AFTER_SIZE = b"00000000000\0"
 _AFTER_CHECKSUM = (b"0" + bytes(100) + b"ustar\00000").ljust(BLOCK - 156, b"\0")
 _FIXED_SUM = sum(_BEFORE_SIZE + _AFTER_SIZE + b" " * 8 + _AFTER_CHECKSUM)
+# A CRC does not cover the names of members, so only those that we write count.
+_EXTENSIONS = {f".{name}\0".encode()[:5]: name for name in (*IMAGE_EXTENSIONS, "json", "txt", "cls")}
 
 
 def _header(name: bytes, size: int) -> bytes:
@@ -109,6 +111,20 @@ class WebDatasetFormat(ArchiveFormat):
             members[extension], last = data, end
         if members:
             yield StoredSample(key, members, first, last - first)
+
+    def unpack(self, data: bytes, entry: Entry) -> StoredSample | None:
+        """Where the sample has a CRC, the checksums of its headers would add nothing but most of the time."""
+        if entry.crc is None:
+            return super().unpack(data, entry)
+        members, start, dot = {}, 0, data.find(b".")
+        try:
+            while (extension := _EXTENSIONS.get(data[start + dot : start + dot + 5])) and extension not in members:
+                start, size = start + BLOCK, int(data[start + 124 : start + 135], 8)
+                members[extension] = data[start : start + size]
+                start += size + -size % BLOCK
+            return StoredSample(data[:dot].decode(), members, entry.offset, entry.size)
+        except ValueError:
+            return None
 
 
 FORMAT = WebDatasetFormat()

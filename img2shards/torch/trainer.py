@@ -1,6 +1,6 @@
 """Hugging Face's Trainer over a ShardStream. It builds its own loaders, and keeps no state of theirs.
 
-Checkpoints have no public hook, so two private methods are extended. tests/slow/test_trainers.py fails if they change.
+Where it resumes has no public hook, so one private method is extended. If it is not called, resuming is refused.
 """
 
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from img2shards.errors import UsageError
 from img2shards.torch.loader import ShardLoader
 from img2shards.torch.stream import ShardStream
 
@@ -18,6 +19,23 @@ _KEPT_OPTIONS = (
 )
 
 
+class _Checkpointing(transformers.TrainerCallback):  # type: ignore[misc]
+    """Keeps the loader's state in a part of the Trainer's own that goes into trainer_state.json as it is."""
+
+    def __init__(self, loader: ShardLoader) -> None:
+        self._loader = loader
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if _STATE in state.stateful_callbacks:
+            raise UsageError(
+                f"ShardTrainer cannot resume its stream under transformers {transformers.__version__}. Upgrade "
+                "img2shards, or install the transformers that wrote the checkpoint."
+            )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.stateful_callbacks[_STATE] = self._loader.state_dict()
+
+
 class ShardTrainer(transformers.Trainer):  # type: ignore[misc]
     """A Trainer that reads a ShardStream exactly, and resumes it from its checkpoints on any number of processes.
 
@@ -26,6 +44,10 @@ class ShardTrainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         self._train_loader = self._own_loader(super().get_train_dataloader())
+        self.remove_callback(_Checkpointing)
+        if isinstance(self._train_loader, ShardLoader):
+            self._train_loader.dataset._keep_shards()
+            self.add_callback(_Checkpointing(self._train_loader))
         return self._train_loader
 
     def get_eval_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
@@ -48,12 +70,6 @@ class ShardTrainer(transformers.Trainer):  # type: ignore[misc]
         options = {name: getattr(loader, name) for name in _KEPT_OPTIONS}
         own = ShardLoader(stream, loader.batch_size, drop_last=self.args.dataloader_drop_last, **options)
         return self.accelerator.prepare(own)
-
-    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
-        if isinstance(loader := getattr(self, "_train_loader", None), ShardLoader):
-            # This part of the Trainer's state goes into trainer_state.json as it is.
-            self.state.stateful_callbacks[_STATE] = loader.state_dict()
-        super()._save_checkpoint(*arguments, **keywords)
 
     def _init_training_state(self, max_steps: int, updates_per_epoch: int, *arguments: Any) -> tuple[int, int]:
         """Give the epoch, and the batches done in it, which the Trainer works out as if the processes never changed."""
