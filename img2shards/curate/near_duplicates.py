@@ -3,6 +3,8 @@
 Deal the bits into m blocks. Two hashes that differ in at most d bits agree on at least m - d whole blocks. So for each
 choice of m - d blocks, the hashes are sorted by those bits, and only those that agree on them are compared. More
 blocks mean more sorts and fewer comparisons. No pair is missed, whatever m is.
+
+Where the hashes are so alike that this would be slower than comparing all pairs, they are compared directly.
 """
 
 import itertools
@@ -23,6 +25,8 @@ Pairs = Iterator[tuple[Indexes, Indexes]]
 
 _SORT_COST = 2
 """Of one hash in one sort, in comparisons."""
+_DIRECT_GAIN = 32
+"""Sorting is given up when its comparisons come to one in so many of all pairs, for each costs several direct ones."""
 _CROWDED = 512
 """Real hashes are not spread evenly. More than so many that agree on a key get a search of their own."""
 _SLICE = 1 << 18
@@ -41,7 +45,7 @@ def hash_values(texts: pa.Array | pa.ChunkedArray) -> Hashes:
 
 
 def group_numbers(hashes: Hashes, distance: int) -> Indexes:
-    """For each hash, the index of the first one of its group. A chain of near-duplicates is one group."""
+    """For each hash, the index of the first one of its group. A chain of near hashes is one group."""
     distinct, first_rows, of_row = np.unique(hashes, return_index=True, return_inverse=True)
     parents = np.arange(len(distinct))
     for left, right in _near_pairs(distinct, distance):
@@ -50,17 +54,6 @@ def group_numbers(hashes: Hashes, distance: int) -> Indexes:
     np.minimum.at(first_rows, roots, first_rows.copy())
     numbers: Indexes = first_rows[roots][of_row]
     return numbers
-
-
-def has_match(hashes: Hashes, others: Hashes, distance: int) -> NDArray[np.bool_]:
-    """For each hash, whether one of the others is within the distance of it. Chains do not count."""
-    distinct, of_row = np.unique(np.concatenate([hashes, others]), return_inverse=True)
-    is_other = np.zeros(len(distinct), bool)
-    is_other[of_row[len(hashes) :]] = True
-    matched = is_other.copy()
-    for left, right in _near_pairs(distinct, distance):
-        matched[left[is_other[right]]] = matched[right[is_other[left]]] = True
-    return matched[of_row[: len(hashes)]]
 
 
 def _roots(parents: Indexes, nodes: Indexes) -> Indexes:
@@ -94,32 +87,51 @@ def _key_masks(hashes: Hashes, distance: int) -> list[int]:
 
 
 def _near_pairs(hashes: Hashes, distance: int) -> Pairs:
-    """Every pair of these distinct hashes that is within the distance, at least once, as indexes."""
+    """Enough of the pairs within the distance to link every chain of these distinct hashes, as indexes."""
     if len(hashes) < 2 or distance == 0:
         return
-    index_bits = len(hashes).bit_length()
-    index_mask, indexes = np.uint64(2**index_bits - 1), np.arange(len(hashes), dtype=np.uint64)
+    budget = len(hashes) ** 2 / 2 / _DIRECT_GAIN
     for mask in _key_masks(hashes, distance):
-        # A digest of the key above the index, in one number: sorting values is much faster than argsort.
-        packed = hashes & np.uint64(mask)
-        packed *= _MIXER
-        packed &= ~index_mask
-        packed |= indexes
-        packed.sort()
-        start = 0
-        while start < len(packed):
-            stop = int(packed.searchsorted(packed[min(start + _SLICE, len(packed)) - 1] | index_mask, "right"))
-            part, start = packed[start:stop], stop
-            yield from _pairs_in_buckets(hashes, (part & index_mask).astype(np.intp), part >> index_bits, distance)
+        for order, sizes in _buckets(hashes & np.uint64(mask)):
+            budget -= (sizes.astype(float) ** 2).sum() / 2 + _SORT_COST * len(order)
+            if budget < 0:
+                yield _flooded(hashes, distance), np.arange(len(hashes))
+                return
+            yield from _pairs_in_buckets(hashes, order, sizes, distance)
 
 
-def _pairs_in_buckets(hashes: Hashes, order: Indexes, keys: Hashes, distance: int) -> Pairs:
-    """Compare the hashes that have equal keys. `order` gives their indexes, in the order of the sorted `keys`."""
-    ends = np.append(np.flatnonzero(keys[1:] != keys[:-1]) + 1, len(keys))
-    sizes = np.diff(ends, prepend=0)
-    # A bucket of all the hashes means that comparing all pairs was the cheapest way.
-    crowded = (sizes > _CROWDED) & (sizes < len(hashes))
-    for end, size in zip(ends[crowded], sizes[crowded], strict=True):
+def _flooded(hashes: Hashes, distance: int) -> Indexes:
+    """For each hash, one that it is linked to. Each is compared only with those that nothing has reached yet."""
+    links, unreached, values, reached = np.arange(len(hashes)), np.arange(len(hashes)), hashes, list[int]()
+    while len(unreached):
+        if not reached:
+            reached, unreached, values = [unreached[0]], unreached[1:], values[1:]
+        if (near := np.bitwise_count(values ^ hashes[current := reached.pop()]) <= distance).any():
+            links[found := unreached[near]] = links[current]
+            reached += found.tolist()
+            unreached, values = unreached[~near], values[~near]
+    return links
+
+
+def _buckets(keys: Hashes) -> Pairs:
+    """A slice at a time, the indexes in an order that puts equal keys together, and how many have each key."""
+    index_bits = len(keys).bit_length()
+    index_mask, start = np.uint64(2**index_bits - 1), 0
+    # A digest of the key above the index, in one number: sorting values is much faster than argsort.
+    keys *= _MIXER
+    keys &= ~index_mask
+    keys |= np.arange(len(keys), dtype=np.uint64)
+    keys.sort()
+    while start < len(keys):
+        stop = int(keys.searchsorted(keys[min(start + _SLICE, len(keys)) - 1] | index_mask, "right"))
+        part, start = keys[start:stop], stop
+        ends = np.append(np.flatnonzero(np.diff(part >> index_bits)) + 1, len(part))
+        yield (part & index_mask).astype(np.intp), np.diff(ends, prepend=0)
+
+
+def _pairs_in_buckets(hashes: Hashes, order: Indexes, sizes: Indexes, distance: int) -> Pairs:
+    crowded = sizes > _CROWDED
+    for end, size in zip(np.cumsum(sizes)[crowded], sizes[crowded], strict=True):
         members = order[end - size : end]
         for left, right in _near_pairs(hashes[members], distance):
             yield members[left], members[right]

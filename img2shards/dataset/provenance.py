@@ -1,17 +1,40 @@
 """What job.json records of the reshard that made a folder: enough to resume it, and to do it again."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from img2shards.dataset.read.manifest import Manifest
+from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import Job
 from img2shards.folder.shard.marker import require_known
+from img2shards.formats.parquet import damage_errors
 from img2shards.options.reshard import FILE_OPTIONS, ReshardOptions
 from img2shards.storage import remote
 
+DROPPED = "dropped.pq"
+"""A parquet file of the samples that were left out. Other readers would take a .parquet for a shard."""
+DROPPED_SCHEMA = pa.schema(
+    {"source": pa.int32()} | dict.fromkeys(("key", "url", "hash", "rule", "detail", "kept_key"), pa.string())
+)
+"""`source` is a place in Provenance.sources, and `key` the key there. Both are null for an earlier reshard's copies."""
+
 _FREE = ("allow_partial", "dry_run", *FILE_OPTIONS)
 """These may differ between runs. A file is judged by what it does."""
+
+
+def read_dropped(folder: Folder, job: Job) -> Iterator[pa.Table]:
+    """The record of the set that a folder is, or is a split of."""
+    if job.resharded is None:
+        return
+    top = Folder(folder.url.rpartition("/")[0], folder.options) if job.resharded.get("side") else folder
+    if top.storage.exists(DROPPED):
+        with top.storage.open(DROPPED, sequential=False) as file, damage_errors(f"{top.name}/{DROPPED}"):
+            yield from map(pa.table, pq.ParquetFile(file, page_checksum_verification=True).iter_batches())
 
 
 def _lasting(location: str) -> str:
@@ -20,24 +43,26 @@ def _lasting(location: str) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceRecord:
     """A source may move, so it is known by its contents."""
 
     location: str
     identity: str
     steps: dict[str, str]
     """A digest of the side-cars of each step."""
+    split: str | None = None
+    """Its name in the split set that was given."""
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Source":
+    def of(cls, manifest: Manifest, split: str | None) -> "SourceRecord":
         index = manifest.sidecars
         steps = {step: replace(index, own_stamps={step: own}).identity for step, own in index.own_stamps.items()}
-        return cls(_lasting(manifest.folder.name), manifest.identity, steps)
+        return cls(_lasting(manifest.folder.name), manifest.identity, steps, split)
 
 
 @dataclass(frozen=True)
 class Provenance:
-    sources: list[Source]
+    sources: list[SourceRecord]
     options: dict[str, Any]
     """Those that were set."""
     side: str | None = None
@@ -47,19 +72,26 @@ class Provenance:
     left_out: dict[str, int] | None = None
 
     @classmethod
-    def of(cls, manifests: Sequence[Manifest], options: ReshardOptions) -> "Provenance":
+    def of(cls, manifests: Sequence[Manifest], splits: Sequence[str | None], options: ReshardOptions) -> "Provenance":
         values = _without_defaults(vars(options))
         values |= {name: _lasting(values[name]) for name in FILE_OPTIONS if name in values}
-        return cls(list(map(Source.of, manifests)), values)
+        return cls(list(map(SourceRecord.of, manifests, splits)), values)
 
     @classmethod
     def decode(cls, record: dict[str, Any], name: str) -> "Provenance":
         if "source" in record:  # The first release's.
             options = _without_defaults(record["options"] | record["files"])
-            return cls([Source(record["source"], record["source_identity"], {})], options)
+            return cls([SourceRecord(record["source"], record["source_identity"], {})], options)
         require_known(record, cls.__dataclass_fields__, "field", name)
         require_known(record["options"], ReshardOptions.declarations(), "option", name)
-        return replace(cls(**record), sources=[Source(**source) for source in record["sources"]])
+        return replace(cls(**record), sources=[SourceRecord(**source) for source in record["sources"]])
+
+    @property
+    def locations(self) -> list[str]:
+        """The sources as the command names them."""
+        return list(
+            dict.fromkeys(each.location.rpartition("/")[0] if each.split else each.location for each in self.sources)
+        )
 
     def differences(self, now: "Provenance") -> list[str]:
         """Why another run would not write the same shards, as far as both records show."""
@@ -69,7 +101,7 @@ class Provenance:
             if was != value and (name not in _FREE or None in (was, value)):
                 changes.append(f"--{name} was {was}, and is now {value}")
         if len(self.sources) != len(now.sources):
-            return [*changes, f"its sources were {', '.join(source.location for source in self.sources)}"]
+            return [*changes, f"its sources were {', '.join(self.locations)}"]
         for old, new in zip(self.sources, now.sources, strict=True):
             if old.identity != new.identity:
                 changes.append(f"its source was {old.location}, with other shards than {new.location} has now")
@@ -80,7 +112,7 @@ class Provenance:
         # Every rule after the first that differs is given other samples.
         for flag in (flag for flag, outcome in self.outcomes.items() if now.outcomes.get(flag) != outcome):
             cause = "with other contents" if flag in FILE_OPTIONS else "and chose other samples"
-            return [f"--{flag} was {self.options[flag]}, {cause}"]
+            return [f"--{flag} was {self.options.get(flag, 'applied')}, {cause}"]
         return []
 
 

@@ -13,7 +13,7 @@ from img2shards.errors import DamageError
 from img2shards.folder.folder import Folder
 from img2shards.folder.names import ADOPTED, IMAGE_METADATA, JOB, PACKED, PRIVATE, SIZES
 from img2shards.storage import disk
-from img2shards.storage.atomic import StagedFile
+from img2shards.storage.local import StagedFile
 
 
 @lru_cache(maxsize=1)

@@ -27,11 +27,16 @@ _OPPONENT_COLORS = np.array([[1, -1, 0], [0.5, 0.5, -1]])
 _resize = make_resizer()
 
 
+def _shrunk(image: Image.Image) -> Image.Image:
+    if (longer := max(image.size)) <= SIDE:
+        return image
+    size = max(1, round(image.width * SIDE / longer)), max(1, round(image.height * SIDE / longer))
+    return _resize(image, size, (0, 0, *image.size), "lanczos")
+
+
 def measure(image: Image.Image) -> Measures:
     """Measure an upright L or RGB picture that has no padding."""
-    if (longer := max(image.size)) > SIDE:
-        size = max(1, round(image.width * SIDE / longer)), max(1, round(image.height * SIDE / longer))
-        image = _resize(image, size, (0, 0, *image.size), "lanczos")
+    image = _shrunk(image)
     gray = image if image.mode == "L" else image.convert("L")
     levels, shares = np.asarray(gray), np.array(gray.histogram()) / (gray.width * gray.height)
     brightness, present = shares @ np.arange(256) / 255, shares[shares > 0]
@@ -39,18 +44,22 @@ def measure(image: Image.Image) -> Measures:
     return Measures(_phash(levels), *(round(float(number), 3) for number in numbers))
 
 
-def measure_opened(source: OpenedImage, unpadded_shape: Size | None = None, *, upright: bool) -> Measures:
-    """Decode an image and measure it. A large JPEG is decoded at a reduced size, as it is for `--image_size 256`."""
+def picture_of(source: OpenedImage, unpadded_shape: Size | None = None, *, upright: bool) -> Image.Image:
+    """Decode an image as it is measured. A large JPEG is decoded at a reduced size, as for `--image_size 256`."""
     width, height = (math.ceil(side * 1.5 * SIDE / max(source.size)) for side in source.size)
     image = to_srgb(source.decode((width, height))[0], source.profile)
     image = turn_upright(image, read_orientation(source.exif) if upright else 1)
-    return measure(without_padding(image, unpadded_shape) if unpadded_shape else image)
+    return _shrunk(without_padding(image, unpadded_shape) if unpadded_shape else image)
+
+
+def measure_opened(source: OpenedImage, *, upright: bool) -> Measures:
+    return measure(picture_of(source, upright=upright))
 
 
 def measure_stored(data: bytes, unpadded_shape: Size | None, *, upright: bool) -> Measures | None:
     """Measure a sample's image, or give None if it cannot be decoded."""
     try:
-        return measure_opened(open_image(data), unpadded_shape, upright=upright)
+        return measure(picture_of(open_image(data), unpadded_shape, upright=upright))
     except Rejection:
         return None
 

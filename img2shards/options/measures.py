@@ -12,8 +12,10 @@ BUILT_IN_STEP = "measures"
 
 
 def distance_option() -> Any:
-    # Beyond 12, unrelated pictures match, and the search comes close to comparing all pairs.
-    return option(4, integer(0, 12), "The most bits in which the pHashes of near-duplicates differ.")
+    # Beyond 12, the search comes close to comparing all pairs.
+    return option(
+        4, integer(0, 12), "Pictures whose pHashes differ in at most so many bits are compared by their pixels."
+    )
 
 
 def _step(value: object) -> str:
@@ -37,7 +39,8 @@ class AnnotateOptions(Group):
         once=True,
     )
     batch_size: int = option(64, integer(1), "How many samples the step gets at a time.")
-    remove: bool = option(False, BOOLEAN, "Delete the step's columns, as is needed after a change to its code.")
+    remove: bool = option(False, BOOLEAN, "Delete the step's columns, so that the next run scores every sample again.")
+    keep_old_values: bool = option(False, BOOLEAN, "Keep the step's columns although its code has changed since.")
 
     def check(self) -> None:
         if self.step is None:

@@ -58,11 +58,16 @@ class ReshardOptions(Group):
         None, Kind("NAME=SHARE,...", _split), "Write a subfolder for each name: train=0.98,val=0.02.", once=True
     )
     seed: int = option(0, SEED, "The same seed gives the same shuffle and split.")
-    where: str | None = option(None, Kind("SQL", TEXT.parse), "Keep the samples that meet this condition.", once=True)
+    where: str | None = option(
+        None,
+        Kind("SQL", TEXT.parse),
+        "Keep the samples that meet this condition. It may use window functions, and subqueries on the table samples.",
+        once=True,
+    )
     keep: str | None = option(
         None, PATH, "Keep only the samples that a file names: text, CSV, parquet or .npy.", once=True
     )
-    drop: str | None = option(None, PATH, "Leave out the samples that such a file names.", once=True)
+    drop: str | None = option(None, PATH, "Leave out the pictures that such a file names, under every URL.", once=True)
     join: str | None = option(None, PATH, "Add the columns of a parquet or CSV file to the samples.", once=True)
     on: str | None = option(
         None, Kind("COLUMN", TEXT.parse), "The column by which those files name samples, or THEIRS=OURS.", once=True
@@ -71,12 +76,14 @@ class ReshardOptions(Group):
         None, Kind("COLUMN", TEXT.parse), "A column, joined or not, to use as the caption."
     )
     label_col: str | None = option(None, Kind("COLUMN", TEXT.parse), "A column, joined or not, to use as the label.")
-    drop_junk: bool = option(False, BOOLEAN, "Leave out blank, nearly flat and tiny images.")
+    drop_junk: bool = option(False, BOOLEAN, "Leave out tiny images, and those that show nothing.")
     drop_similar_to: str | None = option(
-        None, PATH, "Leave out near-duplicates of the images in this folder of shards.", once=True
+        None, PATH, "Leave out copies of the images in this folder of shards.", once=True
     )
-    drop_duplicates: bool = option(False, BOOLEAN, "Keep only the first sample of each hash.")
-    drop_near_duplicates: bool = option(False, BOOLEAN, "Keep only the largest of each group of near-duplicates.")
+    drop_duplicates: bool = option(False, BOOLEAN, "Keep one of the samples that have the same bytes.")
+    drop_near_duplicates: bool = option(
+        False, BOOLEAN, "Keep one of the copies of a picture: resized, recompressed or brightened."
+    )
     distance: int = distance_option()
     image_size: int | None = _image_option("image_size", "Resize the stored images, without their padding.")
     resize_mode: str | None = _image_option("resize_mode")
@@ -105,6 +112,6 @@ class ReshardOptions(Group):
 _DEPENDENT = {
     "seed": ("shuffle", "split"),
     "on": ("keep", "drop", "join"),
-    "distance": ("drop_near_duplicates", "drop_similar_to", "split"),
+    "distance": ("drop_near_duplicates", "drop_similar_to", "split", "drop"),
     **dict.fromkeys(IMAGE_OPTIONS[2:6], ("image_size", "resize_mode")),
 }

@@ -1,36 +1,16 @@
-"""Pictures with the detail of photos, their altered copies, and folders that were downloaded from them."""
-
-import io
-import random
+"""Folders that were downloaded from some pictures."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image, ImageEnhance
+import pytest
 
 import img2shards
+from tests.curate.pictures import COPIES, FASHION, saved, scene
 from tests.inline import Inline
 
+__all__ = ["COPIES", "annotate", "captions", "download", "dropped", "needs_fashion", "rows", "saved", "scene"]
 
-def scene(seed, size=(400, 300)):
-    """Broad shapes, which decide the pHash, under a grain that keeps the picture from being flat."""
-    chance = random.Random(seed)
-    shapes = Image.frombytes("RGB", (8, 8), chance.randbytes(192)).resize(size, Image.Resampling.BICUBIC)
-    grain = Image.frombytes("L", (100, 75), chance.randbytes(7500)).resize(size, Image.Resampling.NEAREST)
-    return Image.blend(shapes, grain.convert("RGB"), 0.25)
-
-
-def saved(image, format="JPEG", **settings):
-    image.save(buffer := io.BytesIO(), format, **{"quality": 92} | settings)
-    return buffer.getvalue()
-
-
-COPIES = {
-    "halved": lambda image: saved(image.resize((image.width // 2, image.height // 2), Image.Resampling.LANCZOS)),
-    "quality 60": lambda image: saved(image, quality=60),
-    "png": lambda image: saved(image, "PNG", compress_level=1),
-    "webp": lambda image: saved(image, "WEBP", quality=80),
-    "brightened": lambda image: saved(ImageEnhance.Brightness(image).enhance(1.1)),
-}
+needs_fashion = pytest.mark.skipif(not FASHION.exists(), reason="needs the Debian package dataset-fashion-mnist")
 
 
 def download(folder, images, columns=None, **options):
@@ -45,6 +25,10 @@ def download(folder, images, columns=None, **options):
 
 def rows(folder):
     return img2shards.open_dataset(folder).metadata().to_pylist()
+
+
+def dropped(folder):
+    return pq.read_table(folder / "dropped.pq").to_pylist()
 
 
 def captions(folder):

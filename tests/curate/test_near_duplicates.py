@@ -1,11 +1,9 @@
-import itertools
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from img2shards.curate import near_duplicates
-from img2shards.curate.near_duplicates import group_numbers, has_match, hash_values
+from img2shards.curate.near_duplicates import group_numbers, hash_values
 from img2shards.errors import UsageError
 
 
@@ -29,44 +27,48 @@ def groups_by_all_pairs(hashes, distance):
     return numbers
 
 
+@pytest.mark.parametrize("direct_gain", [1, 32], ids=["mostly sorting", "as it is"])
 @pytest.mark.parametrize("distance", [0, 1, 4, 7, 12])
 @pytest.mark.parametrize("varying", [64, 24, 6])
-def test_the_search_finds_what_comparing_all_pairs_finds(distance, varying, monkeypatch):
+def test_the_search_finds_what_comparing_all_pairs_finds(distance, varying, direct_gain, monkeypatch):
+    monkeypatch.setattr(near_duplicates, "_DIRECT_GAIN", direct_gain)
     monkeypatch.setattr(near_duplicates, "_SLICE", 300)
     monkeypatch.setattr(near_duplicates, "_CROWDED", 40)
     hashes = np.concatenate([families(distance, 400, varying), families(1, 200)])
     assert np.array_equal(group_numbers(hashes, distance), groups_by_all_pairs(hashes, distance))
-    ours, others = hashes[::2], hashes[1::2]
-    assert np.array_equal(has_match(ours, others, distance), all_pairs(ours, others, distance).any(axis=1))
 
 
-def test_a_chain_is_one_group_but_no_match():
+def test_a_chain_is_one_group():
     chain = np.array([2**bits - 1 for bits in range(0, 65, 4)], np.uint64)
     assert group_numbers(chain, 4).tolist() == [0] * 17
     assert group_numbers(chain, 3).tolist() == list(range(17))
-    assert has_match(chain, chain[:1], 4).tolist() == [True, True] + [False] * 15
 
 
 def test_no_hashes_are_no_trouble():
-    none, one = np.array([], np.uint64), np.array([7], np.uint64)
-    assert group_numbers(none, 4).tolist() == has_match(none, one, 4).tolist() == []
-    assert has_match(one, none, 4).tolist() == [False]
+    assert group_numbers(np.array([], np.uint64), 4).tolist() == []
 
 
-@pytest.mark.parametrize("crowd", ["equal", "half alike", "all near one"])
+@pytest.mark.parametrize("crowd", ["equal", "half alike"])
 def test_a_crowd_of_alike_hashes_is_not_compared_pair_by_pair(crowd, monkeypatch):
     chance, compared, count = np.random.default_rng(0), [], np.bitwise_count
-    flips = itertools.combinations([1 << bit for bit in range(40)], 3)
     alike = {
         "equal": np.full(1_000_000, 2**63, np.uint64),
         "half alike": chance.integers(0, 2**36, 20_000, np.uint64),
-        "all near one": np.array(list(map(sum, flips)), np.uint64),
     }[crowd]
     monkeypatch.setattr(np, "bitwise_count", lambda values: compared.append(len(values)) or count(values))
     numbers = group_numbers(np.concatenate([alike, chance.integers(0, 2**64, 5000, np.uint64)]), 2)
     assert numbers[len(alike) :].tolist() == list(range(len(alike), len(numbers)))
     assert numbers[: len(alike)].any() == (crowd == "half alike")
     assert sum(compared) < len(alike) ** 2 / 2 / 10
+
+
+@pytest.mark.parametrize(("flips", "distance"), [(3, 4), (6, 4), (10, 4), (6, 12)])
+def test_one_tight_cluster_costs_no_more_comparisons_than_all_pairs(flips, distance, monkeypatch):
+    chance, compared, count = np.random.default_rng(0), [], np.bitwise_count
+    hashes = np.bitwise_xor.reduce(np.uint64(1) << chance.integers(0, 64, (flips, 5000), np.uint64))
+    monkeypatch.setattr(np, "bitwise_count", lambda values: compared.append(len(values)) or count(values))
+    group_numbers(hashes, distance)
+    assert sum(compared) <= len(hashes) ** 2 / 2 * 1.05
 
 
 def test_hashes_are_read_as_hex_and_anything_else_is_refused():

@@ -25,9 +25,11 @@ def _tell_rules(result: "ReshardResult") -> None:
         out.line(f"Matched {matched:,} of {counted(matched + unmatched, noun)} of the --{flag} file{joined}.")
         if unmatched and flag != "join":
             err.line(f"{counted(unmatched, noun)} of the --{flag} file matched no sample.")
-    for flag, count in result.left_out.items():
-        kinds = ", ".join(f"{number:,} {rule}" for rule, number in result.junk.items())
-        out.line(f"Left out by --{flag}: {counted(count, 'sample')}{f' ({kinds})' if flag == 'drop_junk' else ''}.")
+    kinds = ", ".join(f"{number:,} {rule}" for rule, number in result.junk.items())
+    notes = {"drop_junk": f" ({kinds})", "split": " (with copies on two sides)"}
+    for rule, count in result.left_out.items():
+        cause = "a takedown" if rule == "takedown" else f"--{rule}"
+        out.line(f"Left out by {cause}: {counted(count, 'sample')}{notes.get(rule, '')}.")
 
 
 @command(

@@ -1,11 +1,16 @@
 """The two kinds of step: the built-in measures, and a function of the user's."""
 
+import ast
+import hashlib
 import importlib
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -106,6 +111,39 @@ class UserStep:
 
 
 Step = MeasuresStep | UserStep
+
+
+def _source_file(module: str, root: Path) -> Path | None:
+    """Found without importing it, which may load a model."""
+    path = module.replace(".", "/")
+    return next((file for file in (root / f"{path}.py", root / path / "__init__.py") if file.is_file()), None)
+
+
+def _imported(tree: ast.AST, file: Path, root: Path) -> Iterator[Path | None]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (_source_file(alias.name, root) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (
+                ".".join(filter(None, (node.module, name))) for name in ("", *(alias.name for alias in node.names))
+            )
+            yield from (_source_file(name, file.parents[node.level - 1] if node.level else root) for name in names)
+
+
+def code_digest(step: str) -> str:
+    """Of the step's module and those beside it that it imports. Comments and layout do not count, nor do libraries."""
+    module, _, name = step.partition(":")
+    sources, root = [], next((Path(each) for each in (*sys.path, ".") if _source_file(module, Path(each))), None)
+    with suppress(OSError, SyntaxError, TypeError, AttributeError):  # Setting the step up reports those better.
+        if module == "__main__":
+            sources.append(inspect.getsource(getattr(sys.modules[module], name)))
+        elif root:
+            files = [_source_file(module, root)]
+            for file in filter(None, files):
+                sources.append(ast.unparse(tree := ast.parse(file.read_bytes())))
+                if "site-packages" not in root.parts:
+                    files += [each for each in dict.fromkeys(_imported(tree, file, root)) if each not in files]
+    return hashlib.sha256(repr(sources).encode()).hexdigest()[:32]
 
 
 def _as_array(values: Any) -> pa.Array:

@@ -14,18 +14,19 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from img2shards.curate.reshard.layout import Layout
 from img2shards.curate.reshard.writing import SampleReader
 from img2shards.curate.selection.samples import Mask, SampleTable
 from img2shards.errors import Img2ShardsError, UsageError
 from img2shards.folder.folder import Folder
+from img2shards.folder.job.classes import with_class_index
+from img2shards.folder.job.record import Job
 from img2shards.folder.locks import job_lock, shard_lock
 from img2shards.folder.names import IMAGE_METADATA, PRIVATE
 from img2shards.folder.shard.rows import unpack_rows
 from img2shards.formats.plain import plain_rows
 from img2shards.records import LABEL
 from img2shards.storage import disk
-from img2shards.storage.atomic import StagedFile
+from img2shards.storage.local import StagedFile
 
 _UNLABELLED = "images"
 _LONGEST_NAME = 200
@@ -97,18 +98,17 @@ def _metadata_lines(rows: pa.Table, file_names: list[str]) -> bytes:
 @dataclass(frozen=True)
 class ImageWriter:
     reader: SampleReader
-    layout: Layout
     folder: Folder
-    extension: str
+    job: Job
 
     def write(self, task: tuple[int, bytearray]) -> None:
-        shard, folder, root = task[0], self.folder, Path(self.folder.url)
+        shard, folder, root, extension = task[0], self.folder, Path(self.folder.url), self.job.setting("encode_format")
         with shard_lock(folder, str(shard)), self.reader.read(unpack_rows(task[1]), folder.spools) as (rows, images):
             labels = _labels(rows).to_pylist() if LABEL in rows.column_names else [_UNLABELLED] * len(rows)
             # A key may come from a folder that somebody else made.
             keys = map(folder_name, rows["key"].to_pylist())
-            names = [f"{folder_name(label)}/{key}.{self.extension}" for label, key in zip(labels, keys, strict=True)]
-            if len(set(names)) != (planned := len(self.layout.positions(shard))):
+            names = [f"{folder_name(label)}/{key}.{extension}" for label, key in zip(labels, keys, strict=True)]
+            if len(set(names)) != (planned := len(rows)):
                 raise Img2ShardsError(f"Part {shard} has {len(set(names)):,} of its {planned:,} samples. Report this.")
             (staging := folder.temporary(str(shard))).mkdir()
             for number, image in zip(range(planned), images, strict=True):
@@ -119,7 +119,11 @@ class ImageWriter:
                 disk.rename(staging / str(number), root / name)
             staging.rmdir()
             disk.sync_tree(root)
-            folder.write(_part(shard), _metadata_lines(rows, names), owner=str(shard))
+            folder.write(
+                _part(shard),
+                _metadata_lines(rows if self.job.classes is None else with_class_index(rows, self.job.classes), names),
+                owner=str(shard),
+            )
 
 
 def finish(folder: Folder, shards: int) -> bool:

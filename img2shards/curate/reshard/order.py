@@ -1,28 +1,29 @@
-"""Deal the chosen samples' metadata into the new shards. For a shuffle, DuckDB sorts it, on disk where need be."""
+"""Which sample goes where: the sizes of the new shards, and the shuffle, for which DuckDB sorts on disk if need be."""
 
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from img2shards.curate.reshard.layout import Layout, Permutation
 from img2shards.curate.reshard.writing import SOURCE_SHARD, STORED_KEY
-from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, free_name
+from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, free_name, key_text
 from img2shards.dataset.query.database import connect
 from img2shards.dataset.query.samples import Stream
 from img2shards.dataset.read.manifest import running_total
+from img2shards.errors import Img2ShardsError, OptionError
 from img2shards.folder.shard.rows import pack_rows, unpack_rows
-from img2shards.lists.chunks import RowStream
+from img2shards.lists import RowStream
+from img2shards.options.reshard import ReshardOptions
 from img2shards.threads import ordered_map
 
 _POSITION = "_img2shards_position"
-_KEY_DIGITS = 9
 _READERS = 4
 # So many rows are sorted in memory, on their way to DuckDB and back.
 _RUN_ROWS = 50_000
@@ -31,17 +32,95 @@ _PIECE_ROWS = 64
 
 
 @dataclass(frozen=True)
+class ShardSizes:
+    shards: int
+    size: int
+    larger: int
+    """The first so many shards have one sample more."""
+
+    @property
+    def total(self) -> int:
+        return self.shards * self.size + self.larger
+
+    def positions(self, shard: int) -> range:
+        start = shard * self.size + min(shard, self.larger)
+        return range(start, start + self.size + (shard < self.larger))
+
+
+def _lay_out(samples: int, source_shards: int, options: ReshardOptions) -> ShardSizes:
+    most, multiple = options.number_sample_per_shard, options.multiple_of
+    if most and options.drop_remainder and multiple == 1 and most <= samples:
+        return ShardSizes(samples // most, most, 0)
+    wanted = options.shard_count or (-(-samples // most) if most else min(source_shards, samples))
+    shards = -(-wanted // multiple) * multiple
+    if shards > samples:
+        raise OptionError(
+            f"{shards:,} shards cannot be filled with {samples:,} samples. Ask for fewer with --shard_count, "
+            "--number_sample_per_shard or --multiple_of."
+        )
+    size, larger = divmod(samples, shards)
+    return ShardSizes(shards, size, 0 if options.drop_remainder else larger)
+
+
+def lay_out_sides(
+    counts: Mapping[str | None, int], source_shards: int, options: ReshardOptions
+) -> dict[str | None, ShardSizes]:
+    """--shard_count and --multiple_of are for the largest side of a split. The others get shards of about that size."""
+    for side in (side for side, count in counts.items() if not count):
+        raise OptionError(
+            f"--split leaves {side} without any of the {sum(counts.values()):,} samples. Give it a larger share."
+        )
+    largest = max(counts, key=counts.__getitem__)
+    main = _lay_out(counts[largest], source_shards, options)
+    rest = replace(options, shard_count=None, multiple_of=1)
+    return {
+        side: main if side == largest else _lay_out(count, -(-count // len(main.positions(0))), rest)
+        for side, count in counts.items()
+    }
+
+
+class Permutation:
+    """A seeded shuffle of range(count) that takes no memory, and is the same in every process and Python version.
+
+    It is a Feistel network over the next even power of two, applied again until the result is in range.
+    """
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count = count
+        self._bits = max(4, (count.bit_length() + 1) // 2)
+        self._keys = struct.unpack("<8Q", hashlib.sha512(str(seed).encode()).digest())
+
+    def positions(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where the samples with these numbers go."""
+        bits, result, pending = self._bits, numbers.astype(np.uint64), np.arange(len(numbers))
+        while len(pending):
+            left, right = result[pending] >> bits, result[pending] & (1 << bits) - 1
+            for key in reversed(self._keys):
+                mixed = (left + np.uint64(key)) * np.uint64(0xBF58476D1CE4E5B9)
+                mixed = (mixed ^ mixed >> 29) * np.uint64(0x94D049BB133111EB)
+                left, right = right ^ mixed >> 64 - bits, left
+            result[pending] = left << bits | right
+            pending = pending[result[pending] >= self._count]
+        return result.astype(np.int64)
+
+
+@dataclass(frozen=True)
 class Order:
     """Which sample goes where in one new folder."""
 
     table: SampleTable
     chosen: Mask
-    layout: Layout
+    layout: ShardSizes
     seed: int | None
     """None for no shuffle."""
     renumbered: bool
     by_key: bool
     """A folder of files has no order but that of its names, and its marker's hash follows that."""
+
+    @property
+    def scattered(self) -> bool:
+        """Samples are not read in the order in which they are stored."""
+        return self.seed is not None or self.by_key
 
     @contextmanager
     def shards(self, wanted: Sequence[int], work_dir: str | Path | None) -> Iterator[Iterator[pa.Table]]:
@@ -50,7 +129,8 @@ class Order:
             tables = self._placed(wanted)
             if self.seed is not None and wanted:
                 tables = stack.enter_context(_sorted(tables, work_dir))
-            yield map(self._finished, _cut(tables, (len(self.layout.positions(shard)) for shard in wanted)))
+            sizes = [len(self.layout.positions(shard)) for shard in wanted]
+            yield itertools.starmap(self._finished, zip(_cut(tables, sizes), sizes, strict=True))
 
     def _placed(self, wanted: Sequence[int]) -> Iterator[pa.Table]:
         """In the sources' order, the rows that the wanted shards take, with their positions."""
@@ -71,11 +151,14 @@ class Order:
 
         return filter(None, ordered_map(rows_of, sources.shards, _READERS))
 
-    def _finished(self, rows: pa.Table) -> pa.Table:
+    def _finished(self, rows: pa.Table, planned: int) -> pa.Table:
+        if len(rows) != planned:
+            raise Img2ShardsError(
+                f"A shard would have {len(rows):,} of its {planned:,} samples. Please report this bug."
+            )
         rows = rows.append_column(STORED_KEY, rows["key"])
         if self.renumbered:
-            digits = max(_KEY_DIGITS, len(str(self.table.sources.total - 1)))
-            keys = pc.utf8_lpad(rows[NUMBER].cast(pa.string()), digits, "0")
+            keys = key_text(rows[NUMBER], self.table.sources)
             # The keys that an earlier merge replaced stay too.
             earlier = {"source_key": free_name("source_key", "earlier_", rows.column_names)}
             rows = rows.rename_columns([earlier.get(name, name) for name in rows.column_names])
@@ -85,7 +168,7 @@ class Order:
 
 
 def _cut(tables: Iterator[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Table]:
-    """Tables of these sizes. One that comes out short is refused by the writer, which counts its rows."""
+    """Tables of these sizes, as long as there are rows."""
     yield from itertools.takewhile(bool, map(RowStream(tables).take, sizes))
     next(tables, None)  # Its reading threads end with it.
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from img2shards.curate.reshard.sources import Sources
+from img2shards.curate.selection.samples import Sources
 from img2shards.dataset.schema import conform
 from img2shards.errors import DamageError, UsageError
 from img2shards.folder.job.record import Job

@@ -1,7 +1,10 @@
 """Write one new shard from its rows of metadata. Any process can, given the plan."""
 
 import itertools
+import os
+import struct
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -9,22 +12,78 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from img2shards.curate.reshard.copies import ImageCopies, needs_copy
-from img2shards.curate.reshard.layout import Layout
 from img2shards.curate.reshard.resizing import Resizing
-from img2shards.curate.reshard.sources import Sources
-from img2shards.dataset.read.checked import images_of, read_samples
-from img2shards.dataset.read.entries import ENTRY_COLUMNS, entries_of
+from img2shards.curate.selection.samples import Sources
+from img2shards.dataset.read.entries import ENTRY_COLUMNS, entries_of, images_of, read_samples, sample_rows
+from img2shards.dataset.read.manifest import Manifest
+from img2shards.errors import StorageError, UsageError
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job
 from img2shards.folder.locks import shard_lock
 from img2shards.folder.shard.marker import Marker
 from img2shards.folder.shard.rows import digest_rows, unpack_rows
 from img2shards.folder.shard.seal import seal
+from img2shards.formats.samples import Entry
+from img2shards.storage import disk
+from img2shards.storage.local import atomic_write
 
 SOURCE_SHARD = "_img2shards_shard"
 STORED_KEY = "_img2shards_key"
-"""With those of ENTRY_COLUMNS, these columns say where a row's sample lies in the sources."""
+PLACE_COLUMNS = [SOURCE_SHARD, STORED_KEY, *ENTRY_COLUMNS[1:]]
+"""They say where a row's sample lies in the sources."""
+
+_RECORD = struct.Struct("<QQI")
+"""An image's offset, size and CRC."""
+
+
+def needs_copy(manifest: Manifest, entry: Entry) -> bool:
+    return manifest.folder.root is None or (manifest.job.format.suffix != "" and entry.offset is None)
+
+
+@dataclass(frozen=True)
+class ImageCopies:
+    """Local copies of a source's images, where one cannot be had with one local read. A shuffle then reads it once.
+
+    A copy is a shard's chosen images, and then a record for each row of its parquet file, last row first.
+    """
+
+    path: Path
+    sources: Sources
+
+    def file(self, shard: int) -> Path:
+        return self.path / f"{shard}.copy"
+
+    def write(self, task: tuple[int, bytes]) -> None:
+        """The task is a source shard, and a byte for each of its samples that says whether it is chosen."""
+        shard, chosen = task
+        if not self.path.is_dir():
+            raise UsageError(f"{self.path} is missing. On a cluster, give a --work_dir that every node shares.")
+        if self.file(shard).exists():
+            return
+        manifest, position = self.sources.locate(shard)
+        entries = list(entries_of(sample_rows(manifest, position).filter(pa.array(map(bool, chosen)))))
+        if not needs_copy(manifest, entries[0]):
+            return
+        records = [bytes(_RECORD.size)] * (entries[-1].row + 1)
+        with disk.storage_errors(self.path), atomic_write(self.file(shard)) as file:
+            for entry, image in zip(entries, images_of(read_samples(manifest, position, entries)), strict=True):
+                records[entry.row] = _RECORD.pack(file.tell(), len(image), zlib.crc32(image))
+                file.write(image)
+            file.write(b"".join(reversed(records)))
+
+    def image(self, shard: int, entry: Entry) -> bytes:
+        try:
+            with open(self.file(shard), "rb", buffering=0) as file:
+                end = file.seek(0, os.SEEK_END)
+                record = os.pread(file.fileno(), _RECORD.size, max(0, end - (entry.row + 1) * _RECORD.size))
+                offset, size, crc = _RECORD.unpack(record)
+                if 0 < size <= end - offset and zlib.crc32(image := os.pread(file.fileno(), size, offset)) == crc:
+                    return image
+        except (FileNotFoundError, struct.error):
+            pass
+        disk.remove(self.file(shard))
+        manifest, position = self.sources.locate(shard)
+        raise StorageError(f"The working copy of shard {manifest.stem(position)} in {self.path} was damaged.")
 
 
 def key_digest(rows: pa.Table) -> str:
@@ -56,7 +115,7 @@ class SampleReader:
 
     def read(self, rows: pa.Table, work_dir: Path) -> AbstractContextManager[tuple[pa.Table, Iterator[bytes]]]:
         """Their metadata and their images."""
-        metadata, images = rows.drop_columns([SOURCE_SHARD, STORED_KEY, *ENTRY_COLUMNS[1:]]), self._stored(rows)
+        metadata, images = rows.drop_columns(PLACE_COLUMNS), self._stored(rows)
         if self.resizing is None:
             return nullcontext((metadata, images))
         jobs = [self.sources.locate(shard)[0].job for shard in rows[SOURCE_SHARD].to_pylist()]
@@ -66,7 +125,6 @@ class SampleReader:
 @dataclass(frozen=True)
 class ShardWriter:
     reader: SampleReader
-    layout: Layout
     folder: Folder
     job: Job
     leftovers: frozenset[int]
@@ -74,9 +132,15 @@ class ShardWriter:
 
     def write(self, task: tuple[int, bytearray]) -> None:
         shard, rows, folder, job = task[0], unpack_rows(task[1]), self.folder, self.job
-        start_time, stem, count = time.time(), job.naming.stem(shard), len(self.layout.positions(shard))
-        with shard_lock(folder, stem), self.reader.read(rows, folder.spools) as (metadata, images):
+        start_time, stem = time.time(), job.naming.stem(shard)
+        # A repair has no source for a row that was taken down.
+        present = rows[SOURCE_SHARD].is_valid()
+        with shard_lock(folder, stem), self.reader.read(rows.filter(present), folder.spools) as (metadata, images):
             for name in job.format.file_names(stem):
                 folder.storage.recover(name)
-            marker = Marker(count, count, {}, digest=key_digest(rows))
-            seal(folder, job, shard, metadata, images, marker, start_time=start_time, replacing=shard in self.leftovers)
+            every_row = metadata if len(metadata) == len(rows) else rows.drop_columns(PLACE_COLUMNS)
+            or_none = (next(images) if is_present else None for is_present in present.to_pylist())
+            marker = Marker(len(rows), len(rows), {}, digest=key_digest(rows))
+            seal(
+                folder, job, shard, every_row, or_none, marker, start_time=start_time, replacing=shard in self.leftovers
+            )

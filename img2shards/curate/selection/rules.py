@@ -1,150 +1,226 @@
-"""Apply the rules in their order, at a byte for each sample. Whatever needs more room is left to DuckDB."""
+"""Apply the rules in their order, at a few bytes for each sample. Whatever needs more room is left to DuckDB."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 
-from img2shards.curate.junk import JUNK_RULES
-from img2shards.curate.selection import repeats
+from img2shards.curate.near_duplicates import Indexes
+from img2shards.curate.selection.files import Matches
 from img2shards.curate.selection.join import Join
-from img2shards.curate.selection.listed import Listed, Matches
-from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, spelled
-from img2shards.curate.selection.split import split
-from img2shards.dataset.query.condition import Condition
-from img2shards.dataset.read.manifest import open_manifest
-from img2shards.errors import UsageError
-from img2shards.options.job import StorageOptions
+from img2shards.curate.selection.named import Listed
+from img2shards.curate.selection.pictures import NONE, Pictures
+from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, Sources, free_name, spelled
+from img2shards.curate.selection.split import given_sides, split
+from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
+from img2shards.dataset.query.database import columns_read, connect, name_columns, user_errors
+from img2shards.dataset.query.samples import Stream
+from img2shards.dataset.read.manifest import Manifest
+from img2shards.dataset.splits import SPLIT
+from img2shards.errors import OptionError, UsageError
+from img2shards.execution.engine import Observer
+from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
-from img2shards.records import MEASURES
-
-Rule = Callable[[Mask], Mask]
-"""From the samples that are left to those that it removes. It may name samples that are gone already."""
-
-_MEASURED = ("drop_junk", "drop_similar_to", "drop_near_duplicates")
+from img2shards.records import CAPTION, HASH_NAMES, LABEL, SERVED_URL, URL
 
 
-@dataclass
 class Selection:
-    sides: dict[str | None, Mask] = field(default_factory=dict)
-    """The chosen samples of each side of the split, or under None all of them."""
-    renumbered: bool = False
-    """The samples get new keys, since theirs may clash."""
-    left_out: dict[str, int] = field(default_factory=dict)
-    """Samples, by the first rule that excluded them."""
-    junk: dict[str, int] = field(default_factory=dict)
-    matches: dict[str, Matches] = field(default_factory=dict)
-    joined: int = 0
-    outcomes: dict[str, str] = field(default_factory=dict)
-    """A digest of what each rule did. A later run on the same folder must come to the same."""
-    notices: list[str] = field(default_factory=list)
+    """Which samples of a table are chosen, and why the others are not."""
+
+    def __init__(self, table: SampleTable) -> None:
+        self.table = table
+        self.chosen: Mask = np.ones(table.sources.total, bool)
+        self.sides: dict[str | None, Mask] = {None: self.chosen}
+        """The chosen samples of each side of the split, or under None all of them."""
+        self.renumbered = False
+        """The samples get new keys, since theirs may clash."""
+        self.left_out: dict[str, int] = {}
+        """Samples, by the first rule that excluded them."""
+        self.rules = np.zeros(table.sources.total, np.int8)
+        """For each sample that is left out, the place of its rule in `left_out`."""
+        self.junk: dict[str, Mask] = {}
+        self.keepers: Indexes | None = None
+        """For each sample, the one that is kept in its place, or itself. None until a copy has been dropped."""
+        self.matches: dict[str, Matches] = {}
+        self.joined = 0
+        self.outcomes: dict[str, str] = {}
+        """A digest of what each rule did. A later run on the same folder must come to the same."""
+
+    def remove(self, rule: str, mask: Mask) -> None:
+        removed, sources = mask[: len(self.chosen)] & self.chosen, self.table.sources
+        self.chosen &= ~removed
+        self.rules[removed] = len(self.left_out)
+        self.left_out[rule], self.outcomes[rule] = int(np.count_nonzero(removed)), _digest(self.chosen)
+        if not self.chosen.any():
+            counts = ", ".join(f"--{flag} removes {count:,}" for flag, count in self.left_out.items())
+            raise UsageError(f"{sources.name} has {sources.total:,} samples, and none is left: {counts}.")
+
+    def remove_copies(self, rule: str, copies: Indexes, keepers: Indexes) -> None:
+        now = np.arange(len(self.chosen))
+        now[copies] = keepers
+        self.keepers = now if self.keepers is None else now[self.keepers]
+        self.remove(rule, now != np.arange(len(now)))
 
 
 def _digest(mask: Mask) -> str:
     return hashlib.sha256(np.packbits(mask)).hexdigest()[:32]
 
 
-def _holding(table: SampleTable, conditions: Mapping[str, Condition], chosen: Mask) -> dict[str, Mask]:
-    """For each condition, the chosen samples that meet it."""
-    masks = {name: np.zeros_like(chosen) for name in conditions}
-    for _, rows in table.scan([name for each in conditions.values() for name in each.columns], chosen):
-        for name, condition in conditions.items():
-            masks[name][np.asarray(rows[NUMBER])] = np.asarray(condition.mask(table.database, rows))
-    return masks
+class Where:
+    """A condition that sees all the samples that are left at once, as the table `samples`. Making one checks it."""
+
+    def __init__(self, table: SampleTable, text: str) -> None:
+        self._table, self._subject = table, f"--where {text!r}"
+        # The text may end in a comment.
+        self._query = f"SELECT {NUMBER}, ({text}\n) AS holds FROM samples"
+        schema = sql_schema(table.schema)
+        empty = Stream(schema.append(pa.field(NUMBER, pa.int64())), lambda: iter(()))
+        with empty.registered(table.database, "samples"), user_errors(self._subject, schema):
+            if len(table.database.extract_statements(self._query)) > 1 or table.database.sql(self._query).types[1:] != [
+                "BOOLEAN"
+            ]:
+                raise OptionError(
+                    f'{self._subject} is not one condition, such as "width >= 256 AND height >= 256". '
+                    + name_columns(schema)
+                )
+            self._columns = stored_names(table.schema, columns_read(table.database, self._query, schema))
+        table.database.unregister("samples")
+
+    def holds(self, chosen: Mask) -> Mask:
+        table, schema = self._table, self._table.schema
+        columns = {field.name: field.type for field in sql_schema(schema)} | {NUMBER: pa.int64()}
+        tables = (
+            for_sql(rows, schema).append_column(NUMBER, rows[NUMBER]) for _, rows in table.scan(self._columns, chosen)
+        )
+        table.store("samples", columns, tables)
+        with user_errors(self._subject, sql_schema(schema)):
+            first, second = (table.mask_of(f"FROM ({self._query}) WHERE holds") for _ in range(2))
+        if not np.array_equal(first, second):
+            raise OptionError(
+                f"{self._subject} chooses other samples each time, so a resumed run or another rank would too. For a "
+                'random tenth, use "md5_number(url) % 10 = 0". In a window, break ties with key.'
+            )
+        return first
 
 
-def _rules(table: SampleTable, options: ReshardOptions, storage: StorageOptions, found: Selection) -> dict[str, Rule]:
-    """Each is checked as it is made, so that a mistake shows before any pass over the samples."""
-
-    def listed(flag: str, file: Listed, chosen: Mask) -> Mask:
-        named, found.matches[flag] = file.find()
-        return named if flag == "drop" else ~named
-
-    def junk(conditions: Mapping[str, Condition], chosen: Mask) -> Mask:
-        removed = np.zeros_like(chosen)
-        for name, mask in _holding(table, conditions, chosen).items():
-            found.junk[name] = int(np.count_nonzero(mask & ~removed))
-            removed |= mask
-        return removed
-
-    def condition(text: str, flag: str) -> Condition:
-        return Condition(table.database, text, table.schema, flag)
-
-    for flag in (flag for flag in _MEASURED if getattr(options, flag)):
-        needed = MEASURES if flag == "drop_junk" else [repeats.PHASH]
-        for manifest, schema in zip(table.sources.manifests, table.sources.schemas, strict=True):
-            if not set(needed) <= set(schema.names if len(table.sources.schemas) > 1 else table.schema.names):
-                raise repeats.unmeasured(flag, manifest.folder.name)
-    where = {"where": condition(options.where, "--where")} if options.where else {}
-    rules: dict[str, Rule] = {
-        flag: partial(listed, flag, Listed(table, flag, options, storage.storage_options))
-        for flag in ("keep", "drop")
-        if getattr(options, flag)
-    }
-    if where:
-        rules["where"] = lambda chosen: ~_holding(table, where, chosen)["where"]
-    if options.drop_junk:
-        rules["drop_junk"] = partial(junk, {name: condition(text, "--drop_junk") for name, text in JUNK_RULES.items()})
-    if options.drop_similar_to:
-        others = repeats.reference_hashes(open_manifest(options.drop_similar_to, storage, remedy="finish it first"))
-        rules["drop_similar_to"] = partial(repeats.similar_to, table, others=others, distance=options.distance)
-    if options.drop_duplicates:
-        rules["drop_duplicates"] = partial(repeats.exact_duplicates, table)
-    if options.drop_near_duplicates:
-        rules["drop_near_duplicates"] = partial(repeats.near_duplicates, table, distance=options.distance)
-    return rules
+def _taken_down(table: SampleTable) -> Mask:
+    """What one source has taken down, another may still hold."""
+    record, mask = table.sources.takedowns(), np.zeros(table.sources.total, bool)
+    for _, rows in table.scan([URL, SERVED_URL, *HASH_NAMES]) if record else ():
+        mask[np.asarray(rows[NUMBER])] = record.among(rows)
+    return mask
 
 
-def _require_measures(table: SampleTable, flag: str, chosen: Mask) -> None:
-    """A rule cannot judge a sample that has none, and would pass it in silence."""
-    for shard, rows in table.scan([repeats.PHASH], chosen):
-        if rows[repeats.PHASH].null_count:
-            key = rows.filter(rows[repeats.PHASH].is_null())["key"][0]
-            error = repeats.unmeasured(flag, table.sources.locate(shard)[0].folder.name, f"lacks the measures of {key}")
-            raise UsageError(f'{error}, or leave such samples out with --where "phash IS NOT NULL".')
+def _tell_of_other_labels(found: Selection) -> None:
+    if found.keepers is None or LABEL not in found.table.schema.names:
+        return
+    keepers = found.keepers
+    numbers = np.flatnonzero(mask := np.bincount(keepers)[keepers] > 1)
+    if not len(numbers):
+        return
+    rows = pa.concat_tables(rows for _, rows in found.table.scan([LABEL], mask))
+    kept = rows.take(numbers.searchsorted(keepers[numbers]))
+    pairs = enumerate(zip(rows[LABEL].to_pylist(), kept[LABEL].to_pylist(), strict=True))
+    if differing := [(row, own, other) for row, (own, other) in pairs if own != other]:
+        row, own, other = differing[0]
+        found.table.observer.notice(
+            f"{len(differing):,} of the dropped copies had another label than the sample that was kept. For one, "
+            f"{rows['key'][row]} is {own!r:.60}, and {kept['key'][row]} is {other!r:.60}. See the table dropped."
+        )
 
 
-def select(table: SampleTable, options: ReshardOptions, storage: StorageOptions) -> Selection:
-    """It also gives the table the columns of --join, --caption_col and --label_col."""
-    found, sources = Selection(), table.sources
-    join = Join(table, options, storage.storage_options) if options.join else None
+def _has_repeated_keys(table: SampleTable, chosen: Mask) -> bool:
+    keys = (rows.select(["key"]) for _, rows in table.scan([], chosen))
+    table.store("repeats", {"key": pa.string()}, keys, "SELECT count(*) - count(DISTINCT key) FROM rows")
+    return bool(table.value("FROM repeats"))
+
+
+def select(table: SampleTable, options: ReshardOptions, run: RunOptions, references: Sequence[Manifest]) -> Selection:
+    """It also gives the table the columns of --join, --caption_col and --label_col.
+
+    The `references` are the folders of --drop_similar_to.
+    """
+    found, sources, notice = Selection(table), table.sources, table.observer.notice
+    # Files and conditions are checked first, so that a mistake shows before any pass over the samples.
+    join = Join(table, options) if options.join else None
     saved_as = join.saved_as if join else {}
-    for role, name in (("caption", options.caption_col), ("label", options.label_col)):
+    for role, name in ((CAPTION, options.caption_col), (LABEL, options.label_col)):
         if name:
             joined = spelled(name, list(saved_as))
             table.use_as(role, saved_as[joined] if joined else table.column(name, f"{role}_col"))
-    rules = _rules(table, options, storage, found)
+    where = Where(table, options.where) if options.where else None
+    files = {flag: Listed(table, flag, options) for flag in ("keep", "drop") if getattr(options, flag)}
+    for file in files.values():
+        file.require_hashes()
     if join:
         found.matches["join"], found.joined, found.outcomes["join"] = join.match()
-        found.notices += [
-            f'The joined column "{old}" is saved as "{new}".' for old, new in saved_as.items() if old != new
-        ]
 
-    chosen, first_measured = np.ones(sources.total, bool), next((flag for flag in rules if flag in _MEASURED), None)
-    for flag, rule in rules.items():
-        if flag == first_measured:
-            _require_measures(table, flag, chosen)
-        removed = rule(chosen) & chosen
-        chosen &= ~removed
-        found.left_out[flag], found.outcomes[flag] = int(np.count_nonzero(removed)), _digest(chosen)
-        if not chosen.any():
-            counts = ", ".join(f"--{flag} removes {count:,}" for flag, count in found.left_out.items())
-            raise UsageError(f"{sources.name} has {sources.total:,} samples, and none is left: {counts}.")
+    pictures, chosen = Pictures(table, options.distance, run, references), found.chosen
 
-    found.renumbered = len(sources.manifests) > 1 or repeats.has_repeated_keys(table, chosen)
-    if found.renumbered:
-        why = "Keys of different folders may clash" if len(sources.manifests) > 1 else f"{sources.name} repeats keys"
-        found.notices.append(f"{why}, so the samples get new ones. The old ones are in the column source_key.")
-    found.sides = {None: chosen}
+    def remove(rule: str, mask: Mask) -> None:
+        found.remove(rule, mask)
+        pictures.excused[: len(chosen)] = ~chosen
+
+    def remove_pictures(rule: str, named: Mask) -> None:
+        pictures.excused[: len(chosen)] |= named[: len(chosen)]
+        remove(rule, pictures.with_copies(named, chosen))
+
+    if "keep" in files:
+        named, found.matches["keep"] = files["keep"].find()
+        remove("keep", ~named)
+    if "drop" in files:
+        named, found.matches["drop"] = files["drop"].find()
+        remove_pictures("drop", named)
+    if (named := _taken_down(table)).any():
+        remove_pictures("takedown", named)
+    if where:
+        remove("where", ~where.holds(chosen))
+    if options.drop_junk:
+        found.junk = pictures.junk(chosen)
+        remove("drop_junk", np.logical_or(*found.junk.values()))
+    if references:
+        remove_pictures("drop_similar_to", np.arange(pictures.total) >= len(chosen))
+    # The split comes before the copies, or the one that is kept for them might be left out.
     if options.split:
-        sides, unhashed = split(table, options.shares, options.seed, options.distance)
-        found.sides = {name: side & chosen for name, side in sides.items()}
+        given = given_sides(table, options)
+        label = (
+            None
+            if spelled(options.label_col or "", list(saved_as))
+            else spelled(options.label_col or "", table.schema.names)
+        )
+        if (((sides := split(table, pictures, options, given, label)) == NONE) & chosen).any():
+            remove("split", sides == NONE)
+        if SPLIT in table.schema.names:
+            kept_as = free_name(SPLIT, "original_", table.schema.names) if (given == NONE).all() else None
+            table.rename(SPLIT, kept_as)
+            if kept_as:
+                notice(
+                    f"{sources.name} was split in another way, so samples change sides. The old ones are in {kept_as}."
+                )
+    if options.drop_duplicates:
+        found.remove_copies("drop_duplicates", *pictures.duplicates(chosen))
+    if options.drop_near_duplicates:
+        found.remove_copies("drop_near_duplicates", *pictures.near_duplicates(chosen))
+    if options.split:
+        found.sides = {name: (sides == side) & chosen for side, name in enumerate(options.shares)}
         found.outcomes["split"] = " ".join(map(_digest, found.sides.values()))
-        if unhashed:
-            found.notices.append(
-                f"{unhashed:,} samples have no phash, so --split keeps only their exact copies on one side. For "
-                "near-duplicates too, first run img2shards annotate with --step measures."
-            )
+
+    _tell_of_other_labels(found)
+    found.renumbered = sources.merged or _has_repeated_keys(table, chosen)
+    if found.renumbered:
+        why = "Keys of different folders may clash" if sources.merged else f"{sources.name} repeats keys"
+        notice(f"{why}, so the samples get new ones. The old ones are in the column source_key.")
     return found
+
+
+def named_pictures(
+    sources: Sources, options: ReshardOptions, run: RunOptions, observer: Observer
+) -> tuple[Mask, Mask, list[str]]:
+    """For a takedown: the samples that `options.drop` names, those with their copies, and the file's entries."""
+    with connect(sources.manifests[0].folder.options.work_dir) as database:
+        table = SampleTable(database, sources, observer)
+        (file := Listed(table, "drop", options)).require_hashes()
+        pictures = Pictures(table, options.distance, run)
+        named = pictures.excused = file.find(must_match=False)[0]
+        return named, pictures.with_copies(named, ~named), file.entries()

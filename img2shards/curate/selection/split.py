@@ -1,37 +1,146 @@
-"""--split: give each sample a side that depends on its own content, and so stays as the data grows."""
+"""--split: give each sample a side that depends only on itself and on the samples before it.
 
-from collections.abc import Iterator, Mapping
+A sample that is a copy of earlier ones goes where they are, and is left out if they lie on two sides. Any other draws
+its side. Samples that the rules leave out count too, so that other rules move no sample to another side.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from img2shards.curate.near_duplicates import group_numbers
-from img2shards.curate.selection.repeats import common_hash, perceptual_hashes
-from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable
-from img2shards.records import URL
+from img2shards.curate.selection.pictures import NONE, Crowd, Pictures
+from img2shards.curate.selection.samples import HASH, NUMBER, SampleTable, Sources
+from img2shards.dataset.read.manifest import Manifest
+from img2shards.dataset.schema import conform
+from img2shards.dataset.splits import SPLIT
+from img2shards.errors import OptionError, UsageError
+from img2shards.formats.parquet import read_metadata
+from img2shards.options.reshard import ReshardOptions
+from img2shards.records import LABEL, URL
+from img2shards.storage.retry import reread
+
+Sides: TypeAlias = NDArray[np.int8]
+"""For each sample, the place of its side in --split, or NONE."""
 
 
-def split(table: SampleTable, shares: Mapping[str, float], seed: int, distance: int) -> tuple[dict[str, Mask], int]:
-    """Gives the samples of each side, and how many have no pHash.
+def _recorded_splits(sources: Sources) -> set[str]:
+    """The --split with which each split set among the sources was made."""
+    pairs = zip(sources.manifests, sources.splits, strict=True)
+    return {each.job.resharded["options"].get("split") for each, split in pairs if split and each.job.resharded} - {
+        None
+    }
 
-    A seeded digest of a sample's hash, or else of its URL, is a point between 0 and 1, and each side has a stretch of
-    those. Near-duplicates all follow the first of their group. Samples that the rules leave out count here too, so that
-    other rules move no sample to another side.
+
+def inherited_split(sources: Sources) -> str | None:
+    """Without --split, a split set stays as it is split, and other sources are split like it."""
+    if len(recorded := _recorded_splits(sources)) > 1:
+        raise OptionError(f"{sources.name} are split as {' and as '.join(sorted(recorded))}. Choose one with --split.")
+    return min(recorded, default=None)
+
+
+def given_sides(table: SampleTable, options: ReshardOptions) -> Sides:
+    """The sides that samples have already, if the sources are split by the same names, and not in other shares."""
+    names, sides, seen = list(options.shares), np.full(table.sources.total, NONE, np.int8), set()
+    recorded = _recorded_splits(table.sources)
+    for _, rows in (
+        table.scan([SPLIT]) if SPLIT in table.schema.names and (not recorded or options.split in recorded) else ()
+    ):
+        column = rows[SPLIT].cast(pa.string())
+        sides[np.asarray(rows[NUMBER])] = np.asarray(pc.index_in(column, pa.array(names)).fill_null(NONE))
+        seen.update(pc.unique(column.drop_null()).to_pylist())
+    return sides if seen == set(names) or recorded else np.full_like(sides, NONE)
+
+
+def _drawn_by_hash(table: SampleTable, shares: Sequence[float], seed: int) -> Sides:
+    """A seeded digest of a sample's hash, or else of its URL, is a point between 0 and 1. Each side has a stretch."""
+    names, sides = (HASH, URL, "key"), np.zeros(table.sources.total, np.int8)
+    texts = (
+        pa.table([rows[NUMBER], pc.coalesce(*(rows[name].cast(pa.string()) for name in names))], ["number", "text"])
+        for _, rows in table.scan(names)
+    )
+    points = f"SELECT number, ('0x' || left(md5('{seed:d} ' || text), 8))::UINTEGER AS point FROM rows"
+    table.store("points", {"number": pa.int64(), "text": pa.string()}, texts, points)
+    for batch in table.database.table("points").to_arrow_reader():
+        sides[np.asarray(batch["number"])] = np.searchsorted(np.cumsum(shares)[:-1] * 2**32, batch["point"], "right")
+    return sides
+
+
+def _dealt(count: int, shares: Sequence[float], seed: str) -> Sides:
+    """Sides for a class's rows, such that any first part of them has the shares, and more rows change none.
+
+    A side with a fifth gets one row at random from each five, and the next side is dealt from the rows that are left.
     """
-    names = [name for name in (common_hash(table), URL, "key") if name and name in table.schema.names]
+    *smaller, largest = np.argsort(shares, kind="stable")
+    sides, share_left = np.full(count, largest, np.int8), 1.0
+    for side in smaller:
+        left, step, chance = (
+            np.flatnonzero(sides == largest),
+            share_left / shares[side],
+            random.Random(f"{seed} {side}"),
+        )
+        borders = np.rint(np.arange(len(left) // step + 2) * step)
+        picks = (borders[:-1] + np.diff(borders) * [chance.random() for _ in borders[1:]]).astype(int)
+        sides[left[picks[picks < len(left)]]] = side
+        share_left -= shares[side]
+    return sides
 
-    def identities() -> Iterator[pa.Table]:
-        for _, rows in table.scan(names):
-            texts = pc.coalesce(*(rows[name].cast(pa.string()) for name in names))
-            yield pa.table([rows[NUMBER], texts], ["number", "text"])
 
-    sides = np.zeros(table.sources.total, np.uint8)
-    ends = np.cumsum(list(shares.values()))[:-1] * 2**32
-    with table.view("identities", {"number": pa.int64(), "text": pa.string()}, identities):
-        points = f"SELECT number, ('0x' || left(md5('{seed:d} ' || text), 8))::UINTEGER FROM identities"
-        for batch in table.database.sql(points).to_arrow_reader():
-            sides[np.asarray(batch.column(0))] = np.searchsorted(ends, np.asarray(batch.column(1)), "right")
-    numbers, hashes = perceptual_hashes(table, None)
-    sides[numbers] = sides[numbers[group_numbers(hashes, distance)]]
-    return {name: sides == side for side, name in enumerate(shares)}, table.sources.total - len(numbers)
+def _deal_classes(sides: Sides, manifest: Manifest, column: str, options: ReshardOptions) -> None:
+    """Failed rows are dealt too, and each download by itself, so that a retry or another source moves no sample."""
+    if list(manifest.numbers) != list(manifest.shards):
+        raise UsageError(
+            f"{manifest.folder.name} lacks shards in its middle, and its samples would change sides once they came. "
+            "Finish the download before you split it by its labels."
+        )
+    classes, schema = defaultdict(list), pa.schema(dict.fromkeys(("key", "status", column), pa.string()))
+    for shard in manifest.shards:
+        read = partial(read_metadata, manifest.folder.storage, manifest.stem(shard), schema.names)
+        rows = conform(reread(read, f"{manifest.folder.name}/{manifest.stem(shard)}.parquet"), schema)
+        is_sample = np.asarray(pc.equal(rows["status"], "success"))
+        numbers = np.where(is_sample, manifest.starts[shard] + is_sample.cumsum() - 1, NONE)
+        # img2dataset stores rows in the order in which they arrived, and a retry sorts them.
+        order = np.asarray(pc.sort_indices(rows["key"]))
+        for label, number in zip(rows[column].take(order).to_pylist(), numbers[order].tolist(), strict=True):
+            classes[label].append(number)
+    for label in filter(None, classes):
+        numbers = np.array(classes[label])
+        dealt = _dealt(len(numbers), list(options.shares.values()), f"{options.seed} {label}")
+        sides[numbers[numbers != NONE]] = dealt[numbers != NONE]
+
+
+def _follow_copies(crowd: Crowd, values: NDArray[np.int8]) -> NDArray[np.int8]:
+    """Each member has a side, and whether it was given and so cannot change."""
+    values = values.copy()
+    sides, is_given = values.T
+    for member in range(1, len(sides)):
+        earlier = sides[:member]
+        found = {sides[member]} if is_given[member] else set()
+        for side in set(np.unique(earlier)) - found - {NONE}:
+            if crowd.original_of(member, np.flatnonzero(earlier == side)) != NONE:
+                found.add(side)
+        sides[member] = NONE if len(found) > 1 else min(found, default=sides[member])
+    return values
+
+
+def split(table: SampleTable, pictures: Pictures, options: ReshardOptions, given: Sides, label: str | None) -> Sides:
+    """`label` is the column of the sources that --label_col names."""
+    sources, is_given = table.sources, given != NONE
+    if is_given.all() and all(sources.splits) and not sources.merged:
+        return given
+    sides = _drawn_by_hash(table, list(options.shares.values()), options.seed)
+    for manifest, first in zip(sources.manifests, sources.first_shards, strict=False):
+        # Only a download keeps its rows in their places as it grows.
+        if not manifest.job.resharded and (column := label if options.label_col else manifest.job.classes and LABEL):
+            _deal_classes(sides[sources.starts[first] :], manifest, column, options)
+    order = np.argsort(~is_given, kind="stable")
+    values = np.stack([np.where(is_given, given, sides), is_given], axis=1).astype(np.int8)
+    sides[order] = pictures.judged(order, values[order], _follow_copies)[:, 0]
+    sides[is_given & (sides != given)] = NONE
+    return sides

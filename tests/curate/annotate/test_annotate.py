@@ -1,3 +1,4 @@
+import sys
 import textwrap
 
 import pytest
@@ -125,13 +126,39 @@ def test_a_side_car_notices_a_retry_and_only_the_new_sample_is_measured(tmp_path
     assert inline.retry(folder).recovered == 1
     assert img2shards.status(folder).next_command == f"img2shards annotate --step measures {folder}"
     assert "missing from 1 of 2 shards" in run("query", folder, "SELECT avg(entropy) FROM samples").stderr
-    with pytest.raises(UsageError, match="annotate"):
-        reshard(folder, tmp_path / "clean", drop_near_duplicates=True)
+    assert reshard(folder, tmp_path / "clean", drop_near_duplicates=True).samples == 8
     assert annotate(folder).samples == 1
     after = {row["key"]: row["phash"] for row in rows(folder)}
     assert before.items() < after.items()
     assert None not in after.values()
     assert len(list(folder.glob("*.pq"))) == 2
+
+
+def test_a_step_whose_code_has_changed_is_refused_until_the_user_chooses(project, monkeypatch):
+    def write(limit, comment=""):
+        (project / "limits.py").write_text(f"LIMIT = {limit}")
+        (project / "scoring.py").write_text(
+            f"from limits import LIMIT\n{comment}\nscore = lambda s: {{'n': [LIMIT] * len(s)}}"
+        )
+
+    def values(**options):
+        for module in ("scoring", "limits"):
+            monkeypatch.delitem(sys.modules, module, raising=False)
+        annotate("shards", "scoring:score", **options)
+        return {row.get("n") for row in rows("shards")}
+
+    monkeypatch.chdir(project)
+    monkeypatch.syspath_prepend(project)
+    write(1)
+    assert values() == {1}
+    write(1, "# Only a comment.")
+    assert values() == {1}
+    write(22)
+    with pytest.raises(UsageError, match=r"has changed.*--remove.*--keep_old_values"):
+        values()
+    assert values(keep_old_values=True) == values() == {1}
+    write(333)
+    assert (values(remove=True), values()) == ({None}, {333})
 
 
 def test_ranks_share_the_shards_and_remove_deletes_the_columns(tmp_path):

@@ -1,4 +1,4 @@
-"""Merging, splitting and resizing, and rebuilding what they made."""
+"""Merging, resizing and labelling."""
 
 import io
 import shutil
@@ -6,15 +6,12 @@ import shutil
 import pytest
 from PIL import Image, ImageChops, ImageStat
 
-import img2shards
-from img2shards import UsageError, open_dataset
-from tests.curate.scenes import COPIES, captions, download, rows, saved, scene
-from tests.dataset.building import build, build_foreign, keys, reshard
-from tests.running import fingerprints, run
-
-
-def sides(folder):
-    return {caption: side.name for side in folder.iterdir() for caption in captions(side)}
+from img2shards import TemporaryError, open_dataset
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import rewriting
+from tests.curate.scenes import download, rows, saved, scene
+from tests.dataset.building import FORMATS, build, build_foreign, keys, reshard
+from tests.running import members, picture
 
 
 def test_merged_folders_lose_no_sample_and_share_no_key(tmp_path):
@@ -34,32 +31,6 @@ def test_a_folder_that_repeats_keys_loses_no_sample(tmp_path, format):
         shutil.copy(path, path.with_name(path.name.replace("00000", "00001")))
     reshard(tmp_path / "source", tmp_path / "new", shard_count=1, output_format=format)
     assert len(set(keys(open_dataset(tmp_path / "new")))) == 10
-
-
-def test_a_split_has_its_shares_and_no_sample_changes_side_as_the_data_grows(tmp_path):
-    build(tmp_path / "small", [200])
-    build(tmp_path / "grown", [200, 400])
-    for name, seed in (("small", 0), ("grown", 0), ("grown", 1)):
-        reshard(tmp_path / name, tmp_path / f"{name}-{seed}", split="train=0.8,val=0.2", seed=seed)
-    small, grown, other = (sides(tmp_path / name) for name in ("small-0", "grown-0", "grown-1"))
-    assert small.items() < grown.items()
-    assert len(grown) == 600
-    assert 90 < list(grown.values()).count("val") < 150
-    assert grown != other
-
-
-def test_a_split_keeps_near_duplicates_on_one_side(tmp_path):
-    images = {f"{seed} {name}": copy(scene(seed)) for seed in range(10) for name, copy in COPIES.items()}
-    download(tmp_path / "source", images, measure=True, number_sample_per_shard=20)
-    reshard(tmp_path / "source", tmp_path / "split", split="a=0.5,b=0.5")
-    placed = {(caption.split()[0], side) for caption, side in sides(tmp_path / "split").items()}
-    assert (len(placed), {side for _, side in placed}) == (10, {"a", "b"})
-
-
-@pytest.mark.parametrize("split", ["train=0.9", "train=0.9,val=0.2", "../up=0.5,val=0.5", "a=0.5,A=0.5"])
-def test_a_split_needs_plain_names_and_shares_that_add_up(tmp_path, split):
-    with pytest.raises(UsageError, match="shares that add up to 1"):
-        img2shards.reshard(tmp_path, tmp_path / "new", split=split)
 
 
 @pytest.mark.parametrize(
@@ -82,18 +53,34 @@ def test_resizing_gives_what_a_new_download_would(tmp_path, options, size, forma
     assert max(ImageStat.Stat(ImageChops.difference(new, direct)).mean) < 6
 
 
-def test_repair_rebuilds_a_shard_from_the_recorded_sources_and_rules(tmp_path):
-    for name, seeds in (("a", range(8)), ("b", range(6, 14))):
-        download(tmp_path / name, {f"scene {seed}": saved(scene(seed)) for seed in seeds}, measure=True)
-    (tmp_path / "scores.csv").write_text("caption,score\n" + "".join(f"scene {n},{n}\n" for n in range(14)))
-    rules = {"join": "scores.csv", "on": "caption", "where": "score > 0", "drop_near_duplicates": True, "shuffle": True}
-    run("reshard", "a", "b", "clean", split="train=0.7,val=0.3", image_size=64, shard_count=2, cwd=tmp_path, **rules)
-    train = tmp_path / "clean/train"
-    before = fingerprints(train)
-    (train / "00001.tar").unlink()
-    run("verify", train, repair=True)
-    assert fingerprints(train) == before
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_column_labels_or_relabels_in_every_format(tmp_path, format, labelled):
+    columns = {"animal": ["cat", "dog"] * 2, "coat": ["red", "red", "black", "gray"]}
+    download(
+        tmp_path / "old", {f"{n}": picture(n) for n in range(4)}, columns, label_col="animal" if labelled else None
+    )
+    reshard(tmp_path / "old", new := tmp_path / "new", label_col="coat", output_format=format)
+    assert (new / "classes.txt").read_text().split() == ["black", "gray", "red"]
+    assert [sample["label"] for sample in open_dataset(new)] == [2, 2, 0, 1]
+    assert [row["label"] for row in rows(new)] == columns["coat"]
+    if format == "webdataset":
+        assert [data for name, data in members(new / "00000.tar").items() if name.endswith(".cls")] == [
+            b"2",
+            b"2",
+            b"0",
+            b"1",
+        ]
 
-    (train / "00001.tar").unlink()
-    (tmp_path / "scores.csv").write_text("caption,score\nscene 1,1\n")
-    assert "cannot be rebuilt" in run("verify", train, repair=True, expect=2).text
+
+def test_a_source_is_not_rewritten_while_it_is_read(tmp_path):
+    build(tmp_path / "old", [2, 2])
+
+    def rewrite(stage, done, total):
+        with pytest.raises(TemporaryError, match="is being read"), rewriting(Folder(tmp_path / "old")):
+            pass
+        stages.add(stage)
+
+    stages = set()
+    reshard(tmp_path / "old", tmp_path / "new", rewrite)
+    assert stages == {"Choosing", "Writing"}

@@ -80,7 +80,7 @@ def test_a_changed_file_is_another_reshard(tmp_path, source):
     ("content", "message"),
     [
         (None, r"does not exist\. --keep takes"),
-        (b"PK\3\4" + bytes(range(8)) * 99, "neither text nor parquet"),
+        (b"PK\3\4" + bytes(range(8)) * 99, r"named is .*\. --keep takes parquet"),
         (b"00000000\nthe cat photo\n", "Line 2 of .* is not a key"),
         (b"00000000,http://host0.test/00000000.jpg\n", "no other columns"),
         (b"00000000 http://host0.test/00000000.jpg\n", "no other columns"),
@@ -104,10 +104,17 @@ def test_a_file_that_cannot_work_is_refused_before_anything_is_written(tmp_path,
 def test_the_first_of_each_image_is_kept(tmp_path, compute_hash):
     copies = dict.fromkeys(["00000002", "00000003", "00001000", "00001004"], -1)
     samples = build(tmp_path / "old", [4, 4], copies=copies, compute_hash=compute_hash)
-    (tmp_path / "drop.txt").write_text("00000002")
-    result = reshard(tmp_path / "old", tmp_path / "new", drop_duplicates=True, drop=tmp_path / "drop.txt")
-    assert keys(open_dataset(tmp_path / "new")) == [k for k in keys(samples) if k not in copies or k == "00000003"]
-    assert result.left_out == {"drop": 1, "drop_duplicates": 2}
+    assert reshard(tmp_path / "old", tmp_path / "new", drop_duplicates=True).left_out == {"drop_duplicates": 3}
+    assert keys(open_dataset(tmp_path / "new")) == [k for k in keys(samples) if k not in copies or k == "00000002"]
+
+
+@pytest.mark.parametrize("compute_hash", ["sha256", None])
+def test_naming_a_sample_drops_its_picture_under_every_url(tmp_path, compute_hash):
+    copies = dict.fromkeys(["00000002", "00000003", "00001000"], -1)
+    samples = build(tmp_path / "old", [4, 4], copies=copies, compute_hash=compute_hash)
+    (tmp_path / "drop.txt").write_text(samples[2]["url"])
+    assert reshard(tmp_path / "old", tmp_path / "new", drop=tmp_path / "drop.txt").left_out == {"drop": 3}
+    assert keys(open_dataset(tmp_path / "new")) == [key for key in keys(samples) if key not in copies]
 
 
 def test_a_takedown_works_on_a_folder_of_img2datasets(tmp_path):

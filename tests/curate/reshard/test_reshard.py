@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from img2shards import TemporaryError, UsageError, open_dataset, verify
-from img2shards.curate.reshard.layout import Permutation
+from img2shards.curate.reshard.order import Permutation
 from img2shards.folder.folder import Folder
 from img2shards.folder.locks import run_lock
 from tests.dataset import building

@@ -8,7 +8,7 @@ import pytest
 
 from img2shards import UsageError
 from tests.curate.scenes import captions, download, rows
-from tests.dataset.building import reshard
+from tests.dataset.building import build, reshard
 from tests.running import picture, run
 
 NAMES = [f"row {number}" for number in range(8)]
@@ -43,6 +43,38 @@ TABLES = {
 def test_where_keeps_neither_null_nor_nan(source, tmp_path):
     assert reshard(source, tmp_path, where="similarity > 0.3 AND width >= 256").left_out == {"where": 5}
     assert captions(tmp_path) == ["row 2", "row 4", "row 6"]
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "rank() OVER (ORDER BY similarity DESC) <= 3",
+        "similarity > (SELECT median(similarity) FROM samples) -- the better half",
+        "key IN (SELECT key FROM samples ORDER BY similarity DESC LIMIT 3)",
+    ],
+)
+def test_where_sees_all_shards_at_once(source, tmp_path, where):
+    reshard(source, tmp_path, where=where)
+    assert captions(tmp_path) == ["row 2", "row 4", "row 6"]
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("width", "not one condition"),
+        ("max(width) > 1", "cannot run"),
+        ("width > (FROM '/etc/hostname')", "cannot run"),
+    ],
+)
+def test_what_is_no_condition_on_a_sample_is_refused(source, tmp_path, where, message):
+    with pytest.raises(UsageError, match=message):
+        reshard(source, tmp_path, where=where)
+
+
+def test_a_condition_that_chooses_anew_each_time_is_refused(tmp_path):
+    build(tmp_path / "old", [60])
+    with pytest.raises(UsageError, match="other samples each time"):
+        reshard(tmp_path / "old", tmp_path / "new", where="random() < 0.5")
 
 
 def test_a_wrong_column_is_refused_with_the_right_ones(source, tmp_path):

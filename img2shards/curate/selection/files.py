@@ -1,22 +1,76 @@
-"""Match a file's entries to samples. Both are spelled alike first, so that equal text means the same thing."""
+"""Read the files of --keep, --drop and --join, and match their entries to samples. Both are spelled alike first."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from img2shards.curate.selection.samples import NUMBER, SampleTable, spelled
-from img2shards.curate.selection.tables import TableFile
+from img2shards.dataset.provenance import read_dropped
 from img2shards.dataset.query.database import name_columns
-from img2shards.errors import OptionError
+from img2shards.errors import ListError, OptionError
 from img2shards.hash_text import decode_hash
-from img2shards.lists.readers.arrays import is_binary
-from img2shards.lists.readers.reader import fold
-from img2shards.records import EXPECTED_HASH, HASH_NAMES, URL
+from img2shards.lists import BATCH_ROWS, fold, is_binary
+from img2shards.lists.files.source import ByteSource
+from img2shards.lists.side_tables import TableFile, files_at, read_table
+from img2shards.records import EXPECTED_HASH, HASH_NAMES, SERVED_URL, URL, stored_url
 
 UID = "uid"
 _HASHES = (*HASH_NAMES, EXPECTED_HASH, UID)
-_IDENTIFIERS = ("key", URL, *_HASHES)
+_IDENTIFIERS = ("key", URL, SERVED_URL, *_HASHES)
+_SAVED_UID = np.dtype("u8,u8")
+"""How DataComp saves a uid: its first and its last 16 hex digits, as two numbers."""
+
+
+@dataclass(frozen=True)
+class Matches:
+    """How many of a file's distinct entries name a sample, and how many name none."""
+
+    matched: int
+    unmatched: int
+
+
+@contextmanager
+def file_errors(flag: str) -> Iterator[None]:
+    """Word the errors in reading a file for this flag."""
+    try:
+        yield
+    except ListError as error:
+        # The remedies are for --url_list, and name flags that reshard does not have.
+        cause = re.split(r"\. (?=[A-Z])", str(error))[0].rstrip(".")
+        text = "" if flag == "join" else ", a .npy file of ids, or text with one key, URL or hash a line"
+        raise OptionError(f"{cause}. --{flag} takes parquet, CSV with a header{text}.") from error
+
+
+def open_files(
+    table: SampleTable, location: str, array_name: str, is_header: Callable[[list[str]], bool] = bool
+) -> Iterator[TableFile | ByteSource]:
+    """Text without a header is left as it is. `array_name` names the one column of a NumPy array."""
+    for source in files_at(location, table.sources.manifests[0].folder.options.storage_options):
+        if source.start().startswith(np.lib.format.MAGIC_PREFIX):
+            yield TableFile(source.label, pa.schema([(array_name, pa.string())]), partial(_read_array, source))
+        else:
+            yield read_table(source, is_header) or source
+
+
+def _read_array(source: ByteSource, names: Sequence[str]) -> Iterator[pa.Table]:
+    try:
+        with source.open() as stream:
+            array = np.lib.format.read_array(stream)
+    except ValueError as error:
+        raise ListError(f"{source.label} is a damaged .npy file, or holds Python objects.") from error
+    if array.ndim != 1 or not (array.dtype == _SAVED_UID or array.dtype.kind in "USiu"):
+        raise ListError(f"{source.label} holds {array.dtype} in the shape {array.shape}, and not one row of ids.")
+    for start in range(0, len(array), BATCH_ROWS):
+        values = array[start : start + BATCH_ROWS]
+        if array.dtype == _SAVED_UID:
+            values = np.frombuffer(values.astype(">u8,>u8").tobytes().hex().encode(), "S32")
+        yield pa.table([pa.array(values).cast(pa.string())], names)
 
 
 def meaning(name: str) -> str:
@@ -74,6 +128,8 @@ def comparable(cells: pa.ChunkedArray, name: str) -> pa.ChunkedArray | pa.Array:
         raise OptionError(
             f"Values of {cells.type} cannot name samples by {name}. Use text or whole numbers."
         ) from error
+    if name in (URL, SERVED_URL):
+        return pa.array([cell and stored_url(cell) for cell in cells.to_pylist()], pa.string())
     if name == "key":
         return pc.replace_substring_regex(cells, r"\.0$", "")
     if is_hash and (is_binary(cells.type) or not pc.all(pc.match_substring_regex(cells, "^[0-9a-f]*$")).as_py()):
@@ -95,8 +151,8 @@ def find_matches(table: SampleTable, entries: str, names: Sequence[str]) -> None
                 plausible = pc.invert(pc.is_in(pc.utf8_length(bare), widths))
                 yield pa.table([rows[NUMBER], bare], ["number", "value"]).filter(plausible)
 
-    with table.view("cells", {"number": pa.int64(), "value": pa.string()}, cells):
-        table.database.sql(f"CREATE OR REPLACE TABLE matches AS FROM cells SEMI JOIN {entries} USING (value)")
+    columns = {"number": pa.int64(), "value": pa.string()}
+    table.store("matches", columns, cells(), f"FROM rows SEMI JOIN {entries} USING (value)")
 
 
 def no_match(table: SampleTable, flag: str, entries: str, names: Sequence[str]) -> OptionError:
@@ -108,3 +164,23 @@ def no_match(table: SampleTable, flag: str, entries: str, names: Sequence[str]) 
         f"Nothing in the --{flag} file matches a sample of {table.sources.name}. It has {first!r:.80}, and the first "
         f"sample has {examples}. Check that the file is for this folder, or name another column with --on."
     )
+
+
+def store_earlier_copies(table: SampleTable) -> None:
+    """Make the SQL table earlier_copies: those that the sources' records name, with their keepers' numbers."""
+    sources, columns = table.sources, {"folder": pa.int64(), "kept_key": pa.string()}
+
+    def copies() -> Iterator[pa.Table]:
+        for index, manifest in enumerate(sources.manifests):
+            for rows in read_dropped(manifest.folder, manifest.job):
+                kept = rows.select(["kept_key", URL, "hash", "rule"]).filter(rows["kept_key"].is_valid())
+                yield kept.add_column(0, "folder", pa.repeat(index, len(kept)))
+
+    table.store("earlier_copies", columns | dict.fromkeys((URL, "hash", "rule"), pa.string()), copies())
+    scan = table.scan([]) if table.value("FROM earlier_copies LIMIT 1") is not None else ()
+    keys = (
+        pa.table([pa.repeat(sources.source_of(shard), len(rows)), rows["key"], rows[NUMBER]], [*"fkn"])
+        for shard, rows in scan
+    )
+    joined = "SELECT number, url, hash, rule FROM earlier_copies JOIN rows USING (folder, kept_key) ORDER BY ALL"
+    table.store("earlier_copies", columns | {"number": pa.int64()}, keys, joined)

@@ -1,0 +1,313 @@
+"""Find the samples that are copies of others, or that show nothing. The measures propose, and the pixels decide."""
+
+import hashlib
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from img2shards.curate.near_duplicates import Hashes, Indexes, group_numbers, hash_values
+from img2shards.curate.selection.samples import HASH, NUMBER, Mask, SampleTable, Sources, computed_hashes
+from img2shards.dataset.read.entries import entries_of, images_of, read_samples
+from img2shards.dataset.read.manifest import Manifest
+from img2shards.dataset.schema import conform
+from img2shards.errors import DamageError
+from img2shards.execution.engine import open_engine
+from img2shards.folder.job.record import Job
+from img2shards.folder.shard.rows import pack_rows, unpack_rows
+from img2shards.images import likeness
+from img2shards.images.measures import measure
+from img2shards.options.job import RunOptions
+from img2shards.records import CAPTION, HASH_NAMES
+
+NONE = -1
+"""In place of a sample's number."""
+TINY_SIDE = 64
+
+_SIZES = ("original_width", "original_height")
+
+_SMOOTH = 40
+"""A picture that is sharper than this shows something."""
+_LOOKS = 6
+"""A picture is compared closely with at most so many of those that the hash proposes, which keeps a crowd linear."""
+_BATCH = 1000
+"""So many pictures are a task for a worker process, and fewer are not worth starting one for."""
+_NO_CAPTION = (
+    r"(?i)^[\s\p{P}]*$|\.(jpe?g|png|gif|webp|avif|heic|bmp|tiff?)\s*$|^\s*(img|image|dsc[fn]?|pxl|photo)?[\d\s_-]*$"
+)
+"""It is empty, or the name of a file."""
+
+Show = Callable[[bytes], likeness.Shown | None]
+
+
+def _shower(job: Job, width: int | None, height: int | None) -> Show:
+    padded, upright = job.setting("resize_mode") != "center_crop", job.setting("apply_exif_orientation")
+    return partial(
+        likeness.show, original=(width, height) if width and height else None, may_have_padding=padded, upright=upright
+    )
+
+
+def _stored(manifest: Manifest, shard: int, rows: pa.Table, excused: Mask) -> Iterator[tuple[bytes, Show]]:
+    """Each row's image, which is empty if it is damaged and excused, and the function that decodes it."""
+    entries, images = list(entries_of(rows)), None
+    for row, size in enumerate(zip(*(rows[name].to_pylist() for name in _SIZES), strict=True)):
+        images = images or images_of(read_samples(manifest, shard, entries[row:]))
+        try:
+            image = next(images)
+        except DamageError:
+            if not excused[row]:
+                raise
+            image, images = b"", None
+        yield image, _shower(manifest.job, *size)
+
+
+def _look(sources: Sources, describe: Callable[[likeness.Shown], Any], task: tuple[int, bytearray, Mask]) -> list[Any]:
+    shard, rows, excused = task
+    pictures = (show(image) for image, show in _stored(*sources.locate(shard), unpack_rows(rows), excused))
+    return [picture and describe(picture) for picture in pictures]
+
+
+def _phash(middles: bool, picture: likeness.Shown) -> str:
+    return measure((picture.middle() if middles else picture).image).phash
+
+
+class Member(NamedTuple):
+    offset: int
+    """Of its image, in the file that holds those of all crowds."""
+    size: int
+    show: Show
+
+
+class Crowd:
+    """Pictures that a chain of near hashes links. They are known by their places in it."""
+
+    def __init__(self, file: int, members: Sequence[Member], hashes: Hashes, distance: int, middles: bool) -> None:
+        self._hashes, self._distance, self._middles = hashes, distance, middles
+        self._picture = lru_cache(256)(
+            lambda at: members[at].show(os.pread(file, members[at].size, members[at].offset))
+        )
+
+    @cached_property
+    def _sketches(self) -> likeness.Levels:
+        pictures = map(self._picture, range(len(self._hashes)))
+        sketches = [each and likeness.sketch(each.middle() if self._middles else each) for each in pictures]
+        return np.stack(np.broadcast_arrays(*(np.float32(0) if each is None else each for each in sketches)))
+
+    def original_of(self, member: int, among: Indexes) -> int:
+        """One of these members of which this one is a copy, or NONE."""
+        near = among[np.bitwise_count(self._hashes[among] ^ self._hashes[member]) <= self._distance]
+        if not len(near) or not (picture := self._picture(member)):
+            return NONE
+        if len(near) > _LOOKS:
+            near = near[np.argsort(-(self._sketches[near] @ self._sketches[member]), kind="stable")[:_LOOKS]]
+        others = ((at, self._picture(at)) for at in near.tolist())
+        return next((at for at, other in others if other and likeness.are_copies(picture, other)), NONE)
+
+
+Judge = Callable[[Crowd, NDArray[Any]], NDArray[Any]]
+"""From a crowd and a value for each of its members to a new value for each."""
+
+
+@dataclass(frozen=True)
+class _Judging:
+    """The engine's function of a batch of crowds."""
+
+    path: str
+    judge: Judge
+    distance: int
+    middles: bool
+
+    def __call__(self, crowds: list[tuple[list[Member], Hashes, NDArray[Any]]]) -> NDArray[Any]:
+        with open(self.path, "rb") as file:
+            crowd = partial(Crowd, file.fileno(), distance=self.distance, middles=self.middles)
+            return np.concatenate([self.judge(crowd(members, hashes), values) for members, hashes, values in crowds])
+
+
+def _copies_of_named(crowd: Crowd, is_named: Mask) -> Mask:
+    named = np.flatnonzero(is_named)
+    return np.array([known or crowd.original_of(member, named) != NONE for member, known in enumerate(is_named)])
+
+
+def _keepers(crowd: Crowd, numbers: Indexes) -> Indexes:
+    """A member is kept unless it is a copy of an earlier one that is kept."""
+    keepers, is_kept = numbers.copy(), np.ones(len(numbers), bool)
+    for member in range(1, len(numbers)):
+        if (original := crowd.original_of(member, np.flatnonzero(is_kept[:member]))) != NONE:
+            keepers[member], is_kept[member] = numbers[original], False
+    return keepers
+
+
+class Pictures:
+    """What the samples of some folders show. It takes the measures that they lack, in worker processes."""
+
+    def __init__(self, table: SampleTable, distance: int, run: RunOptions, others: Sequence[Manifest] = ()) -> None:
+        """The samples of the `others` are numbered after the table's."""
+        self._captioned, self._distance, self._run = table, distance, run
+        sources, used = (
+            Sources.of([*table.sources.manifests, *others]),
+            {"key", *HASH_NAMES, *_SIZES, "phash", "sharpness"},
+        )
+        schemas = [pa.schema([field for field in schema if field.name in used]) for schema in sources.schemas]
+        self._table = SampleTable(table.database, replace(sources, schemas=schemas), table.observer)
+        self.total = sources.total
+        self.excused = np.zeros(self.total, bool)
+        """Samples that may be damaged, since they are left out anyway."""
+        jobs = [manifest.job for manifest in sources.manifests]
+        modes = [None if "resize_mode" in job.assumed else job.settings.get("resize_mode") for job in jobs]
+        one_download = len(jobs) == 1 and not jobs[0].resharded
+        self._middles = not one_download and (None in modes or 0 < modes.count("center_crop") < len(modes))
+        """Some pictures may be cropped and others whole, so all are hashed anew, by their middle squares."""
+        self._hashes, self._hashed, self._seen = (np.zeros(self.total, kind) for kind in (np.uint64, bool, bool))
+
+    def _map(
+        self, function: Callable[[Any], Any], tasks: Iterator[Any], count: int, pictures: int, stage: str
+    ) -> list[Any]:
+        # Every rank needs the whole answer, so each works it out on its own machine.
+        run = replace(self._run, distributor="multiprocessing", rank=0, world_size=1)
+        with open_engine(
+            self._table.sources.manifests[0].folder, "reshard", run, self._table.observer, writes=False
+        ) as engine:
+            done = engine.map(function, range(count), stage, inputs=tasks, light=pictures < _BATCH, uses_numpy=True)
+        return list(done.values())
+
+    def _describe(self, mask: Mask, describe: Callable[[likeness.Shown], Any]) -> list[Any]:
+        """What a function says of each picture in the mask, or None for one that cannot be decoded."""
+        table, shards = self._table, self._table.shards_in(mask)
+        tables = ((shard, table.rows(shard, _SIZES, mask)) for shard in shards)
+        tasks = ((shard, pack_rows(rows), self.excused[np.asarray(rows[NUMBER])]) for shard, rows in tables)
+        found = self._map(partial(_look, table.sources, describe), tasks, len(shards), int(mask.sum()), "Measuring")
+        return list(itertools.chain.from_iterable(found))
+
+    def _take_hashes(self, mask: Mask) -> None:
+        def take(numbers: Indexes, texts: pa.Array | pa.ChunkedArray) -> None:
+            known = numbers[np.asarray(texts.is_valid())]
+            self._hashes[known], self._hashed[known], self._seen[known] = hash_values(texts.drop_null()), True, True
+
+        for _, rows in () if self._middles else self._table.scan(["phash"], mask & ~self._seen):
+            take(np.asarray(rows[NUMBER]), rows["phash"])
+        lacking = mask & ~self._seen
+        take(np.flatnonzero(lacking), pa.array(self._describe(lacking, partial(_phash, self._middles)), pa.string()))
+        self._seen |= lacking
+
+    def twins(self, mask: Mask, texts: Callable[[int, pa.Table], Any] = lambda _, rows: rows[HASH]) -> Indexes:
+        """By number, the first sample in the mask that was downloaded with the same bytes."""
+        table, twins = self._table, np.arange(self.total)
+        tables = (pa.table([rows[NUMBER], texts(shard, rows)], ["n", "t"]) for shard, rows in table.scan([HASH], mask))
+        # A digest takes a quarter of the text's room.
+        groups = "SELECT number, md5_number(text) AS digest FROM rows WHERE text IS NOT NULL"
+        table.store("digests", {"number": pa.int64(), "text": pa.string()}, tables, groups)
+        firsts = "SELECT digest, min(number) AS first FROM digests GROUP BY digest HAVING count(*) > 1"
+        for batch in table.database.sql(
+            f"SELECT number, first FROM digests JOIN ({firsts}) USING (digest)"
+        ).to_arrow_reader():
+            twins[np.asarray(batch["number"])] = np.asarray(batch["first"])
+        return twins
+
+    def judged(self, order: Indexes, values: NDArray[Any], judge: Judge, wanted: Mask | None = None) -> NDArray[Any]:
+        """Let a judge change the values of some samples, crowd by crowd. A crowd's members come in the given order.
+
+        Of samples with the same bytes, the first is judged for all. A crowd with no `wanted` sample is skipped.
+        """
+        firsts = _firsts(self.twins(self._mask(order))[order])
+        places = np.flatnonzero(firsts == np.arange(len(order)))
+        self._take_hashes(self._mask(order[places]))
+        places = places[self._hashed[order[places]]]
+        groups = group_numbers(self._hashes[order[places]], self._distance)
+        matters = np.bincount(groups)[groups] > 1
+        if wanted is not None:
+            matters &= np.isin(groups, groups[wanted[order[places]]])
+        places = places[matters][np.argsort(groups[matters], kind="stable")]
+        values = values.copy()
+        if len(places):
+            values[places] = self._judge_crowds(order[places], np.sort(groups[matters]), values[places], judge)
+        return values[firsts]
+
+    def _judge_crowds(self, numbers: Indexes, groups: Indexes, values: NDArray[Any], judge: Judge) -> NDArray[Any]:
+        """The images are first copied to one file, since a crowd's lie all over the shards."""
+        table, sources, ascending = self._table, self._table.sources, np.sort(numbers)
+        work_dir = sources.manifests[0].folder.options.work_dir
+        with tempfile.NamedTemporaryFile(
+            prefix="img2shards-copies-", dir=work_dir and os.path.expanduser(work_dir)
+        ) as file:
+            members = [
+                Member(file.tell(), file.write(image), show)
+                for shard, rows in table.scan(_SIZES, self._mask(numbers))
+                for image, show in _stored(*sources.locate(shard), rows, self.excused[np.asarray(rows[NUMBER])])
+            ]
+            file.flush()
+            crowds = np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(groups)) + 1)
+            batches = [list(batch) for _, batch in itertools.groupby(crowds, lambda crowd: crowd[0] // _BATCH)]
+            found = ascending.searchsorted(numbers)
+            tasks = (
+                [([members[at] for at in found[c]], self._hashes[numbers[c]], values[c]) for c in b] for b in batches
+            )
+            judging = _Judging(file.name, judge, self._distance, self._middles)
+            return np.concatenate(self._map(judging, tasks, len(batches), len(numbers), "Comparing"))
+
+    def _mask(self, numbers: Indexes) -> Mask:
+        mask = np.zeros(self.total, bool)
+        mask[numbers] = True
+        return mask
+
+    def with_copies(self, named: Mask, among: Mask) -> Mask:
+        """The named samples, and those among the others that are copies of one. A copy of a copy does not count."""
+        if not named.any():
+            return named
+        order = np.concatenate([np.flatnonzero(named), np.flatnonzero(among & ~named[: len(among)])])
+        return self._mask(order[self.judged(order, named[order], _copies_of_named, named)])
+
+    def best_first(self, chosen: Mask) -> Indexes:
+        """The samples' numbers: those with a real caption first, and then by the pixels that were downloaded."""
+        ranks, schema = [np.empty(0, np.int64)], pa.schema({CAPTION: pa.string()} | dict.fromkeys(_SIZES, pa.int64()))
+        for _, rows in self._captioned.scan(schema.names, chosen):
+            captions, widths, heights = conform(rows, schema).columns
+            lacks_caption = pc.match_substring_regex(captions, _NO_CAPTION).fill_null(True)
+            ranks.append(np.asarray(lacks_caption) * 2**62 - np.asarray(pc.multiply(widths, heights).fill_null(0)))
+        return np.flatnonzero(chosen)[np.argsort(np.concatenate(ranks), kind="stable")]
+
+    def near_duplicates(self, chosen: Mask) -> tuple[Indexes, Indexes]:
+        """The samples that are copies of a better one, and for each the one that is kept in its place."""
+        order = self.best_first(chosen)
+        keepers = self.judged(order, order, _keepers)
+        return order[keepers != order], keepers[keepers != order]
+
+    def duplicates(self, chosen: Mask) -> tuple[Indexes, Indexes]:
+        """The same, for samples with equal hashes or, unless all have one of one kind, with equal stored bytes."""
+
+        def stored_hashes(shard: int, rows: pa.Table) -> list[str]:
+            images = images_of(read_samples(*self._table.sources.locate(shard), entries_of(rows)))
+            return [hashlib.sha256(image).hexdigest() for image in images]
+
+        kinds = {tuple(computed_hashes(schema)) for schema in self._captioned.sources.schemas}
+        mask = self._mask(np.flatnonzero(chosen))
+        twins = self.twins(mask) if list(map(len, kinds)) == [1] else self.twins(mask, stored_hashes)
+        order = self.best_first((np.bincount(twins)[twins] > 1)[: len(chosen)])
+        keepers = order[_firsts(twins[order])]
+        return order[keepers != order], keepers[keepers != order]
+
+    def junk(self, chosen: Mask) -> dict[str, Mask]:
+        """The chosen samples that are tiny, and those of the others that show nothing."""
+        tiny, blank = np.zeros(self.total, bool), np.zeros(self.total, bool)
+        for _, rows in self._table.scan([*_SIZES, "sharpness"], self._mask(np.flatnonzero(chosen))):
+            width, height, sharpness = (
+                np.asarray(rows[name].cast(pa.float64()).fill_null(np.nan)) for name in (*_SIZES, "sharpness")
+            )
+            numbers = np.asarray(rows[NUMBER])
+            tiny[numbers] = np.minimum(width, height) < TINY_SIDE
+            blank[numbers] = ~tiny[numbers] & ~(sharpness > _SMOOTH)
+        blank[blank] = list(map(bool, self._describe(blank, likeness.shows_nothing)))
+        return {"tiny": tiny[: len(chosen)], "blank": blank[: len(chosen)]}
+
+
+def _firsts(values: Indexes) -> Indexes:
+    """For each value, the place where it first occurs."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]

@@ -1,0 +1,153 @@
+"""Judge by their pixels whether two stored pictures are copies, and whether one shows anything.
+
+A copy may be resized, recompressed, brighter or darker. All of those leave errors that are spread over a picture's
+detail, whereas another colour, shape or letter shows in one place. Where that is in doubt, two pictures are distinct.
+The limits lie between what copies and distinct pictures give in benchmarks/curating.py.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from img2shards.images.decoding.decoders import open_image
+from img2shards.images.decoding.opened import Size
+from img2shards.images.measures import picture_of
+from img2shards.images.rejection import Rejection
+from img2shards.images.resizer import make_resizer
+
+Levels: TypeAlias = NDArray[np.float32]
+
+_resize = make_resizer()
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_SHARED_DETAIL = 0.7
+"""Of the smaller picture's resolution. Finer detail depends on the filter that resized it."""
+_GAINS, _MOST_OFFSET = (0.85, 1.4), 40
+"""How far brightening goes. Beyond it lie the gray and the black version of one product."""
+_MOST_COLOR_ERROR, _MOST_SATURATION = 14, 1.35
+_FLAT_DETAIL = 30
+"""Errors are measured against the detail around them, plus this much, which stands for a plain area's noise."""
+_MOST_USUAL_ERROR, _MOST_ERROR = 0.07, 0.17
+_LEAST_NOISE, _MOST_UNEVENNESS = 0.05, 4
+"""The largest error may be this much, plus so many times the usual one. One other digit in a text is far more."""
+_MOST_BLANK_ERROR = 6
+
+
+class Shown(NamedTuple):
+    """A stored picture: upright, in RGB, without padding, and at most 256 pixels long."""
+
+    image: Image.Image
+    resolution: int
+    """The pixels along its longer side that hold detail, which an enlarged picture has fewer of."""
+    cropped: bool
+    """It is the middle square of a picture that had another shape."""
+
+    def middle(self) -> "Shown":
+        """What --resize_mode center_crop would leave of it."""
+        (width, height), side = self.image.size, min(self.image.size)
+        left, top = (width - side) // 2, (height - side) // 2
+        return Shown(
+            self.image.crop((left, top, left + side, top + side)), self.resolution * side // max(width, height), True
+        )
+
+
+def show(data: bytes, original: Size | None, *, may_have_padding: bool, upright: bool) -> Shown | None:
+    """Decode a sample's image, given the size that it was downloaded at. None if it cannot be decoded."""
+    try:
+        image = picture_of(open_image(data), original if may_have_padding else None, upright=upright)
+    except Rejection:
+        return None
+    cropped = original is not None and image.width == image.height and max(original) > 1.02 * min(original)
+    resolution = min(max(image.size), (min if cropped else max)(original or image.size))
+    return Shown(image.convert("RGB"), resolution, cropped)
+
+
+def _levels(image: Image.Image, size: Size) -> Levels:
+    return np.asarray(_resize(image, size, (0, 0, *image.size), "bilinear"), np.float32)
+
+
+def sketch(picture: Shown) -> Levels:
+    """A vector of length 1. Of several pictures, a copy is among those whose product with it is the largest."""
+    parts = _levels(picture.image, (24, 24)) @ _LUMA, _levels(picture.image, (6, 6))
+    vector = np.concatenate([(part - part.mean()).ravel() for part in parts])
+    return vector / max(np.linalg.norm(vector), np.float32(1))
+
+
+def _brightening(dark: Levels, bright: Levels) -> tuple[float, float]:
+    """The gain and the offset that turn one into the other. Edges and white say little about those."""
+    edges = np.abs(bright[2:, 1:-1] - bright[:-2, 1:-1]) + np.abs(bright[1:-1, 2:] - bright[1:-1, :-2])
+    dark, bright = dark[1:-1, 1:-1].ravel(), bright[1:-1, 1:-1].ravel()
+    weights = (bright < 245) / (16 + edges.ravel() ** 2) + 1e-9
+    weights /= weights.sum()
+    low, high = weights @ dark, weights @ bright
+    # A picture of few levels cannot tell a gain from an offset, and is then taken to have a gain.
+    gain = ((weights * (dark - low)) @ (bright - high) + 25 * (high + 1) / (low + 1)) / (
+        weights @ (dark - low) ** 2 + 25
+    )
+    return float(gain), float(high - gain * low)
+
+
+def _color_error(first: Levels, second: Levels) -> float:
+    """The largest difference in colour. A copy that has lost its ICC profile is paler or more vivid throughout."""
+    first, second = ((each - (each @ _LUMA)[..., None]).ravel() for each in (first, second))
+    saturation = np.clip(np.sqrt((second @ second + 1) / (first @ first + 1)), 1 / _MOST_SATURATION, _MOST_SATURATION)
+    return float(np.abs(first * np.sqrt(saturation) - second / np.sqrt(saturation)).max())
+
+
+def _local_size(squares: Levels) -> Levels:
+    """The root of the mean in each window of 4 x 4 pixels."""
+    for _ in "rows", "columns":
+        pairs = squares[:-1:2] + squares[1::2]
+        squares = (pairs[1:] + pairs[:-1]).T / 4
+    return np.sqrt(squares)
+
+
+def _errors(first: Levels, second: Levels) -> tuple[float, float]:
+    """The usual and the largest local difference in brightness, as shares of the detail there."""
+    red, green, blue = np.moveaxis(first[1:-1, 1:-1], 2, 0)
+    first, second = first @ _LUMA, second @ _LUMA
+    mean, difference = (first + second) / 2, (first - second)[1:-1, 1:-1]
+    middle, left, right, up, down = mean[1:-1, 1:-1], mean[1:-1, :-2], mean[1:-1, 2:], mean[:-2, 1:-1], mean[2:, 1:-1]
+    across, along = right - left, down - up
+    y, x = (np.linspace(-1, 1, side, dtype=np.float32) for side in middle.shape)
+    # What a slightly other tone, sharpness, position or scale explains does not count.
+    tone = np.ones_like(middle), middle - 128, (middle - 128) ** 2 / 128, red - green, blue - green
+    shape = left + right - 2 * middle, up + down - 2 * middle, across, along, across * x, along * y[:, None]
+    terms = np.stack([*tone, *shape]).reshape(-1, middle.size)
+    amounts = np.linalg.solve(terms @ terms.T + np.eye(len(terms)) * middle.size / 10, terms @ difference.ravel())
+    rest = difference - (amounts.astype(np.float32) @ terms).reshape(middle.shape)
+    detail = _local_size(across**2 + along**2)
+    errors = _local_size(rest**2) / (detail + _FLAT_DETAIL)
+    return float(np.median(errors[detail >= detail.max() / 4])), float(errors.max())
+
+
+def are_copies(first: Shown, second: Shown) -> bool:
+    if first.cropped != second.cropped:
+        first, second = first.middle(), second.middle()
+    resolution = min(first.resolution, second.resolution)
+    rough = (max(8, min(64, resolution // 2)),) * 2
+    pairs = [(each.image, _levels(each.image, rough)) for each in (first, second)]
+    (dark, dark_levels), (bright, bright_levels) = sorted(pairs, key=lambda pair: pair[1].sum())
+    gain, offset = _brightening(dark_levels, bright_levels)
+    if not (_GAINS[0] <= gain <= _GAINS[1] and abs(offset) <= _MOST_OFFSET):
+        return False
+    # Highlights were cut off before the picture was resized, which no tone curve can repeat.
+    clipped = max(0, dark_levels.max() * gain + offset - 255)
+    dark = dark.point(np.clip(np.arange(256) * gain + offset + 0.5, 0, 255).astype(int).tolist() * 3)
+    coarse = (min(24, rough[0]),) * 2
+    if _color_error(_levels(dark, coarse), _levels(bright, coarse)) > _MOST_COLOR_ERROR + 0.3 * clipped:
+        return False
+    width, height = (max(8, round(side * resolution * _SHARED_DETAIL / max(dark.size))) for side in dark.size)
+    usual, largest = _errors(*(_levels(each, (width, height)) for each in (dark, bright)))
+    allowed = min(_MOST_ERROR, _LEAST_NOISE + _MOST_UNEVENNESS * usual) + clipped / 255
+    return bool(usual <= _MOST_USUAL_ERROR + clipped / 1000 and largest <= allowed)
+
+
+def shows_nothing(picture: Shown) -> bool:
+    """Whether it is of one colour, or a smooth gradient. The outermost pixels may have a trace of padding."""
+    levels = _levels(picture.image, (128, 128))[2:-2, 2:-2].reshape(-1, 3)
+    x, y = np.mgrid[-1:1:124j, -1:1:124j].reshape(2, -1)
+    terms = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y])
+    smooth = terms.T @ np.linalg.solve(terms @ terms.T, terms @ levels)
+    return bool(np.abs(levels - smooth).max() <= _MOST_BLANK_ERROR)
