@@ -1,18 +1,25 @@
-"""How much of this machine a run may use."""
+"""How much of this machine a run may use: its cores, its memory, and threads for reading side by side."""
 
 import math
 import mmap
 import os
 import re
 import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PIECE_BYTES = 16 << 20
 _NO_MEMORY = re.compile(
-    "out of memory|cannot allocate memory|bad_alloc|failed to map segment|cannot map zero-fill"
-    "|can't start new thread|failed to launch worker thread",
+    "MemoryError|out of memory|cannot allocate memory|memory allocation .*failed|bad_alloc|failed to map segment"
+    "|cannot map zero-fill|can't start new thread|failed to launch worker thread|pthread_create failed",
     re.IGNORECASE,
 )
 
@@ -68,11 +75,11 @@ def require_memory(size: int) -> None:
         raise MemoryError from error
 
 
-def lacks_memory(error: BaseException | None) -> bool:
-    """Whether the error, or one that led to it, is some library's way of saying that memory ran out."""
-    return error is not None and bool(
-        isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) or lacks_memory(error.__cause__)
-    )
+def lacks_memory(error: BaseException | str) -> bool:
+    """Whether an error, or a dying process's last words, are some library's way of saying that memory ran out."""
+    if isinstance(error, str):
+        return bool(_NO_MEMORY.search(error))
+    return isinstance(error, MemoryError) or lacks_memory(str(error)) or lacks_memory(error.__cause__ or "")
 
 
 class _WithoutPandas:
@@ -94,3 +101,26 @@ def keep_arrow_small() -> None:
 
 def allow_numpy() -> None:
     """Numpy is no longer kept out."""
+
+
+def reading_threads(*, remote: bool) -> int:
+    """For many small reads. A remote one is mostly waiting, and a local one gains nothing from a thread."""
+    return 32 if remote else 1
+
+
+def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """Like `map`, on several threads. Closing it waits for the calls that have begun, so no thread outlives it."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -16,6 +16,7 @@ from img2shards.cli import commands, completion
 from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command, write_examples
 from img2shards.display.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
+from img2shards.machine import lacks_memory
 from img2shards.options.commands import COMMAND_OPTIONS
 from img2shards.version import __version__
 
@@ -111,9 +112,9 @@ def run_command(words: list[str]) -> int:
         return _fail(f"Error: {error}", error.exit_code)
     except Interrupted as signalled:
         return _fail(f"Stopped by {signalled}. Every visible shard is whole. {_RESUME}", signalled.exit_code)
-    except MemoryError:
-        return _fail(f"Stopped: Memory ran out. Free some, or lower --processes_count. {_RESUME}", 75)
-    except Exception:  # Also a bug must end with a true exit code, in the chosen log format.
+    except Exception as error:  # Also a bug must end with a true exit code, in the chosen log format.
+        if lacks_memory(error):
+            return _fail(f"Stopped: Memory ran out. Free some, or lower --processes_count. {_RESUME}", 75)
         return _fail(f"{traceback.format_exc()}This is a bug in img2shards; please report it.", 1)
 
 

@@ -1,7 +1,6 @@
 """Show a run's progress: one bar on a terminal, and otherwise a line, or a JSON record, every so often."""
 
 import dataclasses
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,10 +12,9 @@ from img2shards.downloader.summary import Progress
 Listener = Callable[[Progress], None]
 
 _LINE_SECONDS = 10.0
-_BAR_SECONDS = 0.2
 
 
-def _bar(**settings: Any) -> Any:
+def _bar() -> Any:
     from tqdm import tqdm
 
     # Its monitor thread and its multiprocessing lock serve several bars, and we have one.
@@ -24,16 +22,7 @@ def _bar(**settings: Any) -> Any:
         monitor_interval = 0
 
     Bar.set_lock(threading.RLock())
-    return Bar(file=_BarStream(), dynamic_ncols=True, **settings)
-
-
-class _BarStream:
-    """tqdm finds the width and the character set through these."""
-
-    write, flush = staticmethod(err.write), staticmethod(err.flush)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr, name)
+    return Bar(file=err, dynamic_ncols=True, miniters=0, bar_format="{desc}")
 
 
 def _line(progress: Progress) -> str:
@@ -53,16 +42,14 @@ class Display:
         self._format = "bar" if log_format == "text" and err.isatty() else log_format
         self._on_line, self._on_progress = on_line, on_progress
         self._bar: Any = None
-        self._stage_bar: Any = None
         self._advised: set[str] = set()
-        self._sampled = self._printed = time.monotonic()
+        self._printed = time.monotonic()
         self._latest: Progress | None = None
 
     def __enter__(self) -> "Display":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close_stage()
         if self._latest is not None:
             self._show(self._latest, with_line=True)
         if self._bar is not None:
@@ -71,56 +58,53 @@ class Display:
     def notice(self, text: str) -> None:
         if self._format == "json":
             err.record("notice", message=text)
-        elif (bar := self._bar if self._stage_bar is None else self._stage_bar) is not None:
-            bar.write(printable(text), file=bar.fp)
+        elif self._bar is not None:
+            self._bar.write(printable(text), file=self._bar.fp)
         elif self._format != "none":
             err.line(text)
 
     def count(self, stage: str, done: int, total: int) -> None:
         """Show work that is only a count of shards. Its bar goes when the count is full."""
+        text = f"{stage}: {done:,}/{total:,} shards"
         if self._format == "bar":
-            if self._stage_bar is None and done < total:
-                self._stage_bar = _bar(desc=stage, total=total, unit=" shards", leave=False)
-            if self._stage_bar is not None:
-                self._stage_bar.update(done - self._stage_bar.n)
-            if done == total:
-                self._close_stage()
-        elif time.monotonic() - self._printed >= _LINE_SECONDS:
-            self._printed = time.monotonic()
-            if self._format == "json":
-                err.record("stage", stage=stage, shards=done, total_shards=total)
-            elif self._format == "text":
-                err.line(f"{stage}: {done:,}/{total:,} shards")
-
-    def _close_stage(self) -> None:
-        if self._stage_bar is not None:
-            self._stage_bar.close()
-            self._stage_bar = None
+            if done < total:
+                self._draw(text, done, total)
+            elif self._bar is not None and self._latest is None:
+                self._bar.leave = False
+                self._bar = self._bar.close()
+        elif self._line_is_due():
+            self._print(text, "stage", stage=stage, shards=done, total_shards=total)
 
     def progress(self, progress: Progress) -> None:
-        self._latest, now = progress, time.monotonic()
+        self._latest, with_line = progress, self._line_is_due()
         if self._on_progress:
             self._on_progress(progress)
-        if now - self._sampled < _BAR_SECONDS:
-            return
-        self._sampled, with_line = now, now - self._printed >= _LINE_SECONDS
-        if with_line:
-            self._printed = now
         self._show(progress, with_line=with_line)
         if with_line and progress.remedy and progress.remedy not in self._advised and self._format != "json":
             self._advised.add(progress.remedy)
             self.notice(f"The speed is limited by {progress.limited_by}. {progress.remedy}")
 
+    def _line_is_due(self) -> bool:
+        if due := time.monotonic() - self._printed >= _LINE_SECONDS:
+            self._printed = time.monotonic()
+        return due
+
     def _show(self, progress: Progress, *, with_line: bool) -> None:
-        text = _line(progress)
         if self._format == "bar":
-            self._bar = self._bar if self._bar is not None else _bar(bar_format="{desc}")
-            self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if progress.total_rows else "{desc}"
-            self._bar.total, self._bar.n = progress.total_rows, progress.rows
-            self._bar.set_description_str(text)
-        elif with_line and self._format == "text":
+            self._draw(_line(progress), progress.rows, progress.total_rows)
+        if with_line:
+            self._print(_line(progress), "progress", **dataclasses.asdict(progress))
+            if self._on_line:
+                self._on_line(progress)
+
+    def _draw(self, text: str, done: int, total: int | None) -> None:
+        bar = self._bar = self._bar if self._bar is not None else _bar()
+        bar.bar_format, bar.total = "{percentage:3.0f}%|{bar}| {desc}" if total else "{desc}", total
+        bar.set_description_str(text, refresh=False)
+        bar.update(done - bar.n)  # It draws ten times a second at most.
+
+    def _print(self, text: str, event: str, **fields: Any) -> None:
+        if self._format == "json":
+            err.record(event, **fields)
+        elif self._format == "text":
             err.line(text)
-        elif with_line and self._format == "json":
-            err.record("progress", **dataclasses.asdict(progress))
-        if with_line and self._on_line:
-            self._on_line(progress)

@@ -59,5 +59,5 @@ def tell_summary(summary: Summary, log_format: str, opening: str = "") -> None:
         out.line("There was nothing to fetch.")
     if summary.reasons:
         out.line(f"{counted(summary.failed, 'row')} failed:")
-    for line in (*failure_lines(summary.reasons), *_advice(summary)):
+    for line in (*failure_lines(summary.reasons), *summary.repeats, *_advice(summary)):
         out.line(line)

@@ -16,7 +16,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-class Stream:
+class StandardStream:
     """A standard stream whose closing is no error: the run matters more than its audience."""
 
     def __init__(self, name: str, *, droppable: bool = False) -> None:
@@ -27,6 +27,10 @@ class Stream:
     def _file(self) -> TextIO | None:
         file: TextIO | None = getattr(sys, self._name)
         return file
+
+    def __getattr__(self, name: str) -> Any:
+        """tqdm finds the width and the character set through the stream's other attributes."""
+        return getattr(self._file, name)
 
     def write(self, text: str) -> None:
         if (file := self._file) is None or (self._droppable and not self._has_room(file)):
@@ -61,8 +65,8 @@ class Stream:
         self.write(json.dumps({"event": event, "time": round(time.time(), 3), **fields}) + "\n")
 
 
-out = Stream("stdout")
-err = Stream("stderr", droppable=True)
+out = StandardStream("stdout")
+err = StandardStream("stderr", droppable=True)
 
 
 def size_text(size: float) -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import io
 import os
 import pickle
 import signal
@@ -11,18 +12,54 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn, Protocol
 
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.activity import Activity
-from img2shards.execution.channel import Channel
 from img2shards.execution.messages import Heartbeat
-from img2shards.machine import keep_arrow_small
+from img2shards.machine import keep_arrow_small, lacks_memory
 
 HEARTBEAT_SECONDS = 0.25
 EXIT_EXCEPTION = 70
 """The exit status after a Python exception, which is never the doing of the rows that were in progress."""
 _PR_SET_PDEATHSIG = 1
+_PIECE_BYTES = 1 << 20
+
+
+class Channel:
+    """Joins a worker and its supervisor. multiprocessing's Connection would copy a shard's rows, on both sides."""
+
+    def __init__(self, end: socket.socket) -> None:
+        with end:  # The files keep it open.
+            self._reader, self._writer = end.makefile("rb"), end.makefile("wb")
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            pickle.dump(message, self._writer, pickle.HIGHEST_PROTOCOL)
+            self._writer.flush()
+
+    def send_pickled(self, file: io.BufferedIOBase) -> None:
+        """It never reads past the last byte, since the file may be closed as soon as that has arrived."""
+        with self._sending:
+            size = file.seek(0, io.SEEK_END)
+            file.seek(0)
+            for _ in range(0, size, _PIECE_BYTES):
+                self._writer.write(file.read(_PIECE_BYTES))
+            self._writer.flush()
+
+    def receive(self) -> Any:
+        """Raises EOFError once the other end has gone, in the middle of a message too."""
+        try:
+            return pickle.load(self._reader)
+        except (pickle.UnpicklingError, OSError) as error:
+            raise EOFError from error
+
+    def close(self) -> None:
+        self._reader.close()
+        with suppress(OSError):  # What is left unsent has no reader.
+            self._writer.close()
 
 
 class Work(Protocol):
@@ -30,7 +67,7 @@ class Work(Protocol):
 
     @property
     def uses_numpy(self) -> bool:
-        """Otherwise numpy and pandas are kept out of the process, since pyarrow would load them for nothing."""
+        """Otherwise pandas is kept out of the process, since pyarrow would load it for nothing."""
 
     def serve(self, parent: "Parent") -> None:
         """Answer each Assignment with Done, and send heartbeats, until killed. An Img2ShardsError stops the run."""
@@ -89,6 +126,8 @@ def _load(pickled: bytes) -> Work:
     except Img2ShardsError:
         raise
     except Exception as error:  # It imports the function's module, which another worker would do no better.
+        if lacks_memory(error):
+            raise
         raise Img2ShardsError(f"A worker could not load its work:\n{traceback.format_exc().rstrip()}") from error
     return work
 

@@ -1,29 +1,30 @@
 """The engine that every command runs on: it holds the folder's lock and log, and places the work on its shards."""
 
+import importlib.util
 import inspect
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from img2shards.errors import import_extra
+from img2shards.errors import missing_extra
 from img2shards.execution.child import Work
 from img2shards.execution.cluster.batch import SharedFolder
-from img2shards.execution.cluster.driver import Cluster, Driver
+from img2shards.execution.cluster.driver import Cluster, ClusterDriver, on_own_thread
 from img2shards.execution.function import FunctionWork
-from img2shards.execution.log import run_log
 from img2shards.execution.messages import Done, Event, Heartbeat, Notice, Report, Task
 from img2shards.execution.read_ahead import TaskStream
 from img2shards.execution.supervisor import Capacity, Supervisor
 from img2shards.folder.folder import Folder
 from img2shards.folder.locks import run_lock
-from img2shards.machine import usable_cores
+from img2shards.machine import ordered_map, usable_cores
 from img2shards.options.job import RunOptions
 from img2shards.storage.disk import storage_errors
-from img2shards.threads import ordered_map
+from img2shards.version import __version__
 
 R = TypeVar("R")
 
@@ -52,7 +53,7 @@ class Engine:
         self._noticed: dict[str, float] = {}
         name = "run.log" if options.world_size == 1 else f"run-{options.rank}.log"
         self.log_path = folder.work / name if writes else Path(os.devnull)
-        self.log = resources.enter_context(run_log(self.log_path, command))
+        self.log = resources.enter_context(_run_log(self.log_path, command))
 
     def own(self, shards: Iterable[int]) -> list[int]:
         """Those of the shards that fall to this rank."""
@@ -122,7 +123,7 @@ class Engine:
 
         if not self.options.is_local:
             folder = SharedFolder.of(self.folder, self.log_path.name if self._writes else None)
-            Driver(self._cluster, work, self.options, folder, dispatch).run(stream)
+            ClusterDriver(self._cluster, work, self.options, folder, dispatch).run(stream)
         else:
             capacity = Capacity(self._processes, usable_cores(), self._processes)
             Supervisor(work, self.options, capacity, self.log_path, dispatch).run(stream)
@@ -133,15 +134,18 @@ class Engine:
         if self.options.distributor == "ray":
             from img2shards.execution.cluster.ray import ray_cluster
 
-            return self._resources.enter_context(ray_cluster(self._processes, self.notice))
-        from img2shards.execution.cluster.spark import spark_cluster
+            cluster = ray_cluster(self._processes, self.notice)
+        else:
+            from img2shards.execution.cluster.spark import spark_cluster
 
-        return self._resources.enter_context(spark_cluster(self._processes, self.options.subjob_size, self.notice))
+            cluster = spark_cluster(self._processes, self.options.subjob_size, self.notice)
+        return self._resources.enter_context(on_own_thread(cluster))
 
 
 def require_distributor(options: RunOptions) -> None:
-    if extra := _EXTRAS.get(options.distributor):
-        import_extra(options.distributor, extra, f"--distributor {options.distributor}")
+    """It imports nothing, since Ray takes some of its settings when it is imported."""
+    if (extra := _EXTRAS.get(options.distributor)) and not importlib.util.find_spec(options.distributor):
+        raise missing_extra(extra, f"--distributor {options.distributor}")
 
 
 @contextmanager
@@ -157,3 +161,26 @@ def open_engine(
         engine = Engine(folder, options, observer, command, writes, resources)
         with storage_errors(folder.name):  # Again, so that the log gets the error in its final words.
             yield engine
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the writes that matter."""
+
+
+@contextmanager
+def _run_log(path: Path, command: str) -> Iterator[logging.Logger]:
+    """Keeps a run's story when the terminal does not. A logger from `getLogger` would mix the runs of a process."""
+    log, handler = logging.Logger("img2shards"), _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s [%(process)d] %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.info(f"img2shards {__version__} starts: {command}")
+    try:
+        yield log
+    except BaseException as error:
+        log.error(f"Stopped: {str(error) or type(error).__name__}")
+        raise
+    finally:
+        log.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()

@@ -13,16 +13,17 @@ from typing import Any
 from img2shards.errors import Img2ShardsError, TemporaryError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
 from img2shards.execution.messages import Assignment, Done, Task, WantsShard
+from img2shards.machine import lacks_memory
 from img2shards.storage.disk import storage_errors
 
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EAGAIN)
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EAGAIN)
 
 
 def run_fault(error: Exception, subject: str, memory_flags: str = "--processes_count") -> Img2ShardsError:
     """Our error for any exception. It can cross from a worker or a node, and has a bug's traceback as text."""
     if isinstance(error, Img2ShardsError):
         return error
-    if isinstance(error, MemoryError):
+    if lacks_memory(error):
         return TemporaryError(f"Out of memory on {subject}. Allow more, or lower {memory_flags}.")
     if isinstance(error, OSError) and error.errno in _EXHAUSTED:
         return TemporaryError(f"The machine ran short on {subject}: {error.strerror}. Raise the limit.")

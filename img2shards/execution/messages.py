@@ -48,14 +48,6 @@ class CoreShare:
 
 
 @dataclass(frozen=True)
-class Broadcast:
-    """From one worker to the others of its supervisor. One that starts later gets the last value of each topic."""
-
-    topic: str
-    value: Any
-
-
-@dataclass(frozen=True)
 class WantsShard:
     """A worker has room for one more shard. It gets its first without asking."""
 

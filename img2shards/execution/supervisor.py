@@ -2,20 +2,28 @@
 
 import io
 import math
+import os
 import pickle
 import queue
+import socket
+import subprocess
+import sys
 import tempfile
+import threading
 import time
 from collections import deque
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
-from img2shards.errors import Img2ShardsError
-from img2shards.execution.child import EXIT_EXCEPTION, HEARTBEAT_SECONDS, Work
+from img2shards.errors import Img2ShardsError, TemporaryError
+from img2shards.execution import activity
+from img2shards.execution.activity import Activity, BusyRow
+from img2shards.execution.child import EXIT_EXCEPTION, HEARTBEAT_SECONDS, Channel, Work
 from img2shards.execution.messages import (
     Assignment,
-    Broadcast,
     CoreShare,
     Crash,
     Done,
@@ -26,13 +34,25 @@ from img2shards.execution.messages import (
     Task,
     WantsShard,
 )
-from img2shards.execution.process import Disconnected, WorkerProcess
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
+from img2shards.machine import lacks_memory
 from img2shards.options.job import RunOptions
 
 _START_UP_SECONDS = 45.0
 _DEATHS_WITHOUT_PROGRESS = 5
 _LARGE_TASK_BYTES = 8 << 20
+_LAST_WORDS_BYTES = 30_000
+
+# A fresh interpreter, not multiprocessing's spawn, which would run the user's script again.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[5:]; from img2shards.execution.child import main; "
+    "main(*map(int, sys.argv[1:5]))"
+)
+
+# By default glibc gives each image's buffers back to the kernel, and pays page faults to get them again.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(48 << 20)}
+# There is a worker for each core. OpenBLAS's own threads would spin, and triple the cost of measuring an image.
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,107 @@ class Capacity:
     cores: int
     machine_workers: int
     """With those of the run's other supervisors on the machine."""
+
+
+class Disconnected:
+    """The last message from a worker: its end of the connection has closed."""
+
+
+def _anonymous_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("img2shards"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+class WorkerProcess:
+    """The supervisor's handle on one worker. Nothing here blocks on the worker, which may be frozen."""
+
+    def __init__(
+        self,
+        work: Work,
+        machine_workers: int,
+        output: IO[bytes],
+        deliver: Callable[[tuple["WorkerProcess", object]], None],
+    ) -> None:
+        pickled = pickle.dumps(work)
+        self._output, self._output_start = output, os.fstat(output.fileno()).st_size
+        ours, theirs = socket.socketpair()
+        with theirs, _anonymous_file() as memory:
+            memory.truncate(activity.SIZE)
+            self.activity = Activity(memory.fileno())
+            descriptors = (theirs.fileno(), memory.fileno())
+            arguments = (*descriptors, machine_workers, int(work.uses_numpy))
+            paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, arguments), *paths],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=_ALLOCATOR | _ONE_THREAD | os.environ,
+                pass_fds=descriptors,
+            )
+        self._channel = Channel(ours)
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._write, daemon=True),
+            threading.Thread(target=self._read, args=(deliver,), daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+        self.send(pickled)
+
+        self.shards: set[int] = set()
+        self.wants_shard = False
+        self.started = False
+        self.made_progress = False
+        self.cores = 0
+        self.silence = 0.0
+        """Seconds since its last message."""
+        self.row_ages: dict[BusyRow, float] = {}
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def send(self, message: object) -> None:
+        """A file stands for the message that is pickled in it."""
+        self._outbox.put(message)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def reap(self) -> int | None:
+        """End the process, and give its exit status. None if the kernel will not let go of it yet."""
+        self.kill()
+        self._outbox.put(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(3)
+            for thread in self._threads:
+                thread.join(1)
+            self._channel.close()
+        self.activity.close()
+        return self._process.returncode
+
+    def last_words(self) -> str:
+        """The end of what the workers have written since this one started."""
+        start = max(self._output_start, os.fstat(self._output.fileno()).st_size - _LAST_WORDS_BYTES)
+        return os.pread(self._output.fileno(), _LAST_WORDS_BYTES, start).decode(errors="replace")
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while (message := self._outbox.get()) is not None:
+                if isinstance(message, io.BufferedIOBase):
+                    self._channel.send_pickled(message)
+                else:
+                    self._channel.send(message)
+
+    def _read(self, deliver: Callable[[tuple["WorkerProcess", object]], None]) -> None:
+        try:
+            with suppress(EOFError):
+                while True:
+                    deliver((self, self._channel.receive()))
+        finally:
+            deliver((self, Disconnected()))
 
 
 class _Unfinished:
@@ -67,6 +188,12 @@ class _Unfinished:
         self.assignment.truncate()
 
 
+def _stop_if_out_of_memory(last_words: str) -> None:
+    """Some libraries end the process when they get no memory. That is no row's fault, and would happen again."""
+    if lacks_memory(last_words):
+        raise TemporaryError("A worker ran out of memory. Allow more, or lower --processes_count or --max_pixels.")
+
+
 class Supervisor:
     def __init__(self, work: Work, options: RunOptions, capacity: Capacity, log: Path, report: Report) -> None:
         self._work, self._options, self._capacity, self._log, self._report = work, options, capacity, log, report
@@ -75,11 +202,14 @@ class Supervisor:
         self._returned: deque[int] = deque()
         self._unfinished: dict[int, _Unfinished] = {}
         self._abandoned: dict[int, str] = {}
-        self._broadcasts: dict[str, Broadcast] = {}
+        self._unreported = Heartbeat()
 
     def run(self, stream: TaskStream) -> None:
         """Reports every task as Done, or raises."""
-        with closing(ReadAhead(stream, 2, lambda: self._inbox.put(None))) as planned:
+        with (
+            _anonymous_file() if self._log == Path(os.devnull) else self._log.open("a+b") as self._output,
+            closing(ReadAhead(stream, 2, lambda: self._inbox.put(None))) as planned,
+        ):
             try:
                 self._loop(planned)
             finally:
@@ -100,12 +230,11 @@ class Supervisor:
     def _loop(self, planned: ReadAhead) -> None:
         checked = time.monotonic()
         while not planned.exhausted or self._returned or any(worker.shards for worker in self._workers):
-            try:
-                if received := self._inbox.get(timeout=HEARTBEAT_SECONDS):
+            with suppress(queue.Empty):
+                if received := self._inbox.get(timeout=max(0, checked + HEARTBEAT_SECONDS - time.monotonic())):
                     self._handle(*received)
-            except queue.Empty:
-                self._report(Heartbeat())
             if (now := time.monotonic()) - checked >= HEARTBEAT_SECONDS:
+                self._report_heartbeats()
                 # Time for which the whole job was suspended is no worker's silence.
                 self._replace_stalled(min(now - checked, 4 * HEARTBEAT_SECONDS))
                 checked = now
@@ -114,6 +243,11 @@ class Supervisor:
                 planned.close()
                 self._returned.clear()
             self._assign(planned)
+
+    def _report_heartbeats(self) -> None:
+        """As one, or the caller's work on each would grow with the square of the workers."""
+        heartbeat, self._unreported = self._unreported, Heartbeat()
+        self._report(heartbeat)
 
     def _handle(self, worker: WorkerProcess, message: object) -> None:
         if isinstance(message, Img2ShardsError):
@@ -124,7 +258,7 @@ class Supervisor:
         match message:
             case Heartbeat(counts):
                 worker.made_progress |= any(counts.values())
-                self._report(message)
+                self._unreported.add(message)
             case Notice():
                 self._report(message)
             case WantsShard():
@@ -132,17 +266,14 @@ class Supervisor:
             case Done(number):
                 worker.shards.remove(number)
                 self._unfinished.pop(number).assignment.close()
+                self._report_heartbeats()
                 self._report(message)
             case ShardError(number, text):
+                _stop_if_out_of_memory(text)
                 self._unfinished[number].errors += 1
                 hopeless = self._unfinished[number].errors > self._options.max_shard_retry
                 worker.shards.remove(number)
                 self._take_back(number, text, hopeless)
-            case Broadcast(topic) if message != self._broadcasts.get(topic):
-                self._broadcasts[topic] = message
-                for other in self._workers:
-                    if other is not worker:
-                        other.send(message)
             case Disconnected():
                 self._replace(worker, stalled=False)
 
@@ -168,10 +299,8 @@ class Supervisor:
         willing = (worker for worker in self._workers if worker.wants_shard)
         worker = min(willing, key=lambda each: len(each.shards), default=None)
         if len(self._workers) < self._capacity.workers and (worker is None or worker.shards):
-            worker = WorkerProcess(self._work, self._capacity.machine_workers, self._log, self._inbox.put)
+            worker = WorkerProcess(self._work, self._capacity.machine_workers, self._output, self._inbox.put)
             self._workers.append(worker)
-            for message in self._broadcasts.values():
-                worker.send(message)
         return worker
 
     def _replace_stalled(self, elapsed: float) -> None:
@@ -196,6 +325,8 @@ class Supervisor:
         busy = worker.activity.busy_rows()
         self._workers.remove(worker)
         status = worker.reap()
+        if not stalled:
+            _stop_if_out_of_memory(worker.last_words())
         if status == EXIT_EXCEPTION:
             busy = []
         how = f"was ended by signal {-status}" if status and status < 0 else f"exited with status {status}"

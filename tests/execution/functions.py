@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from img2shards.errors import DamageError
-from img2shards.execution.messages import Assignment, Broadcast, Done, WantsShard
+from img2shards.execution.messages import Assignment, Done, WantsShard
 
 
 def process_id(shard):
@@ -68,26 +68,24 @@ class Scorer:
         return self.model
 
 
-class Gossip:
-    """Each worker takes one shard, and answers with what it hears from the other."""
+class Counting:
+    """Each worker takes one shard, and reports two rows before it answers."""
 
     uses_numpy = False
 
     def serve(self, parent):
-        state = {}
-
         def receive(message):
             if isinstance(message, Assignment):
-                state["shard"] = message.task.number
                 parent.heartbeat({"rows": 2}, {}, status=parent.machine_workers)
-                parent.send(Broadcast(f"from {state['shard']}", state["shard"]))
-            elif isinstance(message, Broadcast):
-                state["heard"] = message.value
-            if len(state) == 2:
-                parent.send(Done(state.pop("shard"), state.pop("heard")))
+                parent.send(Done(message.task.number, -message.task.number))
 
         parent.listen(receive)
         threading.Event().wait()
+
+
+def aborting(shard):
+    os.write(2, b"memory allocation of 9000000 bytes failed\n")
+    os._exit(134)
 
 
 @dataclass

@@ -13,9 +13,15 @@ import pytest
 from img2shards.downloader.download import run_download
 from img2shards.errors import BusyError, ListError, TemporaryError, UsageError
 from img2shards.execution.cluster import batch as batch_module
-from img2shards.execution.cluster.batch import BatchResult, SharedFolder, run_batch
-from img2shards.execution.cluster.driver import Driver
-from img2shards.execution.cluster.progress import BatchProgress, ProgressReceiver, ProgressSender
+from img2shards.execution.cluster.batch import (
+    BatchProgress,
+    BatchResult,
+    ProgressReceiver,
+    ProgressSender,
+    SharedFolder,
+    run_batch,
+)
+from img2shards.execution.cluster.driver import ClusterDriver
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done, Heartbeat, Notice, Task
 from img2shards.execution.read_ahead import TaskStream
@@ -58,7 +64,7 @@ def download(server, tmp_path, monkeypatch):
 
     def download(name, cluster=None, **flags):
         def run(engine, work, stream, report):
-            Driver(cluster, work, engine.options, SharedFolder.of(engine.folder, "run.log"), report).run(stream)
+            ClusterDriver(cluster, work, engine.options, SharedFolder.of(engine.folder, "run.log"), report).run(stream)
 
         values = {"url_list": url_list, "output_folder": tmp_path / name, "number_sample_per_shard": 4} | flags
         with monkeypatch.context() as patched:
@@ -72,7 +78,7 @@ def download(server, tmp_path, monkeypatch):
 
 
 def drive(cluster, tasks, report=lambda event: None):
-    Driver(cluster, None, RunOptions(), None, report).run(TaskStream(tasks))
+    ClusterDriver(cluster, None, RunOptions(), None, report).run(TaskStream(tasks))
 
 
 def tasks(count, rows=10_000, size=0):

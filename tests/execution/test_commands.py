@@ -36,7 +36,7 @@ def elsewhere(request, monkeypatch):
         monkeypatch.setattr(index_module, "_LIGHT_SAMPLES", 0)
         yield {"processes_count": 2}
     else:
-        monkeypatch.setattr(engine_module, "import_extra", lambda *_: None)
+        monkeypatch.setattr(engine_module, "_EXTRAS", {})
         monkeypatch.setattr(Engine, "_cluster", Threads(partial(run_batch, cores=1)))
         yield {"distributor": "ray"}
     assert runs
@@ -113,7 +113,7 @@ def test_a_shuffle_on_nodes_that_do_not_share_the_work_dir_is_refused(tmp_path, 
             shutil.rmtree(path, ignore_errors=True)
         return run_batch(batch, 1)
 
-    monkeypatch.setattr(engine_module, "import_extra", lambda *_: None)
+    monkeypatch.setattr(engine_module, "_EXTRAS", {})
     monkeypatch.setattr(Engine, "_cluster", Threads(without_the_drivers_disk))
     build(tmp_path / "old", [3])
     with pytest.raises(img2shards.UsageError, match="--work_dir that every node shares"):

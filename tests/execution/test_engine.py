@@ -16,8 +16,8 @@ from img2shards.execution.engine import open_engine
 from img2shards.execution.messages import Done, Heartbeat, Task
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
 from img2shards.folder.folder import Folder
+from img2shards.machine import ordered_map
 from img2shards.options.job import RunOptions
-from img2shards.threads import ordered_map
 from tests.execution import functions
 from tests.running import wait_until
 
@@ -122,6 +122,12 @@ def test_a_shard_that_kills_every_worker_ends_the_run_and_a_reader_writes_nothin
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_library_that_ends_a_worker_for_lack_of_memory_stops_the_run_for_now(engine, writes):
+    with pytest.raises(TemporaryError, match="ran out of memory"), engine(writes=writes) as running:
+        running.map(functions.aborting, range(2), "")
+
+
 def test_a_function_that_workers_cannot_import_stops_the_run_at_once(engine, seen, monkeypatch):
     monkeypatch.setattr(functions.square, "__module__", "__main__")
     monkeypatch.setattr(sys.modules["__main__"], "square", functions.square, raising=False)
@@ -130,7 +136,7 @@ def test_a_function_that_workers_cannot_import_stops_the_run_at_once(engine, see
     assert not seen.notices
 
 
-def test_workers_hear_each_other_and_report_counts_and_a_status(engine):
+def test_workers_report_counts_and_a_status(engine):
     total, results = Heartbeat(), {}
 
     def report(event):
@@ -140,8 +146,8 @@ def test_workers_hear_each_other_and_report_counts_and_a_status(engine):
             total.add(event)
 
     with engine() as running:
-        running.run(functions.Gossip(), TaskStream(map(Task, (0, 1))), report)
-    assert (results, total.counts, list(total.statuses.values())) == ({0: 1, 1: 0}, {"rows": 4}, [2, 2])
+        running.run(functions.Counting(), TaskStream(map(Task, (0, 1))), report)
+    assert (results, total.counts, list(total.statuses.values())) == ({0: 0, 1: -1}, {"rows": 4}, [2, 2])
 
 
 def test_large_tasks_that_workers_hold_wait_on_disk_and_survive_a_death(engine, tmp_path):
@@ -182,5 +188,5 @@ def test_a_stream_that_blocks_is_interrupted_when_the_run_fails(engine):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), engine() as running:
-        running.run(functions.Gossip(), TaskStream(tasks(), interrupted.set), report)
+        running.run(functions.Counting(), TaskStream(tasks(), interrupted.set), report)
     assert interrupted.is_set()

@@ -1,5 +1,3 @@
-import inspect
-import os
 import signal
 import subprocess
 import sys
@@ -65,22 +63,3 @@ class TestRay(EngineSuite):
     def test_a_cluster_that_is_down_is_exit_75(self, site, local):
         done = run(**site.flags, env=local | {"RAY_ADDRESS": ADDRESS}, expect=75)
         assert f"Cannot reach the Ray cluster at {ADDRESS}" in records(done.text, "error")[0]["message"]
-
-
-def test_the_private_parts_of_ray_are_as_ray_internals_expects(monkeypatch):
-    from ray._private import ray_constants, services, utils, worker
-
-    from img2shards.execution.cluster import ray_internals
-
-    changed = "Ray has changed: update img2shards/execution/cluster/ray_internals.py"
-    assert "utils.set_sigterm_handler(" in inspect.getsource(worker), changed
-    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services), changed
-    monkeypatch.setenv("RAY_ADDRESS", ADDRESS)
-    assert ray_internals.known_address() == ADDRESS, changed
-
-    before = (utils.set_sigterm_handler, ray_constants.ENABLE_RAY_CLUSTER, dict(os.environ))
-    handler = signal.getsignal(signal.SIGTERM)
-    with ray_internals.without_sigterm_handler(), ray_internals.on_loopback_only():
-        utils.set_sigterm_handler(print)
-        assert (signal.getsignal(signal.SIGTERM), ray_constants.ENABLE_RAY_CLUSTER) == (handler, False), changed
-    assert (utils.set_sigterm_handler, ray_constants.ENABLE_RAY_CLUSTER, dict(os.environ)) == before

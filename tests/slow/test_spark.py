@@ -1,4 +1,3 @@
-import inspect
 import signal
 import sys
 
@@ -56,15 +55,6 @@ class TestSpark(EngineSuite):
         done = run(**site.flags, env=local | {"JAVA_HOME": tmp_path}, expect=2)
         assert "It needs Java" in records(done.text, "error")[0]["message"]
 
-
-def test_the_private_parts_of_pyspark_are_as_spark_internals_expects(monkeypatch):
-    from pyspark import SparkContext
-
-    from img2shards.execution.cluster import spark_internals
-
-    changed = "PySpark has changed: update img2shards/execution/cluster/spark_internals.py"
-    assert "_active_spark_context" in inspect.getsource(SparkContext.getOrCreate), changed
-    assert "conf" in inspect.signature(SparkContext._ensure_initialized).parameters, changed
-    assert (spark_internals.active_context(), spark_internals.uses_spark_connect()) == (None, False), changed
-    monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")
-    assert spark_internals.uses_spark_connect(), changed
+    def test_spark_connect_is_named(self, site, local):
+        done = run(**site.flags, env=local | {"SPARK_CONNECT_MODE_ENABLED": 1}, expect=2)
+        assert "Spark Connect" in records(done.text, "error")[0]["message"]

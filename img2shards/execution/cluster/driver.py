@@ -1,21 +1,26 @@
 """The driver's side of a cluster: group the stream of shards into batches, bound them, and report their progress."""
 
+import os
 import queue
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Work
-from img2shards.execution.cluster.batch import Batch, BatchResult, SharedFolder
-from img2shards.execution.cluster.progress import BatchProgress, ProgressReceiver
+from img2shards.execution.cluster.batch import Batch, BatchProgress, BatchResult, ProgressReceiver, SharedFolder
 from img2shards.execution.messages import Heartbeat, Notice, Report, Task
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
 from img2shards.options.job import RunOptions
 
+C = TypeVar("C")
+
+_STOP_SECONDS = 40.0
+"""Long enough for a local cluster to finish starting, and then to stop."""
 _RECOUNT_SECONDS = 5.0
 _ROWS_PER_CORE = 50_000
 _SHARDS_PER_BATCH = 200
@@ -39,6 +44,45 @@ class Cluster(Protocol):
         """Our error for a task that the cluster has given up."""
 
 
+@contextmanager
+def on_own_thread(cluster: AbstractContextManager[C]) -> Iterator[C]:
+    """Start and stop a cluster on a thread that lives as long as it does.
+
+    On the main thread Ray and Spark would replace the signal handlers, and a signal could cut their start short, which
+    leaves processes behind.
+    """
+    started, finished = Future[C](), threading.Event()
+
+    def hold() -> None:
+        try:
+            with cluster as running:
+                started.set_result(running)
+                finished.wait()
+        except BaseException as error:
+            if not started.done():  # Later, the error that ended the run matters more.
+                started.set_exception(error)
+
+    thread = threading.Thread(target=hold, name="cluster", daemon=True)
+    thread.start()
+    try:
+        yield started.result()
+    finally:
+        finished.set()
+        thread.join(_STOP_SECONDS)
+
+
+@contextmanager
+def default_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set the environment variables that the user has not, for a while."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
 @dataclass
 class _Submitted:
     shard_count: int
@@ -46,7 +90,7 @@ class _Submitted:
     """The latest progress of each."""
 
 
-class Driver:
+class ClusterDriver:
     def __init__(self, cluster: Cluster, work: Work, options: RunOptions, folder: SharedFolder, report: Report) -> None:
         self._cluster, self._work, self._options, self._folder, self._report = cluster, work, options, folder, report
         self._inbox: queue.SimpleQueue[BatchProgress | Future[BatchResult] | None] = queue.SimpleQueue()

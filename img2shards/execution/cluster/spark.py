@@ -13,12 +13,11 @@ from typing import Any
 from pyspark import SparkConf, SparkContext
 
 from img2shards.errors import Img2ShardsError, TemporaryError, UsageError
-from img2shards.execution.cluster import spark_internals
 from img2shards.execution.cluster.batch import Batch, BatchResult, run_batch
-from img2shards.execution.cluster.driver import Cluster
-from img2shards.execution.cluster.signals import keeping_handlers
+from img2shards.execution.cluster.driver import Cluster, default_variables
 
 _STOP_SECONDS = 5.0
+_MARK = "spark.img2shards.run"
 _LOCAL = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
@@ -30,37 +29,29 @@ _LOCAL = {
 
 @contextmanager
 def spark_cluster(local_cores: int, max_shards: int, notify: Callable[[str], None]) -> Iterator[Cluster]:
-    if spark_internals.uses_spark_connect():
-        raise UsageError("--distributor pyspark needs a classic session: Spark Connect cannot run RDD jobs.")
-    theirs = spark_internals.active_context()
-    cluster = _SparkCluster(theirs or _start(local_cores, notify), max_shards)
+    # getOrCreate does not say whether it made the context, and so whether that is ours to stop. A mark shows it.
+    mark = uuid.uuid4().hex
+    submitted = "PYSPARK_GATEWAY_PORT" in os.environ or "--master" in os.environ.get("PYSPARK_SUBMIT_ARGS", "")
     try:
+        settings = SparkConf().setIfMissing("spark.app.name", "img2shards").set(_MARK, mark)
+        if not submitted:
+            settings.setMaster(f"local[{local_cores},4]").setAll(list(_LOCAL.items()))
+        with default_variables({} if submitted else {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}):
+            cluster = _SparkCluster(SparkContext.getOrCreate(settings), max_shards)
+    except Exception as error:  # PySpark, py4j and the launcher each raise their own kinds.
+        raise UsageError(
+            "Spark did not start. It needs Java, on PATH or under JAVA_HOME, and a classic session, since Spark "
+            f"Connect cannot run RDD jobs. {error}"
+        ) from error
+    ours = cluster.setting(_MARK, "") == mark
+    try:
+        if ours and not submitted:
+            notify(f"No Spark session is active, so this run starts a local one with {local_cores} cores.")
         if cluster.setting("spark.speculation", "false").lower() == "true":
             raise UsageError("Spark's speculation would give a shard two writers. Set spark.speculation to false.")
         yield cluster
     finally:
-        # A signal may have cut this thread's conversation with the JVM short, and the JVM may be gone.
-        closer = threading.Thread(target=cluster.close, args=(theirs is None,), daemon=True)
-        closer.start()
-        closer.join(2 * _STOP_SECONDS)
-
-
-def _start(local_cores: int, notify: Callable[[str], None]) -> Any:
-    settings = SparkConf().setIfMissing("spark.app.name", "img2shards")
-    submitted = "PYSPARK_GATEWAY_PORT" in os.environ or "--master" in os.environ.get("PYSPARK_SUBMIT_ARGS", "")
-    if not submitted:
-        notify(f"No Spark session is active, so this run starts a local one with {local_cores} cores.")
-        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-        settings.setMaster(f"local[{local_cores},4]").setAll(list(_LOCAL.items()))
-    try:
-        # Only once it is up does the JVM end with this process. A cluster's queue, which comes next, may take long.
-        with keeping_handlers(hold=True):
-            spark_internals.start_jvm(settings)
-        with keeping_handlers():
-            return SparkContext(conf=settings)
-    except Exception as error:  # PySpark, py4j and the launcher each raise their own kinds.
-        raise UsageError(f"Spark did not start. It needs Java, on PATH or under JAVA_HOME. {error}") from error
+        cluster.close(stop=ours)
 
 
 class _SparkCluster:
