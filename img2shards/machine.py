@@ -1,21 +1,19 @@
-"""How much of this machine a run may use: its cores, its memory, and threads for reading side by side."""
+"""How much of this machine a run may use, and what to do when its memory runs out."""
 
+import ctypes
 import math
 import mmap
 import os
 import re
+import resource
+import signal
 import sys
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_M_ARENA_MAX, _PR_SET_PDEATHSIG = -8, 1
 _PIECE_BYTES = 16 << 20
 _NO_MEMORY = re.compile(
     "MemoryError|out of memory|cannot allocate memory|memory allocation .*failed|bad_alloc|failed to map segment"
@@ -66,6 +64,28 @@ def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> i
     return int(min(installed, *map(_memory_limit, _groups("memory", cgroups, membership))))
 
 
+def has_memory_ulimit() -> bool:
+    """Only under such a limit do allocations fail. Otherwise the kernel kills a process that takes too much."""
+    return any(
+        resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    )
+
+
+def save_address_space() -> None:
+    """For a process of our own. A ulimit counts what is only reserved: by default, over 70 MB for each thread."""
+    if sys.platform == "linux" and has_memory_ulimit():
+        with suppress(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        threading.stack_size(2 << 20)
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def require_memory(size: int) -> None:
     """Raise MemoryError unless the process may take so many more bytes, and a few to spare. No page is touched."""
     try:
@@ -101,26 +121,3 @@ def keep_arrow_small() -> None:
 
 def allow_numpy() -> None:
     """Numpy is no longer kept out."""
-
-
-def reading_threads(*, remote: bool) -> int:
-    """For many small reads. A remote one is mostly waiting, and a local one gains nothing from a thread."""
-    return 32 if remote else 1
-
-
-def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
-    """Like `map`, on several threads. Closing it waits for the calls that have begun, so no thread outlives it."""
-    if threads == 1:
-        yield from map(function, items)
-        return
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[R]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

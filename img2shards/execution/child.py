@@ -1,13 +1,11 @@
 """The inside of a worker process. It never writes to the terminal, and never outlives its parent."""
 
-import ctypes
 import faulthandler
 import io
 import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 import traceback
 from collections import Counter
@@ -18,12 +16,11 @@ from typing import Any, NoReturn, Protocol
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.activity import Activity
 from img2shards.execution.messages import Heartbeat
-from img2shards.machine import keep_arrow_small, lacks_memory
+from img2shards.machine import die_with_parent, keep_arrow_small, lacks_memory, save_address_space
 
 HEARTBEAT_SECONDS = 0.25
 EXIT_EXCEPTION = 70
 """The exit status after a Python exception, which is never the doing of the rows that were in progress."""
-_PR_SET_PDEATHSIG = 1
 _PIECE_BYTES = 1 << 20
 
 
@@ -136,9 +133,9 @@ def main(socket_descriptor: int, activity_descriptor: int, machine_workers: int,
     # The terminal's signals reach the whole group, and the parent alone decides what they mean.
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        # The listening thread cannot act in a process that is stopped, or in which a C call holds the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The listening thread cannot act in a process that is stopped, or in which a C call holds the GIL.
+    die_with_parent()
+    save_address_space()
     faulthandler.enable()
     if not uses_numpy:
         keep_arrow_small()

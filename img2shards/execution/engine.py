@@ -21,9 +21,10 @@ from img2shards.execution.read_ahead import TaskStream
 from img2shards.execution.supervisor import Capacity, Supervisor
 from img2shards.folder.folder import Folder
 from img2shards.folder.locks import run_lock
-from img2shards.machine import ordered_map, usable_cores
+from img2shards.machine import usable_cores
 from img2shards.options.job import RunOptions
 from img2shards.storage.disk import storage_errors
+from img2shards.threads import ordered_map
 from img2shards.version import __version__
 
 R = TypeVar("R")

@@ -35,12 +35,13 @@ from img2shards.execution.messages import (
     WantsShard,
 )
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
-from img2shards.machine import lacks_memory
+from img2shards.machine import has_memory_ulimit, lacks_memory
 from img2shards.options.job import RunOptions
 
 _START_UP_SECONDS = 45.0
 _DEATHS_WITHOUT_PROGRESS = 5
 _LARGE_TASK_BYTES = 8 << 20
+_OUT_OF_MEMORY = "A worker ran out of memory. Allow more, or lower --processes_count or --max_pixels."
 _LAST_WORDS_BYTES = 30_000
 
 # A fresh interpreter, not multiprocessing's spawn, which would run the user's script again.
@@ -191,7 +192,7 @@ class _Unfinished:
 def _stop_if_out_of_memory(last_words: str) -> None:
     """Some libraries end the process when they get no memory. That is no row's fault, and would happen again."""
     if lacks_memory(last_words):
-        raise TemporaryError("A worker ran out of memory. Allow more, or lower --processes_count or --max_pixels.")
+        raise TemporaryError(_OUT_OF_MEMORY)
 
 
 class Supervisor:
@@ -339,6 +340,8 @@ class Supervisor:
             # Work that marks its rows gives one up when it keeps crashing. Other deaths must come to an end too.
             shard.deaths = 0 if worker.made_progress or busy else shard.deaths + 1
             hopeless = shard.deaths > _DEATHS_WITHOUT_PROGRESS + self._options.max_shard_retry
+            if hopeless and has_memory_ulimit():
+                raise TemporaryError(_OUT_OF_MEMORY)
             self._take_back(number, f"its worker {how}, again and again", hopeless)
 
     def _take_back(self, number: int, cause: str, hopeless: bool) -> None:

@@ -16,8 +16,8 @@ from img2shards.execution.engine import open_engine
 from img2shards.execution.messages import Done, Heartbeat, Task
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
 from img2shards.folder.folder import Folder
-from img2shards.machine import ordered_map
 from img2shards.options.job import RunOptions
+from img2shards.threads import ordered_map
 from tests.execution import functions
 from tests.running import wait_until
 
