@@ -14,7 +14,7 @@ from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _M_ARENA_MAX, _PR_SET_PDEATHSIG = -8, 1
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES, _SPARE_BYTES = 16 << 20, 48 << 20
 _NO_MEMORY = re.compile(
     "MemoryError|out of memory|cannot allocate memory|memory allocation .*failed|bad_alloc|failed to map segment"
     "|cannot map zero-fill|can't start new thread|failed to launch worker thread|pthread_create failed",
@@ -86,20 +86,29 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def require_memory(size: int) -> None:
-    """Raise MemoryError unless the process may take so many more bytes, and a few to spare. No page is touched."""
+def _has_room(size: int) -> bool:
+    """No page is touched. It asks in pieces, since the kernel refuses one mapping that is larger than the machine."""
     try:
-        # In pieces, since the kernel refuses a single mapping that is larger than the machine.
-        _held = [mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE) for _ in range(size // _PIECE_BYTES + 1)]
-    except OSError as error:
-        raise MemoryError from error
+        return bool([mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE) for _ in range(size // _PIECE_BYTES + 1)])
+    except OSError:
+        return False
 
 
-def lacks_memory(error: BaseException | str) -> bool:
-    """Whether an error, or a dying process's last words, are some library's way of saying that memory ran out."""
-    if isinstance(error, str):
-        return bool(_NO_MEMORY.search(error))
-    return isinstance(error, MemoryError) or lacks_memory(str(error)) or lacks_memory(error.__cause__ or "")
+def require_memory(size: int) -> None:
+    """Raise MemoryError unless the process may take so many more bytes, and a few to spare."""
+    if not _has_room(size):
+        raise MemoryError
+
+
+def tells_of_no_memory(text: str) -> bool:
+    """Whether an error's text, or a process's last words, are some library's way of saying that memory ran out."""
+    return bool(_NO_MEMORY.search(text))
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """Whether an unexpected error comes of that. With no room left, any may stem from a failed import."""
+    told = isinstance(error, MemoryError) or tells_of_no_memory(f"{error} {error.__cause__!r}")
+    return told or not _has_room(_SPARE_BYTES)
 
 
 class _WithoutPandas:

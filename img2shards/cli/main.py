@@ -19,6 +19,7 @@ from img2shards.display.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
 from img2shards.machine import die_with_parent, has_memory_ulimit, lacks_memory, save_address_space
 from img2shards.options.commands import COMMAND_OPTIONS
+from img2shards.redaction import redact
 from img2shards.version import __version__
 
 COMMANDS = tuple(COMMAND_OPTIONS)
@@ -117,7 +118,7 @@ def run_command(words: list[str]) -> int:
     except Exception as error:  # Also a bug must end with a true exit code, in the chosen log format.
         if lacks_memory(error):
             return _fail(_NO_MEMORY, 75)
-        return _fail(f"{traceback.format_exc()}This is a bug in img2shards; please report it.", 1)
+        return _fail(f"{redact(traceback.format_exc())}This is a bug in img2shards; please report it.", 1)
 
 
 def _fill_closed_streams() -> None:

@@ -17,6 +17,7 @@ from img2shards.errors import Img2ShardsError
 from img2shards.execution.activity import Activity
 from img2shards.execution.messages import Heartbeat
 from img2shards.machine import die_with_parent, keep_arrow_small, lacks_memory, save_address_space
+from img2shards.redaction import redact
 
 HEARTBEAT_SECONDS = 0.25
 EXIT_EXCEPTION = 70
@@ -112,7 +113,7 @@ class Parent:
             if isinstance(error, Img2ShardsError):
                 self.send(error)
             elif not isinstance(error, EOFError | ConnectionError):
-                traceback.print_exception(error)
+                print(redact("".join(traceback.format_exception(error))), file=sys.stderr, flush=True)
         finally:
             os._exit(EXIT_EXCEPTION)
 

@@ -23,6 +23,7 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.locks import run_lock
 from img2shards.machine import usable_cores
 from img2shards.options.job import RunOptions
+from img2shards.redaction import redact
 from img2shards.storage.disk import storage_errors
 from img2shards.threads import ordered_map
 from img2shards.version import __version__
@@ -61,7 +62,7 @@ class Engine:
         return [shard for shard in shards if self.options.owns(shard)]
 
     def notice(self, text: str) -> None:
-        self.log.info(text)
+        self.log.info(text := redact(text))
         # What one worker has to say, such as of an outage, the others often say too.
         now = time.monotonic()
         self._noticed = {said: then for said, then in self._noticed.items() if now - then < _REPEAT_SECONDS}
@@ -165,6 +166,9 @@ def open_engine(
 
 
 class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported by the writes that matter."""
 

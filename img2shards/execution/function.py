@@ -14,6 +14,7 @@ from img2shards.errors import Img2ShardsError, TemporaryError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
 from img2shards.execution.messages import Assignment, Done, Task, WantsShard
 from img2shards.machine import lacks_memory
+from img2shards.redaction import redact
 from img2shards.storage.disk import storage_errors
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EAGAIN)
@@ -27,7 +28,8 @@ def run_fault(error: Exception, subject: str, memory_flags: str = "--processes_c
         return TemporaryError(f"Out of memory on {subject}. Allow more, or lower {memory_flags}.")
     if isinstance(error, OSError) and error.errno in _EXHAUSTED:
         return TemporaryError(f"The machine ran short on {subject}: {error.strerror}. Raise the limit.")
-    return Img2ShardsError(f"The work on {subject} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    story = redact("".join(traceback.format_exception(error)).rstrip())
+    return Img2ShardsError(f"The work on {subject} failed:\n{story}")
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from img2shards.execution.messages import (
     WantsShard,
 )
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
-from img2shards.machine import has_memory_ulimit, lacks_memory
+from img2shards.machine import has_memory_ulimit, tells_of_no_memory
 from img2shards.options.job import RunOptions
 
 _START_UP_SECONDS = 45.0
@@ -191,7 +191,7 @@ class _Unfinished:
 
 def _stop_if_out_of_memory(last_words: str) -> None:
     """Some libraries end the process when they get no memory. That is no row's fault, and would happen again."""
-    if lacks_memory(last_words):
+    if tells_of_no_memory(last_words):
         raise TemporaryError(_OUT_OF_MEMORY)
 
 

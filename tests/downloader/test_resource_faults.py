@@ -1,11 +1,13 @@
 """Run the real command out of disk, network, descriptors and memory."""
 
 import resource
+import signal
 import struct
 import subprocess
 import zlib
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.running import assert_whole, fingerprints, metadata, picture, run, started, wait_until, write_list
@@ -173,6 +175,26 @@ def test_our_own_lack_of_memory_is_exit_75_and_no_rows_failure(tmp_path, server)
     assert process.returncode == 75, output
     assert "Out of memory on the image of row 000000000" in output
     assert not metadata(tmp_path / "out")
+
+
+def limited(kind, megabytes):
+    return {"preexec_fn": lambda: resource.setrlimit(kind, (megabytes << 20, megabytes << 20))}
+
+
+def test_a_download_fits_into_900_mb_of_address_space(site):
+    with started(**site.flags(), popen=limited(resource.RLIMIT_AS, 900)) as process:
+        assert "Saved 120 of 120" in process.communicate()[0]
+
+
+@pytest.mark.parametrize(("target", "number", "code"), [("child", signal.SIGABRT, 75), ("parent", signal.SIGTERM, 143)])
+def test_under_a_ulimit_an_abort_is_exit_75_and_a_signal_still_stops_the_run(site, target, number, code):
+    site.hold_after(5)
+    with started(**site.flags(), popen=limited(resource.RLIMIT_AS, 4000)) as process:
+        site.wait_until_held()
+        parent = psutil.Process(process.pid)
+        (parent if target == "parent" else parent.children()[0]).send_signal(number)
+        output, _ = process.communicate()
+    assert (process.returncode, "Run the same command again" in output) == (code, True)
 
 
 def test_a_full_work_dir_is_named_and_not_the_output_folder(site, small_disk):
