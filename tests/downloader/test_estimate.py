@@ -1,5 +1,6 @@
 """estimate: a sample foretells the download."""
 
+import itertools
 import json
 import random
 import tempfile
@@ -10,8 +11,8 @@ import pyarrow as pa
 import pytest
 
 import img2shards
-from img2shards.downloader.estimate.run import seconds_per_row, success_interval
-from img2shards.downloader.estimate.sample import draw_sample
+from img2shards.downloader.estimate.run import seconds_per_row, success_interval, timed
+from img2shards.downloader.estimate.sample import RowPool
 from img2shards.execution.engine import Engine
 from img2shards.records import Failure
 from tests.inline import Inline
@@ -25,9 +26,9 @@ def chunks_of(urls, rows=7000):
 def test_a_long_list_is_sampled_evenly_and_the_seed_decides_how():
     urls = [str(number) for number in random.Random(0).sample(range(10**6), 100_000)]
     place = {url: index for index, url in enumerate(urls)}
-    first, again, other = (draw_sample(chunks_of(urls), 2000, seed) for seed in (1, 1, 2))
-    assert (first.list_rows, first.rows.equals(again.rows), first.rows.equals(other.rows)) == (100_000, True, False)
-    drawn = first.rows["url"].to_pylist()
+    pools = [RowPool(chunks_of(urls), 10_000, seed) for seed in (1, 1, 2)]
+    drawn, again, other = (pool.draw(400)["url"].to_pylist() + pool.draw(1600)["url"].to_pylist() for pool in pools)
+    assert (pools[0].list_rows, drawn == again, drawn == other) == (100_000, True, False)
     tenths = Counter(place[url] // 10_000 for url in drawn)
     assert (len(set(drawn)), len(tenths)) == (2000, 10)
     assert sum((count - 200) ** 2 / 200 for count in tenths.values()) < 21.7  # Chi-squared, at 1%.
@@ -35,9 +36,10 @@ def test_a_long_list_is_sampled_evenly_and_the_seed_decides_how():
 
 def test_each_host_gets_its_share_of_the_sample():
     urls = [f"http://{host}.test/{n}" for host, count in (("a", 700), ("b", 200), ("c", 100)) for n in range(count)]
-    sample = draw_sample(chunks_of(urls), 50, 0)
-    assert sample.host_shares == {"a.test": 0.7, "b.test": 0.2, "c.test": 0.1}
-    assert Counter(sample.hosts) == {"a.test": 35, "b.test": 10, "c.test": 5}
+    pool = RowPool(chunks_of(urls), 1000, 0)
+    pool.draw(50)
+    assert pool.host_shares() == {"a.test": 0.7, "b.test": 0.2, "c.test": 0.1}
+    assert Counter(pool.drawn_hosts) == {"a.test": 35, "b.test": 10, "c.test": 5}
 
 
 def test_the_interval_is_wilsons_and_closes_on_a_whole_list():
@@ -46,9 +48,28 @@ def test_the_interval_is_wilsons_and_closes_on_a_whole_list():
     assert success_interval(3, 4, 4) == (0.75, 0.75)
 
 
-def test_the_pace_leaves_out_the_start_and_the_last_slow_replies():
-    assert seconds_per_row([(3, 0), (4, 100), (5, 500), (6, 900), (7, 990), (37, 1000)]) == 2 / 800
-    assert seconds_per_row([(2, 10)]) == 0.2
+def round_of(ends):
+    """`ends` has the time at which each row was done, and whether it gave an image."""
+    images = itertools.accumulate(saved for _, saved in sorted(ends))
+    return timed([(0, 0, 0), *zip(sorted(at for at, _ in ends), itertools.count(1), images)])
+
+
+WORLDS = {
+    # The seconds that a row costs in the long run, and the end of a run's nth row.
+    "a slow start": (0.01, lambda n: (5 + 0.01 * n, True)),
+    "a burst before a rate limit": (0.02, lambda n: (1 + 0.02 * max(0, n - 300), True)),
+    "timeouts at the end": (0.01, lambda n: (0.01 * n + 30 * (n % 10 == 0), n % 10 > 0)),
+    "a slow host with a tenth of the rows": (0.05, lambda n: (1 + n * (0.001 if n % 10 else 0.05), True)),
+    "only dead links": (0.01, lambda n: (2 + 0.01 * n, False)),
+}
+
+
+@pytest.mark.parametrize("world", WORLDS)
+def test_the_pace_is_that_of_a_long_run(world):
+    truth, end = WORLDS[world]
+    pace, least, most = seconds_per_row([round_of(list(map(end, range(rows)))) for rows in (800, 4000)])
+    assert pace == pytest.approx(truth, rel=0.1)
+    assert least < truth < most
 
 
 @pytest.mark.parametrize("output_format", ["webdataset", "parquet"])
@@ -68,6 +89,14 @@ def test_yield_and_size_of_a_sorted_list_come_within_a_tenth(tmp_path, output_fo
     assert found.reasons == pytest.approx(real.reasons, rel=0.1)
 
 
+@pytest.mark.parametrize(("rows", "sampled"), [(3, 3), (1500, 1000), (40_000, 3000)])
+def test_a_quick_sample_grows_up_to_a_twentieth_of_the_list(rows, sampled):
+    replies = {f"http://127.0.0.1:1/{number}": Failure("http_404", "gone") for number in range(rows)}
+    with patch.object(Engine, "run", inline := Inline(replies)):
+        found = img2shards.estimate(list(replies), processes_count=1, log_format="none")
+    assert found.sampled == len(inline.asked) == len(set(inline.asked)) == sampled
+
+
 def test_the_command_tells_all_of_it_and_leaves_nothing(server, tmp_path):
     image, scratch = picture(0), tmp_path / "tmp"
     alive = [server.add("/a.jpg", image) + f"?{number}" for number in range(600)]
@@ -82,6 +111,7 @@ def test_the_command_tells_all_of_it_and_leaves_nothing(server, tmp_path):
     assert server.count() == 20
     found = json.loads(run("estimate", "list.tsv", "--json", min_success_rate=0.9, expect=3, **flags).stdout)
     assert found["download_bytes"] == 600 * len(image)
+    assert found["seconds_interval"][0] < found["seconds"] < found["seconds_interval"][1]
     assert found["seconds"] >= found["least_seconds"] > 0.95 * found["download_bytes"] / 100_000
     assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {"list.tsv"}
 

@@ -29,10 +29,11 @@ def _tell(found: "Estimate") -> None:
     out.line(f"Images:   {found.images:,}, or {found.success_rate:.1%} (95% interval: {low:.1%} to {high:.1%})")
     out.line(f"Download: {size_text(found.download_bytes)}")
     out.line(f"Disk:     {size_text(found.disk_bytes)}")
-    limit = f", which was limited by {found.limited_by}" if found.limited_by else ""
-    out.line(f"Time:     {duration_text(found.seconds)} on this machine, at the sample's pace{limit}")
-    if found.least_seconds < 0.9 * found.seconds:
-        out.line(f"          {duration_text(found.least_seconds)} if the link and the hosts keep up with it")
+    limit = f", limited by {found.limited_by}" if found.limited_by else ""
+    interval = " to ".join(map(duration_text, found.seconds_interval))
+    out.line(f"Time:     {duration_text(found.seconds)} ({interval}) on this machine{limit}")
+    if found.least_seconds < found.seconds_interval[0]:
+        out.line(f"          {duration_text(found.least_seconds)} if the link and the hosts could keep up with it")
     out.line(f"Failures: {found.rows - found.images:,}")
     for line in failure_lines(dict(itertools.islice(found.reasons.items(), _MOST_REASONS))):
         out.line(line)

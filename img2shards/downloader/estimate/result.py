@@ -30,8 +30,10 @@ class Estimate:
     disk_bytes: int
     seconds: float
     """On this machine alone, at the pace of the sample."""
+    seconds_interval: tuple[float, float]
+    """It should hold the true time, if the link and the hosts go on as they did for the sample."""
     least_seconds: float
-    """If only the CPU and the caps among the options limit it. A long run has time to near this, and a sample not."""
+    """If only the CPU and the caps among the options limited it."""
     limited_by: str | None
     """What held the sample back, if it ran long enough to tell."""
     hosts: list[HostEstimate]

@@ -1,4 +1,9 @@
-"""Download a sample as the whole list would be, into a temporary folder, and scale up what it took."""
+"""Download a sample as the whole list would be, into a temporary folder, and scale up what it took.
+
+A run's time has a part that it pays once (the start, finding the right load, the last slow replies) and a part for
+each row. One small run cannot tell them apart. So the sample is fetched in rounds of growing size, each a run of its
+own, and a row costs the extra time of the last round divided by its extra rows.
+"""
 
 import math
 import os
@@ -9,17 +14,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from img2shards.downloader.estimate.result import Estimate, HostEstimate
-from img2shards.downloader.estimate.sample import ListSample, draw_sample
+from img2shards.downloader.estimate.sample import RowPool
 from img2shards.downloader.fetching import check_files_named_by, fetch_shards, run_options
 from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.summary import Progress
 from img2shards.downloader.tally import DownloadObserver, Tally
-from img2shards.errors import ListError, OptionError
-from img2shards.execution.engine import open_engine
+from img2shards.errors import OptionError
+from img2shards.execution.engine import Engine, open_engine
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job, Segment, encode_schema
 from img2shards.folder.job.sharding import ShardRows
@@ -36,18 +42,36 @@ from img2shards.storage.remote import local_path
 
 _CHUNK_ROWS = 50_000
 _NOTICE_SECONDS = 10.0
-_ROWS_PER_WORKER = 200
+_POOL_ROWS_PER_CORE, _POOL_ROWS = 5_000, (10_000, 200_000)
+_USUAL_SAMPLE = 1000
+_ROUND_SECONDS = 15.0
+"""Rounds grow until one takes so long, unless --sample_size is given."""
+_LARGEST_SHARE = 0.05
+_SHARD_ROWS = 500
+"""Small, so that most shards are sealed while the round goes on, as in a long run."""
+_MARKS = (0.9, 0.99)
+"""Rounds are timed up to these shares of their images. The later one sees a slow host with a few percent of the rows,
+and the earlier one is steadier. The very end would be a matter of chance."""
+_DRIFT, _CLOCK_SECONDS = 0.15, 1.0
+"""What the interval allows for: a pace that changes over a long run, and the error in timing a round."""
 _MOST_HOSTS = 5
 _BLOCK = 4096
 _Z_95 = 1.96
 
 
+class Round(NamedTuple):
+    rows: int
+    marks: list[float]
+    """The seconds up to each of `_MARKS`."""
+    seconds: float
+
+
 @dataclass
 class _Recorder:
-    """Passes a run's progress on, and keeps how many rows were done by when."""
+    """Passes a round's progress on, and keeps it."""
 
     observer: DownloadObserver
-    history: list[tuple[float, int]] = field(default_factory=list)
+    history: list[Progress] = field(default_factory=list)
 
     def notice(self, text: str) -> None:
         self.observer.notice(text)
@@ -56,16 +80,26 @@ class _Recorder:
         self.observer.count(stage, done, total)
 
     def progress(self, progress: Progress) -> None:
-        self.history.append((progress.seconds, progress.rows))
+        self.history.append(progress)
         self.observer.progress(progress)
 
 
-def seconds_per_row(history: list[tuple[float, int]]) -> float:
-    """Without the start and the wait for the last replies, which a run has only once."""
-    rows = history[-1][1]
-    first = next((point for point in reversed(history) if point[1] <= 0.2 * rows), (0.0, 0))
-    last = next(point for point in history if point[1] >= 0.8 * rows)
-    return (last[0] - first[0]) / (last[1] - first[1])
+def timed(history: list[tuple[float, int, int]]) -> Round:
+    """From seconds, rows and images. Dead links do not count, unless all are dead: they are the last to time out."""
+    (start, *before), (end, *after) = history[0], history[-1]
+    kind = int(after[1] > before[1])
+    goals = [before[kind] + share * (after[kind] - before[kind]) for share in _MARKS]
+    marks = [next(at for at, *counts in history if counts[kind] >= goal) - start for goal in goals]
+    return Round(after[0] - before[0], marks, end - start)
+
+
+def seconds_per_row(rounds: list[Round]) -> tuple[float, float, float]:
+    """The best guess, the least and the most."""
+    earlier, last = [Round(0, [0.0] * len(_MARKS), 0), *rounds][-2:]
+    rows = last.rows - earlier.rows
+    paces = [(now - then) / share / rows for share, then, now in zip(_MARKS, earlier.marks, last.marks, strict=True)]
+    error = _CLOCK_SECONDS / rows
+    return max(paces), (1 - _DRIFT) * min(paces) - error, (1 + _DRIFT) * max(*paces, 0) + error
 
 
 def success_interval(saved: int, sampled: int, rows: int) -> tuple[float, float]:
@@ -88,26 +122,43 @@ def _chunks(url_list: UrlList, observer: DownloadObserver) -> Iterator[pa.Table]
                 observer.notice(f"Sampling: {read:,} rows read" + (f" of about {about:,}." if about else "."))
 
 
-def _fetch_sample(folder: Folder, job: Job, settings: Settings, rows: pa.Table, observer: DownloadObserver) -> Tally:
-    run = replace(run_options(settings), rank=0, world_size=1, distributor="multiprocessing")
-    workers = min(run.processes_count or usable_cores(), math.ceil(rows.num_rows / _ROWS_PER_WORKER))
-    size = min(job.setting("number_sample_per_shard"), math.ceil(rows.num_rows / workers))
-    parts = (ShardRows(start // size, rows.slice(start, size), None) for start in range(0, rows.num_rows, size))
-    with open_engine(folder, "estimate", run, observer) as engine:
-        tally = Tally(observer, engine, total_rows=rows.num_rows)
+def _round_sizes(pool: RowPool, wanted: int | None, rounds: list[Round]) -> Iterator[int]:
+    """Each is larger than the one before. The caller adds to `rounds` as it goes."""
+    least = min(wanted or _USUAL_SAMPLE, len(pool.left))
+    yield from filter(None, (least // 5, least - least // 5))
+    while not wanted and (seconds := rounds[-1].marks[0]) < _ROUND_SECONDS:
+        allowed = min(len(pool.left), int(_LARGEST_SHARE * pool.list_rows))
+        if (size := min(allowed, round(rounds[-1].rows * min(12, max(3, 2 * _ROUND_SECONDS / seconds))))) < 2 * rounds[
+            -1
+        ].rows:
+            return
+        yield size
+
+
+def _fetch_rounds(
+    engine: Engine, recorder: _Recorder, job: Job, settings: Settings, pool: RowPool, wanted: int | None
+) -> tuple[Tally, list[Round]]:
+    tally, rounds = Tally(recorder, engine), list[Round]()
+    for count in _round_sizes(pool, wanted, rounds):
+        rows, first = pool.draw(count), tally.shards
+        workers = engine.options.processes_count or usable_cores()
+        size = min(job.setting("number_sample_per_shard"), _SHARD_ROWS, math.ceil(count / workers))
+        parts = (ShardRows(first + start // size, rows.slice(start, size), None) for start in range(0, count, size))
+        tally.total_rows, recorder.history = tally.rows + count, [tally.progress()]
         fetch_shards(engine, job, settings, map(ShardTask.from_list, parts), tally, None, lambda: None)
-    return tally
+        rounds.append(timed([(each.seconds, each.rows, each.saved) for each in recorder.history]))
+    return tally, rounds
 
 
-def _hosts(folder: Folder, job: Job, shards: int, sample: ListSample) -> list[HostEstimate]:
+def _hosts(folder: Folder, job: Job, shards: int, pool: RowPool) -> list[HostEstimate]:
     saved = None
     if job.format.suffix is not None:
         tables = (read_metadata(folder.storage, job.naming.stem(shard), ["status"]) for shard in range(shards))
         statuses = [status for table in tables for status in table["status"].to_pylist()]
-        saved = Counter(host for host, status in zip(sample.hosts, statuses, strict=True) if status == "success")
+        saved = Counter(host for host, status in zip(pool.drawn_hosts, statuses, strict=True) if status == "success")
     return [
-        HostEstimate(host, share, sample.hosts.count(host), None if saved is None else saved[host])
-        for host, share in list(sample.host_shares.items())[:_MOST_HOSTS]
+        HostEstimate(host, share, pool.drawn_hosts.count(host), None if saved is None else saved[host])
+        for host, share in list(pool.host_shares().items())[:_MOST_HOSTS]
     ]
 
 
@@ -117,17 +168,14 @@ def _disk_bytes(root: Path) -> int:
     return sum(math.ceil(path.stat().st_size / _BLOCK) * _BLOCK for path in files)
 
 
-def _times(settings: Settings, tally: Tally, history: list[tuple[float, int]], rows: int) -> tuple[float, float]:
-    """For the whole list: at the sample's pace, and at the most that the CPU and the caps allow."""
-    end, fetch = tally.progress(), settings.fetch
-    cores = min(run_options(settings).processes_count or usable_cores(), usable_cores())
-    least = max(
+def _least_per_row(settings: Settings, end: Progress) -> float:
+    """The seconds that the CPU and the caps among the options ask for."""
+    cores, fetch = min(run_options(settings).processes_count or usable_cores(), usable_cores()), settings.fetch
+    return max(
         end.cpu_seconds / end.rows / cores,
         end.fetched_rows / end.rows / (fetch.max_requests_per_second or math.inf),
         end.fetched_bytes / end.rows / (fetch.max_bandwidth or math.inf),
     )
-    paced, rest = max(least, seconds_per_row(history)), rows - end.rows
-    return end.seconds + paced * rest, end.seconds + least * rest
 
 
 def run_estimate(settings: Settings, options: EstimateOptions, observer: DownloadObserver) -> Estimate:
@@ -141,27 +189,31 @@ def run_estimate(settings: Settings, options: EstimateOptions, observer: Downloa
         with closing(open_url_list(settings, Folder(output) if local_path(output) else folder)) as url_list:
             for text in (url_list.description, *url_list.notices):
                 observer.notice(text)
-            sample = draw_sample(_chunks(url_list, observer), options.sample_size, options.seed)
-        if sample is None:
-            raise ListError("The list has no rows, so there is nothing to estimate.")
-        job = Job(settings.shaping(), [Segment(0, [], {})], encode_schema(sample.rows.schema), url_list.boxes_column)
+            held = min(max(_POOL_ROWS[0], _POOL_ROWS_PER_CORE * usable_cores()), _POOL_ROWS[1])
+            pool = RowPool(_chunks(url_list, observer), max(held, 2 * (options.sample_size or 0)), options.seed)
+        job = Job(settings.shaping(), [Segment(0, [], {})], encode_schema(pool.rows.schema), url_list.boxes_column)
         job.base_directory = os.getcwd() if settings.fetch.allow_local_files else None
-        recorder = _Recorder(observer)
-        tally = _fetch_sample(folder, job, settings, sample.rows, recorder)
-        seconds, least_seconds = _times(settings, tally, recorder.history, sample.list_rows)
-        hosts, disk_bytes = _hosts(folder, job, tally.shards, sample), _disk_bytes(Path(scratch))
+        run = replace(run_options(settings), rank=0, world_size=1, distributor="multiprocessing")
+        with open_engine(folder, "estimate", run, observer) as engine:
+            tally, rounds = _fetch_rounds(engine, _Recorder(observer), job, settings, pool, options.sample_size)
+        hosts, disk_bytes = _hosts(folder, job, tally.shards, pool), _disk_bytes(Path(scratch))
+    least, last = _least_per_row(settings, tally.progress()), rounds[-1]
+    least_seconds, seconds, low, high = (
+        last.seconds + max(least, pace) * (pool.list_rows - last.rows) for pace in (0, *seconds_per_row(rounds))
+    )
     summary = tally.summary(output, complete=True, min_success_rate=settings.download.min_success_rate)
-    scale = sample.list_rows / summary.rows
+    scale = pool.list_rows / summary.rows
     return Estimate(
-        rows=sample.list_rows,
+        rows=pool.list_rows,
         sampled=summary.rows,
         success_rate=summary.success_rate,
-        success_interval=success_interval(summary.saved, summary.rows, sample.list_rows),
+        success_interval=success_interval(summary.saved, summary.rows, pool.list_rows),
         images=round(summary.saved * scale),
         reasons={reason: round(count * scale) for reason, count in summary.reasons.items()},
         download_bytes=round(tally.progress().fetched_bytes * scale),
         disk_bytes=round(disk_bytes * scale),
         seconds=seconds,
+        seconds_interval=(min(low, (1 - _DRIFT) * seconds), max(high, (1 + _DRIFT) * seconds)),
         least_seconds=least_seconds,
         limited_by=summary.limited_by,
         hosts=hosts,

@@ -1,32 +1,20 @@
 """Draw rows from the whole of a list, in one pass and in bounded memory. Every row has the same chance."""
 
+import itertools
 import math
 import random
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import pyarrow as pa
 
 from img2shards.dataset.schema import without_views
+from img2shards.errors import ListError
 from img2shards.fetch import urls
 from img2shards.records import URL
 
-_POOL_ROWS = 10_000
 
-
-@dataclass(frozen=True)
-class ListSample:
-    list_rows: int
-    rows: pa.Table
-    """In random order."""
-    hosts: list[str]
-    """Of those rows, and empty for a row that asks no host."""
-    host_shares: dict[str, float]
-    """Of the list, the largest first."""
-
-
-def _draw_pool(chunks: Iterable[pa.Table], least: int, chance: random.Random) -> tuple[pa.Table | None, int]:
+def _thin_out(chunks: Iterable[pa.Table], least: int, chance: random.Random) -> tuple[pa.Table, int]:
     """Between about `least` rows and twice as many, or all, and the list's length, which is not known beforehand."""
     parts: list[pa.Table] = []
     rate, upcoming, total, held = 1.0, 0, 0, 0
@@ -46,23 +34,34 @@ def _draw_pool(chunks: Iterable[pa.Table], least: int, chance: random.Random) ->
             kept = [index for index in range(held) if chance.random() < 0.5]
             parts, held, rate = [pa.concat_tables(parts).take(kept)], len(kept), rate / 2
             upcoming = gap()
-    return pa.concat_tables(parts) if parts else None, total
+    if not parts:
+        raise ListError("The list has no rows, so there is nothing to estimate.")
+    return pa.concat_tables(parts), total
 
 
-def draw_sample(chunks: Iterable[pa.Table], size: int, seed: int) -> ListSample | None:
-    """None for a list with no rows."""
-    chance = random.Random(seed)
-    pool, total = _draw_pool(chunks, max(_POOL_ROWS, 2 * size), chance)
-    if pool is None:
-        return None
-    listed = [url or "" for url in pool[URL].to_pylist()]
-    hosts = [target.site.host if (target := urls.parse(url)) else "" for url in listed]
-    # Links die by host, and images of one host are alike. One row from each stretch of the sorted pool gives every
-    # host its due share, which plain chance would not.
-    ordered = sorted(range(len(listed)), key=lambda index: (hosts[index], listed[index]))
-    size = min(size, len(ordered))
-    edges = [stretch * len(ordered) // size for stretch in range(size + 1)]
-    picked = [ordered[chance.randrange(edges[stretch], edges[stretch + 1])] for stretch in range(size)]
-    chance.shuffle(picked)
-    shares = {host: count / len(hosts) for host, count in Counter(hosts).most_common() if host}
-    return ListSample(total, pool.take(picked), [hosts[index] for index in picked], shares)
+class RowPool:
+    """Holds at least about `least` of a list's rows, from which samples are drawn. No row is drawn twice."""
+
+    def __init__(self, chunks: Iterable[pa.Table], least: int, seed: int) -> None:
+        self._chance = random.Random(seed)
+        self.rows, self.list_rows = _thin_out(chunks, least, self._chance)
+        listed = [url or "" for url in self.rows[URL].to_pylist()]
+        self._hosts = [target.site.host if (target := urls.parse(url)) else "" for url in listed]
+        self.left = sorted(range(len(listed)), key=lambda index: (self._hosts[index], listed[index]))
+        self.drawn_hosts: list[str] = []
+        """Of each row drawn so far, and empty for a row that asks no host."""
+
+    def host_shares(self) -> dict[str, float]:
+        """Of the list, the largest first."""
+        return {host: count / len(self._hosts) for host, count in Counter(self._hosts).most_common() if host}
+
+    def draw(self, size: int) -> pa.Table:
+        """So many rows, of those that are left, in random order."""
+        # Links die by host, and images of one host are alike. One row from each stretch of the sorted pool gives every
+        # host its due share, which plain chance would not.
+        edges = [stretch * len(self.left) // size for stretch in range(size + 1)]
+        picked = [self.left[self._chance.randrange(*stretch)] for stretch in itertools.pairwise(edges)]
+        self._chance.shuffle(picked)
+        self.left = list(itertools.filterfalse(set(picked).__contains__, self.left))
+        self.drawn_hosts += (self._hosts[index] for index in picked)
+        return self.rows.take(picked)
