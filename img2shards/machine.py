@@ -126,7 +126,3 @@ def keep_arrow_small() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # It loads numpy too, whose OpenBLAS would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
-def allow_numpy() -> None:
-    """Numpy is no longer kept out."""
