@@ -1,6 +1,7 @@
 """The inside of a worker process. It never writes to the terminal, and never outlives its parent."""
 
 import faulthandler
+import gc
 import io
 import os
 import pickle
@@ -139,6 +140,7 @@ def main(socket_descriptor: int, activity_descriptor: int, machine_workers: int,
     die_with_parent()
     save_address_space()
     faulthandler.enable()
+    gc.set_threshold(20_000, 10, 10)  # Imports make many objects, and no garbage.
     if not uses_numpy:
         keep_arrow_small()
     channel = Channel(socket.socket(fileno=socket_descriptor))

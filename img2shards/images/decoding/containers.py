@@ -1,8 +1,9 @@
 """Walk the chunks, blocks and boxes of image files: to find where they were cut off, and what Pillow leaves unread."""
 
 import struct
-import zlib
 from collections.abc import Callable, Iterator
+
+from zlib_ng import zlib_ng
 
 from img2shards.images.rejection import damaged
 
@@ -44,7 +45,7 @@ def _png(body: bytes) -> bool:
     view, kinds, sound = memoryview(body), set(), True
     for kind, start, end in png_chunks(body):
         (checksum,) = struct.unpack_from(">I", body, end)
-        if zlib.crc32(view[start - 4 : end]) != checksum:
+        if zlib_ng.crc32(view[start - 4 : end]) != checksum:
             if kind == b"IDAT":  # Pillow does not check these, and may decode wrong pixels from them.
                 raise ValueError("bad checksum")
             sound = False
