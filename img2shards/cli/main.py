@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import mmap
 import os
 import pkgutil
 import re
@@ -16,12 +17,15 @@ from img2shards.cli import commands, completion
 from img2shards.cli.flags import ENVIRONMENT_PREFIX, Command, write_examples
 from img2shards.display.terminal import err, out
 from img2shards.errors import Img2ShardsError, TemporaryError
+from img2shards.machine import die_with_parent, has_memory_ulimit, lacks_memory, save_address_space
 from img2shards.options.commands import COMMAND_OPTIONS
+from img2shards.redaction import redact
 from img2shards.version import __version__
 
 COMMANDS = tuple(COMMAND_OPTIONS)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RESUME = "Run the same command again to resume."
+_NO_MEMORY = f"Stopped: Memory ran out. Free some, raise ulimit -v and -d, or lower --processes_count. {_RESUME}"
 
 
 class Interrupted(BaseException):
@@ -111,10 +115,10 @@ def run_command(words: list[str]) -> int:
         return _fail(f"Error: {error}", error.exit_code)
     except Interrupted as signalled:
         return _fail(f"Stopped by {signalled}. Every visible shard is whole. {_RESUME}", signalled.exit_code)
-    except MemoryError:
-        return _fail(f"Stopped: Memory ran out. Free some, or lower --processes_count. {_RESUME}", 75)
-    except Exception:  # Also a bug must end with a true exit code, in the chosen log format.
-        return _fail(f"{traceback.format_exc()}This is a bug in img2shards; please report it.", 1)
+    except Exception as error:  # Also a bug must end with a true exit code, in the chosen log format.
+        if lacks_memory(error):
+            return _fail(_NO_MEMORY, 75)
+        return _fail(f"{redact(traceback.format_exc())}This is a bug in img2shards; please report it.", 1)
 
 
 def _fill_closed_streams() -> None:
@@ -124,8 +128,25 @@ def _fill_closed_streams() -> None:
     os.close(descriptor)
 
 
+def _run_watched(words: list[str]) -> int:
+    """Run in a child, since Arrow, DuckDB, OpenBLAS and glibc all end a process that gets no memory."""
+    ended_by_itself = mmap.mmap(-1, 1)
+    if not (child := os.fork()):
+        die_with_parent()
+        save_address_space()
+        exit_code = run_command(words)
+        ended_by_itself[0] = True
+        return exit_code
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda caught, frame: os.kill(child, caught))
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if ended_by_itself[0]:
+        return status
+    return 128 - status if -status in (signal.SIGKILL, *STOP_SIGNALS) else _fail(_NO_MEMORY, 75)
+
+
 def main() -> NoReturn:
     _fill_closed_streams()
-    exit_code = run_command(sys.argv[1:])
+    exit_code = (_run_watched if has_memory_ulimit() else run_command)(sys.argv[1:])
     # All that matters is on disk, and a thread may still be waiting for an object store that does not answer.
     os._exit(exit_code)
