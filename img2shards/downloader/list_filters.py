@@ -1,9 +1,8 @@
 """--where and --drop_duplicate_urls: leave rows out of a list before they get a key."""
 
 import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -13,38 +12,29 @@ import pyarrow.compute as pc
 from img2shards.dataset.query.condition import Condition
 from img2shards.dataset.query.database import connect
 from img2shards.errors import ListError, OptionError, UsageError
-from img2shards.lists import RowTest, UrlList
+from img2shards.lists import UrlList
 from img2shards.lists.columns import find
-from img2shards.lists.readers.arrays import is_string, plain_type, text_array, texts_of
-from img2shards.lists.readers.json.values import JsonColumn
-from img2shards.lists.readers.reader import ListReader
-from img2shards.lists.schema import declared_type
+from img2shards.lists.inference import declared_type, spelled_value
+from img2shards.lists.readers.arrays import string_array, texts_of
+from img2shards.lists.readers.reader import Batches, ListReader
 from img2shards.records import URL
 
-_SPELLINGS = {
-    # With leading zeros, or more digits than a double holds, it is an id.
-    pa.float64(): r"(?i)^[-+]?((0|[1-9][0-9]{0,14})(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?$",
-    pa.bool_(): r"(?i)^(true|false)$",
-}
-_NUMBER = r"(?i)^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
-_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 _MOST_READINGS = 64
-_BATCH_ROWS = 100_000
+_VALUE_TYPES = {pa.float64(): (int, float), pa.bool_(): (bool,)}
 
 
 def _readings(readers: Sequence[ListReader], name: str, condition: str) -> list[pa.DataType]:
     """The types that a column may be meant to have, the likeliest first. In text, most of its first cells decide."""
     reader = readers[0]
     if name.lower().replace('"', '""') not in condition.lower():
-        return [plain_type(reader.schema.field(name).type) if reader.schema else pa.string()]
+        return [reader.type_of(name)]
     if reader.schema and name not in reader.partitions:
         return [declared_type(readers, name, "where")]
-    first = reader.sample().get(name, ())
-    cells = [cell.strip() for cell in texts_of(JsonColumn(first)) if cell and cell.strip().lower() not in _MISSING]
-    for kind, spelling in _SPELLINGS.items():
-        if 2 * sum(bool(re.match(spelling, cell)) for cell in cells) > len(cells):
+    values = [value for value in map(spelled_value, texts_of(reader.sample.get(name, []))) if value is not None]
+    for kind, types in _VALUE_TYPES.items():
+        if 2 * sum(type(value) in types and abs(value) < 10**15 for value in values) > len(values):
             return [kind, pa.string()]
-    return [pa.string()] if cells else [pa.string(), pa.float64()]
+    return [pa.string()] if values else [pa.string(), pa.float64()]
 
 
 class Where:
@@ -68,34 +58,40 @@ class Where:
 
     def _cells(self, column: Any, name: str, reader: ListReader) -> pa.Array:
         kind = self._schema.field(name).type
-        if isinstance(column, pa.Array) and not (is_string(column.type) and kind in _SPELLINGS):
+        if isinstance(column, pa.Array):
             return column
-        texts = text_array(column, "replace")
-        if kind not in _SPELLINGS:
+        if kind not in _VALUE_TYPES:
             # CSV has no other way to say NULL than an empty cell.
-            return texts if isinstance(column, JsonColumn) else pc.if_else(pc.equal(texts, ""), None, texts)
-        texts = pc.utf8_lower(pc.utf8_trim_whitespace(texts))
-        fits = pc.match_substring_regex(texts, _SPELLINGS[kind] if pa.types.is_boolean(kind) else _NUMBER)
-        misfits = (cell for cell in texts.filter(pc.invert(fits)).to_pylist() if cell not in _MISSING)
-        if name not in self._told and (misfit := next(misfits, None)):
+            return string_array(texts_of(column) if reader.is_json else [cell or None for cell in column])
+        values, types = [_number_or_truth(cell) for cell in texts_of(column)], (*_VALUE_TYPES[kind], type(None))
+        if name not in self._told and (misfits := [value for value in values if type(value) not in types]):
             self._told.add(name)
-            self._notify(f'{reader.label} has {misfit!r:.60} in "{name}". To --where, such cells are NULL.')
-        return pc.if_else(fits, texts, None).cast(kind)
+            self._notify(f'{reader.label} has {misfits[0]!r:.60} in "{name}". To --where, such cells are NULL.')
+        return pa.array([value if type(value) in types else None for value in values], kind)
 
-    @contextmanager
-    def __call__(self, reader: ListReader) -> Iterator[RowTest]:
-        used = self._condition.columns
-        with connect(threads=1, spills=False) as database:
-
-            def passes(columns: Sequence[Any]) -> list[bool]:
+    def __call__(self, reader: ListReader, names: Sequence[str]) -> Batches:
+        """A line that cannot be read cannot be judged. It stays, and so is counted as a failure."""
+        used = {name: find(reader, name, "where") for name in self._condition.columns}
+        wanted = list(dict.fromkeys([*names, *used.values()]))
+        with connect(threads=1, spills=False) as database, closing(reader.batches(wanted)) as batches:
+            for batch in batches:
                 try:
-                    cells = {name: self._cells(each, name, reader) for name, each in zip(used, columns, strict=False)}
-                    rows = pa.table(cells) if cells else pa.table({"": pa.nulls(len(columns[0]))})
-                    return list(self._condition.mask(database, rows).to_pylist())
+                    cells = {n: self._cells(batch.columns[wanted.index(own)], n, reader) for n, own in used.items()}
+                    passes = self._condition.mask(database, pa.table(cells or {"": pa.nulls(len(batch.numbers))}))
                 except pa.ArrowException as error:
                     raise ListError(f"--where cannot read {reader.label} as it did the first file: {error}.") from error
+                kept = [passed or index in batch.problems for index, passed in enumerate(passes.to_pylist())]
+                yield replace(batch, columns=batch.columns[: len(names)], kept=kept)
 
-            yield RowTest([find(reader, name, "where") for name in used] or reader.names[:1], passes)
+
+def _number_or_truth(cell: str | None) -> Any:
+    """In a column of numbers, 007 is one too."""
+    if isinstance(value := spelled_value(cell), bool | None):
+        return value
+    try:
+        return float(value)
+    except ValueError:
+        return value
 
 
 def without_repeated_urls(url_list: UrlList, work_dir: str | None) -> UrlList:
@@ -107,7 +103,7 @@ def without_repeated_urls(url_list: UrlList, work_dir: str | None) -> UrlList:
         database.execute("CREATE TABLE listed (hash UHUGEINT)")
         # Whether a row is a repeat depends only on those before it, so a trial with --limit need not read them all.
         total, next_count = 0, limit or 0
-        chunks = ((index, rows) for index in range(len(counts)) for rows in url_list.chunks(index, _BATCH_ROWS))
+        chunks = ((index, rows) for index in range(len(counts)) for rows in filter(len, url_list.tables(index)))
         for index, rows in chunks:
             database.from_arrow(rows.select([URL])).project(f"md5_number({URL})").insert_into("listed")
             counts[index], total = counts[index] + len(rows), total + len(rows)

@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from img2shards.errors import DamageError, ListError, OptionError
+from img2shards.folder.detect import detect_layout
 from img2shards.folder.folder import Folder
-from img2shards.folder.job.name_clashes import could_write, name_within
+from img2shards.folder.job.own_files import could_write, name_within
 from img2shards.folder.job.record import Job, read_job
 from img2shards.lists import JobHistory, UrlList, open_list
 from img2shards.options.settings import GROUPS, OPTIONS, Settings, storable
 from img2shards.records import MEASURES
 from img2shards.storage.disk import storage_errors
+
+QUICKLY_READ_ROWS = 1_000_000
+"""So many take a few seconds, which no rank need save."""
 
 
 def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], None] = lambda text: None) -> UrlList:
@@ -35,25 +39,23 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
         name = name_within(folder, f"{location}.parquet" if os.path.isdir(location) else location)
         return bool(name and (known := job()) and could_write(known, name))
 
-    def history() -> JobHistory:
-        known = job()
-        # An overwrite starts afresh, unless it is one that was interrupted, whose shards are there to be kept.
-        if known is None or not known.input_schema or (overwrite and not known.overwriting):
-            return JobHistory()
-        files = [(file, segment.list_rules) for segment in known.segments for file in segment.files]
-        old = frozenset(name for file, rules in files if rules == 1 for name in (file.fingerprint, file.location))
-        if overwrite:
-            return JobHistory(first_release_files=old)
+    def history(known: Job | None) -> JobHistory:
+        if known is None or not known.input_schema:
+            found = None if overwrite else detect_layout(folder, folder.storage.list())
+            return JobHistory(found.records[0].keys() if found and found.records else None)
         # A pipe is known by its start alone.
-        read = (each for each in known.segments if each.limit >= (settings.lists.limit or math.inf))
+        read = (each for each in known.segments if each.limit >= (lists.limit or math.inf))
         typed = frozenset(file.fingerprint for each in read for file in each.files if file.size is not None)
-        return JobHistory(known.schema, typed, old)
+        return JobHistory(known.schema.names, known.schema, typed)
 
     overwrite = settings.output.incremental_mode == "overwrite"
     hashes, lists = settings.hashes, settings.lists
     if lists.where or lists.drop_duplicate_urls:
         from img2shards.downloader import list_filters
     with storage_errors(folder.name):
+        known = None if overwrite else job()
+        if known and lists.split_urls is None:
+            lists = replace(lists, split_urls=known.segments[-1].settings.get("split_urls"))
         url_list = open_list(
             lists,
             hash_column=hashes.verify_hash[0] if hashes.verify_hash else None,
@@ -61,15 +63,27 @@ def open_url_list(settings: Settings, folder: Folder, notify: Callable[[str], No
             measures=MEASURES if settings.images.measure else (),
             storage_options=settings.storage.storage_options,
             skip=is_ours,
-            allow_local_files=settings.fetch.allow_local_files,
-            history=history(),
+            working_folder=(settings.base_directory or os.getcwd()) if settings.fetch.allow_local_files else None,
+            history=history(known),
             notify=notify,
             make_filter=partial(list_filters.Where, lists.where) if lists.where else None,
         )
-        if not lists.drop_duplicate_urls:
-            return url_list
-        notify("Reading the list once to find its repeated URLs.")
-        return list_filters.without_repeated_urls(url_list, settings.storage.work_dir)
+        if lists.drop_duplicate_urls:
+            notify("Reading the list once to find its repeated URLs.")
+            return list_filters.without_repeated_urls(url_list, settings.storage.work_dir)
+        is_begun_by_ranks = known is None and settings.run.world_size > 1
+        return _fit_for_ranks(url_list) if is_begun_by_ranks and lists.split_urls is None else url_list
+
+
+def _fit_for_ranks(url_list: UrlList) -> UrlList:
+    """If any cell may become several rows, a rank can find its own only by reading all that come before them."""
+    notice = (
+        "The list's first cells have one URL each. So that a rank need read only its own rows, this job takes every "
+        "cell for one URL. If later cells hold several, begin the job with --split_urls True."
+    )
+    whole = replace(url_list, options=replace(url_list.options, split_urls=False), notices=(*url_list.notices, notice))
+    is_long = (url_list.estimated_rows or 0) > QUICKLY_READ_ROWS
+    return whole if is_long and whole.can_skip and url_list.starts_with_plain_urls() else url_list
 
 
 def _recorded(job: Job) -> dict[str, Any]:

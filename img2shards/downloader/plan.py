@@ -64,8 +64,6 @@ class DownloadPlan:
     def _tasks(self) -> Iterator[ShardTask]:
         saved_at, own_rows = time.monotonic(), self._tally.rows
         for part in split_list(self._list, self._segments, self._rows_per_shard, self._has_work):
-            if not self._is_ours(part.shard):
-                continue
             committed = self._committed.get(part.shard)
             if committed and not self._list.rereadable and not has_digest(part.rows, committed.digest):
                 raise another_list(self._folder, self._job.naming.stem(part.shard))
@@ -108,10 +106,11 @@ class DownloadPlan:
         self._list.close()
 
     def _has_work(self, shards: range) -> bool:
-        done = (
-            shard in self._committed and self._committed[shard].finished for shard in shards if self._is_ours(shard)
+        """A pipe's rows are checked against the markers as they come."""
+        return any(
+            not (self._list.rereadable and shard in self._committed and self._committed[shard].finished)
+            for shard in filter(self._is_ours, shards)
         )
-        return not self._list.rereadable or not all(done)
 
     def _task(self, part: ShardRows, committed: _Committed | None) -> ShardTask:
         if committed is None and self._stale_indexes:

@@ -1,95 +1,97 @@
-"""Decide what the list is, among all that a folder, a glob or an archive holds."""
+"""Among all that a folder, a glob or an archive holds, the lists are the files that have the column of URLs."""
 
-import os
+import re
 from collections.abc import Callable, Sequence
-
-import pyarrow as pa
+from functools import partial
 
 from img2shards.errors import ListError
 from img2shards.lists.columns import columns_of_urls
 from img2shards.lists.files.archives import unpack
-from img2shards.lists.files.image_folder import SUBFOLDER, list_images
-from img2shards.lists.files.names import ARCHIVE, LAST_CHOICES, format_by_name, group_by_format, may_be_list
-from img2shards.lists.files.source import ByteSource
-from img2shards.lists.readers.arrays import string_array
-from img2shards.lists.readers.detect import given_format, open_reader
-from img2shards.lists.readers.reader import ListReader, ReadRequest
-from img2shards.lists.readers.tables import read_table
+from img2shards.lists.files.locate import ARCHIVE, LAST_CHOICES, format_by_name, no_list_in, possible_lists
+from img2shards.lists.files.source import ByteSource, LocalFile
+from img2shards.lists.readers.detect import open_reader
+from img2shards.lists.readers.reader import ListReader, fold
+from img2shards.lists.urls import holds_address, is_address, mostly_images
 from img2shards.options.lists import ListOptions
-from img2shards.records import URL
+from img2shards.threads import ordered_map, reading_threads
 
-Groups = Sequence[Sequence[ByteSource]]
-"""Files, in one group for each format."""
+_NUMBERING = re.compile(r"[0-9a-f-]{8,}|[0-9]+")
 
 
-def choose_files(
-    groups: Groups, label: str, options: ListOptions, notify: Callable[[str], None]
+def with_archives_unpacked(
+    sources: Sequence[ByteSource], options: ListOptions, notify: Callable[[str], None]
 ) -> Sequence[ByteSource]:
-    """The files of the format that holds URLs, with archives replaced by the lists in them."""
-    sources = _choose_format(groups, label, options, notify)
-    if len(sources) > 1 and _format(sources) != ARCHIVE:
-        return sources
-    return [file for source in sources for file in _lists_in(source, options, notify)]
+    def lists_in(source: ByteSource) -> Sequence[ByteSource]:
+        members = unpack(source, lambda names: possible_lists(filter(is_no_archive, names), options.given_format))
+        if members == []:
+            raise no_list_in(source.label)
+        return choose_lists(members, source.label, options, notify) or members if members else [source]
+
+    def is_no_archive(name: str) -> bool:
+        return format_by_name(name) != ARCHIVE
+
+    may_be_archives = len(sources) == 1 or not is_no_archive(sources[0].label)
+    return [file for source in sources for file in lists_in(source)] if may_be_archives else sources
 
 
-def _lists_in(source: ByteSource, options: ListOptions, notify: Callable[[str], None]) -> Sequence[ByteSource]:
-    members = unpack(source, lambda name: may_be_list(name) and format_by_name(name) != ARCHIVE)
-    if members is None:
-        return [source]
-    by_name = {member.label: member for member in members}
-    groups = [[by_name[name] for name in group] for group in group_by_format(by_name, given_format(options))]
-    if not groups:
-        raise ListError(f"There is no list file in {source.label}. If it holds images, unpack it and name the folder.")
-    return _choose_format(groups, source.label, options, notify)
-
-
-def _choose_format(
-    groups: Groups, label: str, options: ListOptions, notify: Callable[[str], None]
-) -> Sequence[ByteSource]:
-    if len(groups) == 1:
-        return groups[0]
-    first = [group for group in groups if _format(group) not in LAST_CHOICES]
-    lists = [group for group in first if has_urls(group, options)]
-    lists = (
-        lists or [group for group in groups if group not in first and has_urls(group, options)] or first or [*groups]
-    )
-    if len(lists) != 1:
-        formats = [str(_format(group)) for group in lists]
+def choose_lists(
+    sources: Sequence[ByteSource], label: str, options: ListOptions, notify: Callable[[str], None]
+) -> list[ByteSource]:
+    """Empty if no file has URLs. Files whose names differ only in their numbers are judged together."""
+    series: dict[str, list[ByteSource]] = {}
+    for source in sources:
+        series.setdefault(_NUMBERING.sub("0", source.label), []).append(source)
+    threads = reading_threads(remote=len(series) > 1 and not all(isinstance(each, LocalFile) for each in sources))
+    readers = dict(zip(series, ordered_map(partial(_look_into, options), series.values(), threads), strict=True))
+    found = _with_url_column({key: each for key, each in readers.items() if each and each.rows != 0}, options)
+    # An archive is not looked into yet. A damaged file is still a list, and its error is the one to show.
+    unread = [key for key, reader in readers.items() if reader is None and format_by_name(key)]
+    formats = list(dict.fromkeys(map(format_by_name, found or unread)))
+    formats = [format for format in formats if format not in LAST_CHOICES] or formats
+    if len(formats) > 1:
         raise ListError(
-            f"{label} has files of several formats: {', '.join(formats)}. "
+            f"{label} has files of several formats: {', '.join(map(str, formats))}. "
             f"Choose one, as in --input_format {min(formats, key=ARCHIVE.__eq__)}, or use a glob."
         )
-    others = [source.label for group in groups if group is not lists[0] for source in group]
-    more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-    notify(f"Left out {others[0]}{more}: not in the format of the files that hold URLs.")
-    return lists[0]
+    kept = {
+        source
+        for key, reader in readers.items()
+        if format_by_name(key) in formats and (key in found or reader is None or reader.rows == 0)
+        for source in series[key]
+    }
+    if kept and (others := [source.label for source in sources if source not in kept]):
+        more = f" and {len(others) - 3:,} more" * (len(others) > 3)
+        notify(f"Left out {', '.join(others[:3])}{more}: not in the list's format, or without its column of URLs.")
+    return [source for source in sources if source in kept]
 
 
-def _format(group: Sequence[ByteSource]) -> str | None:
-    return format_by_name(group[0].label)
-
-
-def has_urls(group: Sequence[ByteSource], options: ListOptions) -> bool:
-    return _format(group) == ARCHIVE or any(_file_has_urls(source, options) for source in group[:3])
-
-
-def _file_has_urls(source: ByteSource, options: ListOptions) -> bool:
+def _look_into(options: ListOptions, series: Sequence[ByteSource]) -> ListReader | None:
+    """The reader of the first file that has URLs, or else of the third. None if they cannot be read."""
     try:
-        reader = open_reader(source, ReadRequest(options))
-        return reader.rows != 0 and bool(columns_of_urls(reader))
-    except ListError as error:
-        # A damaged parquet file, or text in a wrong encoding, is still the list, and its error is the one to show.
-        return format_by_name(source.label) in ("parquet", "xlsx") or isinstance(error.__cause__, UnicodeError)
+        for source in series[:3]:
+            reader = None if format_by_name(source.label) == ARCHIVE else open_reader(source, options)
+            if reader is None or (reader.rows != 0 and columns_of_urls(reader)):
+                break
+    except ListError:
+        return None
+    return reader
 
 
-def read_image_folder(
-    path: str, groups: Groups, options: ListOptions, skip: Callable[[str], bool]
-) -> ListReader | None:
-    """The images under a folder or glob, if it has some and has no list. Files of captions or labels are no list."""
-    if os.path.lexists(path) and not os.path.isdir(path):
-        return None
-    if groups and (options.url_col or options.input_format or any(has_urls(group, options) for group in groups)):
-        return None
-    paths, folders = list_images(path, skip)
-    table = pa.table({URL: string_array(paths), SUBFOLDER: string_array(folders)})
-    return read_table(table, path, f"a folder of {len(paths):,} images") if paths else None
+def _with_url_column(readers: dict[str, ListReader], options: ListOptions) -> list[str]:
+    """Unless --url_col names it, the column is the one whose URLs look most like those of images."""
+    holders = [(reader, name) for reader in readers.values() for name in columns_of_urls(reader)]
+    asked = [(each, name) for each, name in holders if fold(name) == fold(options.url_col or "")]
+    if not holders:
+        return []
+    model, url = max(asked or holders, key=lambda each: (mostly_images(each[0].sample[each[1]]), each[0].named))
+
+    def is_list(reader: ListReader) -> bool:
+        own = [cell for name in reader.all_names if fold(name) == fold(url) for cell in reader.sample.get(name, ())]
+        # Prose has no header either, and may quote a URL.
+        if not reader.named and model.named:
+            is_table = len(reader.names) in (1, len(model.names)) and 2 * sum(map(is_address, own)) > len(own)
+            return is_table or any(map(mostly_images, reader.sample.values()))
+        # One that has images under another name is a list too, and its lack of the column is an error.
+        return any(map(holds_address, own)) or (not asked and any(map(mostly_images, reader.sample.values())))
+
+    return [key for key, reader in readers.items() if reader is model or is_list(reader)]

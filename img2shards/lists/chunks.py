@@ -1,5 +1,6 @@
 """Turn a reader's batches into tables of the job's schema and of an exact size."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,90 +10,82 @@ import pyarrow as pa
 
 from img2shards.errors import ListError
 from img2shards.lists.columns import ChosenColumns
-from img2shards.lists.first_release import FIRST_RULES
+from img2shards.lists.files.text import CELL_LIMIT, TOO_LONG_PROBLEM
+from img2shards.lists.inference import TypeMismatch, typed_array
 from img2shards.lists.readers.arrays import is_binary, string_array, text_array, texts_of
-from img2shards.lists.readers.json.types import TypeMismatch, typed_array
-from img2shards.lists.readers.json.values import JsonColumn
 from img2shards.lists.readers.reader import ListReader, RowBatch, rows_per_batch
-from img2shards.lists.urls import split_cells
+from img2shards.lists.urls import is_url, split_cells
 from img2shards.records import URL
 
+SHARD_LIMIT = 500_000_000
+"""Bytes in the rows of one shard, which are held in memory several times over on their way to a worker."""
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 
 
-def to_tables(
-    batch: RowBatch,
-    reader: ListReader,
-    chosen: ChosenColumns,
-    extras: Sequence[str],
-    schema: pa.Schema,
-    rules: int,
-    on_split: Callable[[], None] | None,
-) -> Iterator[pa.Table]:
-    """`batch` holds the columns of `chosen.names`, and `extras` is this file's name for each extra column.
-
-    Unless `on_split` is None, a cell with several URLs becomes a row for each, and `on_split` is told.
-    """
+def to_table(batch: RowBatch, reader: ListReader, chosen: ChosenColumns, schema: pa.Schema) -> pa.Table:
+    """The rows without their URLs and problems. `batch` holds the columns of `chosen.names`."""
     columns = dict(zip(chosen.names, batch.columns, strict=True))
-    arrays = [_typed(columns[name], field.type, name, reader) for name, field in zip(extras, schema, strict=False)]
-    errors = "replace" if rules == FIRST_RULES else "strict"
-    try:
-        if chosen.caption is not None:
-            arrays.append(text_array(columns[chosen.caption], errors))
-        if chosen.label is not None:
-            arrays.append(string_array(list(map(_class_name, texts_of(columns[chosen.label], errors)))))
-        if chosen.hash is not None:
-            arrays.append(string_array(_hashes(columns[chosen.hash], errors)))
-        urls = [(url and url.strip()) or None for url in texts_of(columns[chosen.url], errors)]
-    except UnicodeDecodeError as error:
-        raise ListError(
-            f"{reader.label} has text that is not UTF-8 in rows {batch.numbers[0]} to {batch.numbers[-1]}: "
-            f"{error.object[max(error.start - 40, 0) : error.end + 40]!r}. Write the list again with that corrected."
-        ) from error
-    several = split_cells(urls) if on_split else {}
-    for index in [index for index, found in several.items() if len(found) < 2]:
-        urls[index] = next(iter(several.pop(index)), None)
-    if None in urls:
-        problems = string_array(
-            [
-                None if url else f"{reader.unit} {number} {batch.problems.get(index, 'has no URL')}"
-                for index, (url, number) in enumerate(zip(urls, batch.numbers, strict=True))
-            ]
-        )
-    else:
-        problems = pa.nulls(len(urls), pa.string())
-    table = pa.Table.from_arrays([*arrays, string_array(urls), problems], schema=schema)
-    if on_split and several:
-        on_split()
-    if several or batch.kept:
-        found = enumerate(zip(urls, batch.kept or [True] * len(urls), strict=True))
-        yield from _row_for_each(table, [several.get(index, (url,)) if kept else () for index, (url, kept) in found])
-    else:
+    arrays = [_typed(columns[name], own.type, name, reader) for name, own in zip(chosen.extras, schema, strict=False)]
+    for name, convert in ((chosen.caption, text_array), (chosen.label, _class_names), (chosen.hash, _hashes)):
+        arrays += [convert(columns[name])] if name else []
+    arrays.append(text_array(columns[chosen.url]))
+    for name, array in zip(schema.names, arrays, strict=False):
+        for index in range(len(array)) if array.get_total_buffer_size() > CELL_LIMIT < array.nbytes else ():
+            if array.slice(index, 1).nbytes > CELL_LIMIT:
+                raise ListError(
+                    f'In {reader.unit} {batch.numbers[index]} of {reader.label}, "{name}" {TOO_LONG_PROBLEM}, the '
+                    "limit. Shorten it, or leave that row or column out."
+                )
+    return pa.Table.from_arrays([*arrays, pa.nulls(len(batch.numbers), pa.string())], schema=schema)
+
+
+def row_for_each_url(
+    table: pa.Table,
+    batch: RowBatch,
+    unit: str,
+    on_split: Callable[[], None] | None,
+    place: Callable[[str], str] | None,
+) -> Iterator[pa.Table]:
+    """Unless `on_split` is None, each URL in a cell becomes a row. `place` gives a local path its folder."""
+    cells = texts_of(table[URL].chunk(0))
+    urls = [(cell and cell.strip()) or None for cell in cells]
+    held = split_cells(urls) if on_split else {}
+    if not (held or batch.kept or place or None in urls or urls != cells):
         yield table
+        return
+    if on_split and any(len(found) > 1 for found in held.values()):
+        on_split()
+    rows = [
+        (index, place(url) if url and place and not is_url(url) else url)
+        for index, kept in enumerate(batch.kept or [True] * len(urls))
+        for url in (held.get(index, [urls[index]]) or [None] if kept else ())
+    ]
+    # A bounded number at a time, since one cell may hold thousands.
+    size = rows_per_batch(table.nbytes / len(table))
+    for part in (rows[start : start + size] for start in range(0, len(rows), size)):
+        indexes, found = zip(*part, strict=True)
+        problems = [
+            None if url else f"{unit} {batch.numbers[index]} {batch.problems.get(index, 'has no URL')}"
+            for index, url in part
+        ]
+        others = take_rows(table.select(range(table.num_columns - 2)), indexes)
+        yield pa.Table.from_arrays([*others.columns, string_array(found), string_array(problems)], schema=table.schema)
 
 
-def _class_name(cell: str | None) -> str | None:
-    """It fits on a line of classes.txt. pandas writes 3 as 3.0 once its column has a gap."""
-    name = " ".join((cell or "").split())
-    return name[:-2] if _WHOLE_FLOAT.fullmatch(name) else name or None
-
-
-def _row_for_each(table: pa.Table, urls: Sequence[Sequence[str | None]]) -> Iterator[pa.Table]:
-    """Repeat each row for each of its URLs, a bounded number at a time, since one cell may hold thousands."""
-    pairs = [(index, url) for index, found in enumerate(urls) for url in found]
-    position = table.schema.get_field_index(URL)
-    others = table.remove_column(position)
-    size = rows_per_batch(others.nbytes / len(table))
-    for start in range(0, len(pairs), size):
-        indexes, cells = zip(*pairs[start : start + size], strict=True)
-        yield take_rows(others, indexes).add_column(position, URL, string_array(cells))
+def beside_list(list_folder: str, working_folder: str, path: str) -> str:
+    """A relative path counts from the list's folder if it is not found from the working one."""
+    there = os.path.join(list_folder, path)
+    return there if not os.path.exists(os.path.join(working_folder, path)) and os.path.exists(there) else path
 
 
 def take_rows(table: pa.Table, indexes: Sequence[int]) -> pa.Table:
+    """Taking a run of rows needs no import of pyarrow.compute, which is slow."""
+    if not table.num_columns or not indexes or list(indexes) == list(range(indexes[0], indexes[0] + len(indexes))):
+        return table.slice(indexes[0] if indexes else 0, len(indexes))
     try:
         return table.take(pa.array(indexes, pa.int64()))
     except pa.ArrowNotImplementedError:  # For string views, which polars gives.
-        return _join([table.slice(0, 0), *(table.slice(index, 1) for index in indexes)])
+        return _join([table.slice(index, 1) for index in indexes])
 
 
 def masked(tables: Iterable[pa.Table], mask: pa.ChunkedArray) -> Iterator[pa.Table]:
@@ -105,9 +98,9 @@ def masked(tables: Iterable[pa.Table], mask: pa.ChunkedArray) -> Iterator[pa.Tab
 
 def _typed(column: Any, kind: pa.DataType, name: str, reader: ListReader) -> pa.Array:
     try:
-        if isinstance(column, JsonColumn) and kind != pa.string():
+        if reader.is_json and kind != pa.string():
             return typed_array(column, kind)
-        array = column if isinstance(column, pa.Array) else string_array(texts_of(column))
+        array = column if isinstance(column, pa.Array) and kind != pa.string() else text_array(column)
         return array if array.type == kind else array.cast(kind)
     except (pa.ArrowException, TypeMismatch) as error:
         raise ListError(
@@ -117,28 +110,38 @@ def _typed(column: Any, kind: pa.DataType, name: str, reader: ListReader) -> pa.
         ) from error
 
 
-def _hashes(column: Any, errors: str) -> Sequence[str | None]:
-    if isinstance(column, pa.Array) and is_binary(column.type):
-        return [None if digest is None else _hex(digest) for digest in column.to_pylist()]
-    return texts_of(column, errors)
+def _class_names(column: Any) -> pa.Array:
+    """Each fits on a line of classes.txt. pandas writes 3 as 3.0 once its column has a gap."""
+    names = (" ".join((cell or "").split()) for cell in texts_of(column))
+    return string_array([name[:-2] if _WHOLE_FLOAT.fullmatch(name) else name or None for name in names])
 
 
-def _hex(digest: bytes) -> str:
-    spelled_out = len(digest) >= 32 and not digest.strip(b"0123456789abcdefABCDEF")
-    return digest.decode() if spelled_out else digest.hex()
+def _hashes(column: Any) -> pa.Array:
+    """Bytes are the hash itself, unless they spell it in hex."""
+    if not (isinstance(column, pa.Array) and is_binary(column.type)):
+        return text_array(column)
+    spelled = re.compile(rb"[0-9a-fA-F]{32,}").fullmatch
+    return string_array([None if b is None else b.decode() if spelled(b) else b.hex() for b in column.to_pylist()])
 
 
 class RowStream:
-    """The rows of some tables, taken in any numbers."""
+    """The rows of some tables, taken in any numbers. Rows that take more than `most_bytes` together are refused."""
 
-    def __init__(self, tables: Iterable[pa.Table]) -> None:
-        self._tables = filter(len, tables)
+    def __init__(self, tables: Iterable[pa.Table], most_bytes: int | None = None) -> None:
+        self._tables, self._most_bytes = filter(len, tables), most_bytes
         self._rest: pa.Table | None = None
         self.position = 0
 
     def take(self, rows: int) -> pa.Table | None:
         """Fewer rows only at the end, and None after it."""
-        parts = list(self._parts(self.position + rows))
+        parts, size = [], 0
+        for part in self._parts(self.position + rows):
+            parts.append(part)
+            if self._most_bytes and (size := size + part.nbytes) > self._most_bytes:
+                raise ListError(
+                    f"{rows:,} rows of the list take more than {self._most_bytes // 10**6} MB, the limit for a shard. "
+                    "Save fewer columns, or begin the job again with a lower --number_sample_per_shard."
+                )
         return _join(parts) if parts else None
 
     def skip_to(self, position: int) -> None:

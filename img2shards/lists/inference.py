@@ -1,4 +1,4 @@
-"""Give columns that declare no type the one that holds all their values. A column of mixed values is text."""
+"""Give each column the one type that holds its values in all of a list's files. A column of mixed values is text."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,11 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from img2shards.lists.readers.json.values import FloatText, encodable
+from img2shards.errors import ListError
+from img2shards.lists.columns import find
+from img2shards.lists.readers.arrays import FloatText, encodable
+from img2shards.lists.readers.reader import DEEPEST, ListReader
 
 _MOST_KEYS = 200
 """An object with more is a mapping, whose keys are data."""
-_DEEPEST = 8
 _LONG = pa.uint64()
 """Stands for whole numbers that a double would round, until the type is settled."""
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), FloatText: pa.float64(), str: pa.string()}
@@ -41,10 +43,10 @@ def _widen(kind: pa.DataType, values: Sequence[Any], depth: int = 0) -> pa.DataT
     found, unknown = set(map(type, values)), pa.types.is_null(kind)
     if not values:
         return kind
-    if found == {list} and depth < _DEEPEST and (unknown or pa.types.is_list(kind)):
+    if found == {list} and depth < DEEPEST and (unknown or pa.types.is_list(kind)):
         items = [item for value in values for item in value]
         return pa.list_(_widen(kind if unknown else kind.value_type, items, depth + 1))
-    if found == {dict} and depth < _DEEPEST and (unknown or pa.types.is_struct(kind)):
+    if found == {dict} and depth < DEEPEST and (unknown or pa.types.is_struct(kind)):
         known = {} if unknown else {field.name: field.type for field in kind}
         members = known | {key: known.get(key, pa.null()) for value in values for key in value}
         if len(members) <= _MOST_KEYS and all(encodable(key) == key for key in members):
@@ -99,3 +101,19 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(member) for key, member in value.items()}
     return float(value) if isinstance(value, FloatText) else encodable(value) if isinstance(value, str) else value
+
+
+def declared_type(readers: Sequence[ListReader], column: str, flag: str = "save_additional_columns") -> pa.DataType:
+    """The widest of the types that the files declare."""
+    merged = pa.null()
+    for reader in readers:
+        kind = reader.type_of(find(reader, column, flag))
+        try:
+            schemas = [pa.schema([(column, each)]) for each in (merged, kind)]
+            merged = pa.unify_schemas(schemas, promote_options="permissive")[0].type if merged != kind else kind
+        except pa.ArrowException:
+            raise ListError(
+                f'The column "{column}" is {kind} in {reader.label}, but {merged} in the files before it. '
+                f"Give it one type, or leave it out of --{flag}."
+            ) from None
+    return merged

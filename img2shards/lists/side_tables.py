@@ -10,15 +10,15 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.files.locate import locate
+from img2shards.lists.files.locate import locate, no_list_in
 from img2shards.lists.files.source import ByteSource
 from img2shards.lists.files.text import TextFile
 from img2shards.lists.inference import infer_types, spelled_value, typed_array
-from img2shards.lists.readers.arrays import plain_type, string_array, texts_of
+from img2shards.lists.readers.arrays import string_array, texts_of
 from img2shards.lists.readers.detect import binary_format, open_reader
-from img2shards.lists.readers.reader import ReadRequest
 from img2shards.options.lists import ListOptions
 from img2shards.options.side_files import values
+from img2shards.storage.remote import redact
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class TableFile:
 
 def files_at(location: str, storage_options: Mapping[str, Any] | None) -> list[ByteSource]:
     """The files at a path, a glob or a URL, or standard input for "-"."""
-    return list(itertools.chain.from_iterable(locate(location, None, storage_options, None)))
+    if not (sources := locate(location, None, storage_options, lambda name: False)):
+        raise no_list_in(redact(location))
+    return sources
 
 
 def read_lines(source: ByteSource, headers: Collection[str] = ()) -> Iterator[tuple[int, str]]:
@@ -48,16 +50,15 @@ def read_table(source: ByteSource, is_header: Callable[[list[str]], bool] = bool
     """None for text whose first line, given as its filled cells, is no header."""
     source.make_seekable()
     anchor = None
-    if not binary_format(source):
+    if not binary_format(source.start()):
         line = next((line for _, line in read_lines(source) if not line.startswith("sep=")), "")
         if not is_header(cells := [name for cell in re.split(r"[,;\t|]", line) if (name := cell.strip(' "'))]):
             return None
         anchor = None if line.startswith(("{", "[")) else cells[0]
     # The reader knows a header by the name that it is given for the URLs.
-    reader = open_reader(source, ReadRequest(ListOptions(url_col=anchor)))
-    kinds = [plain_type(field.type) for field in reader.schema] if reader.schema else itertools.repeat(pa.string())
-    unnamed = [] if reader.schema else [f"column_{number}" for number in range(1, len(reader.names) + 1)]
-    schema = pa.schema(pair for pair in zip(reader.names, kinds, strict=False) if pair[0] not in unnamed)
+    reader = open_reader(source, ListOptions(url_col=anchor))
+    named = (name for number, name in enumerate(reader.names, 1) if reader.schema or name != f"column_{number}")
+    schema = pa.schema((name, reader.type_of(name)) for name in named)
 
     def read(names: Sequence[str]) -> Iterator[pa.Table]:
         for batch in reader.batches(names):

@@ -2,42 +2,78 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.choosing import choose_files, read_image_folder
-from img2shards.lists.chunks import RowStream, masked, to_tables
-from img2shards.lists.columns import output_names, select_alike
-from img2shards.lists.files.image_folder import SUBFOLDER
-from img2shards.lists.files.locate import NoListFile, locate
+from img2shards.lists.choosing import choose_lists, with_archives_unpacked
+from img2shards.lists.chunks import SHARD_LIMIT, RowStream, beside_list, masked, row_for_each_url, to_table
+from img2shards.lists.columns import (
+    ChosenColumns,
+    column_notices,
+    default_caption,
+    describe,
+    find,
+    other_image_columns,
+    output_names,
+    select,
+)
+from img2shards.lists.files.locate import locate, no_list_in
 from img2shards.lists.files.source import ByteSource, ListClosed, ListFile
-from img2shards.lists.filtering import RowFilter, passing_share, tested_batches
-from img2shards.lists.first_release import FIRST_RULES
-from img2shards.lists.history import JobHistory
-from img2shards.lists.notices import SPLIT_NOTICE, column_notices, describe, other_image_columns
-from img2shards.lists.opening import OpenedFiles, open_files, open_table
-from img2shards.lists.readers.detect import given_format
-from img2shards.lists.readers.json.types import first_rows
-from img2shards.lists.readers.reader import ListReader
-from img2shards.lists.readers.tables import as_table, read_table
-from img2shards.lists.schema import declared_type, inferred_types, output_schema
+from img2shards.lists.image_sets import SPLIT, SUBFOLDER, metadata_reader, read_image_set, side_file_test
+from img2shards.lists.inference import declared_type, infer_types
+from img2shards.lists.readers.arrays import texts_of
+from img2shards.lists.readers.columnar import read_table
+from img2shards.lists.readers.detect import open_reader
+from img2shards.lists.readers.memory import as_table, identify_table
+from img2shards.lists.readers.reader import Batches, ListReader
+from img2shards.lists.urls import split_cells
 from img2shards.options.lists import ListOptions
-from img2shards.records import CLASS_INDEX, LABEL, SERVED_URL
+from img2shards.records import CAPTION, CLASS_INDEX, EXPECTED_HASH, FALLBACK_RANK, LABEL, PROBLEM, SERVED_URL, URL
 from img2shards.storage import remote
+from img2shards.threads import ordered_map, reading_threads
 
+Notify = Callable[[str], None]
+RowFilter = Callable[[ListReader, Sequence[str]], Batches]
+"""Reads some columns of a file, and marks the rows that are kept."""
+Share = Callable[[range], Sequence[range]]
+"""From the positions of some rows in a file to those among them that are needed."""
+
+_CHECKED_TEXT_FILES = 12
+_CHECKED_JSON_BYTES = 4 << 20
 _NOTICEABLE_PASS_BYTES = 100_000_000
+_SPLIT_NOTICE = (
+    "Some cells hold several URLs, and each becomes a row. To keep such a cell whole, pass --split_urls False."
+)
+
+
+@dataclass(frozen=True)
+class JobHistory:
+    """What an output folder remembers that decides how a list is read. A new job has none."""
+
+    columns: Collection[str] | None = None
+    """Those that its shards have. A column that is saved by default is added to no job that lacks it."""
+    schema: pa.Schema | None = None
+    """Their types, which a JSON list keeps if its values fit."""
+    fingerprints: frozenset[str] = frozenset()
+    """Of the files that are known to fit `schema`."""
+
+    def allows(self, column: str) -> bool:
+        return self.columns is None or column in self.columns or f"input_{column}" in self.columns
 
 
 @dataclass(frozen=True)
 class UrlList:
     """A list whose layout is known, ready to give its rows."""
+
+    rules: ClassVar[int] = 3
+    """Counts the changes to how files become rows. Shards that were made by earlier rules are checked against these."""
 
     files: tuple[ListFile, ...]
     """In reading order."""
@@ -52,22 +88,39 @@ class UrlList:
     """The name of `bbox_col` within `schema`."""
     rereadable: bool
     estimated_rows: int | None
-    rules: int
-    """The version of the rules by which the files become rows. A job records it, and keeps to it."""
-    _opened: OpenedFiles = field(repr=False)
-    _notify: Callable[[str], None] = field(repr=False)
-    _closed: threading.Event = field(default_factory=threading.Event, repr=False)
-    _where: RowFilter | None = field(default=None, repr=False)
-    _masks: tuple[Sequence[pa.ChunkedArray], ...] = field(default=(), repr=False)
+    first_kept: bytes
+    """Which of the first rows meet --where, so that a run can tell if the condition now chooses others."""
+    _first: ListReader = field(repr=False)
+    _chosen: ChosenColumns
+    _sources: Sequence[ByteSource]
+    _reader: Callable[[int], ListReader]
+    _notify: Notify
+    _where: RowFilter | None
+    _working_folder: str | None
+    """None unless rows may name local files."""
+    _masks: tuple[Sequence[pa.ChunkedArray], ...] = ()
     """Each has a mask for every file, over the rows that those before it leave."""
+    _closed: threading.Event = field(default_factory=threading.Event)
 
-    def rows(self, file_index: int) -> RowStream:
-        return RowStream(reduce(masked, (masks[file_index] for masks in self._masks), self._tables(file_index)))
+    @property
+    def can_skip(self) -> bool:
+        """Whether row i of a file is row i of what it gives, so that rows can be counted without being read."""
+        return self.rereadable and self.options.split_urls is False and not (self._where or self._masks)
+
+    def starts_with_plain_urls(self) -> bool:
+        """Whether each of the first cells is one URL and nothing else."""
+        return not split_cells([cell and cell.strip() for cell in texts_of(self._first.sample[self._chosen.url])])
+
+    def tables(self, file_index: int, share: Share | None = None) -> Iterator[pa.Table]:
+        """The rows of one file, a few MB at a time. Those outside `share` may come without their columns."""
+        tables = self._tables(file_index, share if share and self.can_skip else lambda rows: [rows])
+        return reduce(masked, (masks[file_index] for masks in self._masks), tables)
+
+    def rows(self, file_index: int, share: Share | None = None) -> RowStream:
+        return RowStream(self.tables(file_index, share), SHARD_LIMIT)
 
     def chunks(self, file_index: int, rows: int) -> Iterator[pa.Table]:
         """The rows of one file, in tables of exactly `rows` rows, except the last."""
-        if rows < 1:
-            raise ValueError("a chunk needs at least one row")
         return iter(partial(self.rows(file_index).take, rows), None)
 
     def keeping(self, mask: pa.ChunkedArray, counts: Sequence[int]) -> "UrlList":
@@ -78,27 +131,40 @@ class UrlList:
 
     def other_image_columns(self) -> list[str]:
         """The columns besides the chosen one whose first rows look like URLs of images, the likeliest first."""
-        return other_image_columns(self._opened.readers[0], self._opened.chosen.url)
+        return other_image_columns(self._first, self._chosen.url)
 
     def close(self) -> None:
         """From any thread, make `chunks` raise at its next batch, or at once if it is waiting on a pipe."""
         self._closed.set()
-        for source in self._opened.sources:
+        for source in self._sources:
             source.close()
 
-    def _tables(self, file_index: int) -> Iterator[pa.Table]:
-        reader = self._opened.start(file_index)
+    def _tables(self, file_index: int, share: Share) -> Iterator[pa.Table]:
+        reader, position = self._reader(file_index), 0
+        for source in self._sources[file_index : file_index + 1]:
+            source.last_pass = True
         if reader.rows == 0:
             return
-        chosen, extras = select_alike(reader, self.options, self._opened.chosen)
-        splits = self.rules != FIRST_RULES and self.options.split_urls is not False
-        on_split = partial(self._notify, SPLIT_NOTICE) if splits else None
-        batches = tested_batches(reader, chosen.names, self._where) if self._where else reader.batches(chosen.names)
-        with closing(batches):
-            for batch in first_rows(batches, self.options.rows_read if reader.is_json else None):
+        chosen, location = select(reader, self.options, self._chosen.hash), self.files[file_index].location
+        on_split = None if self.options.split_urls is False else partial(self._notify, _SPLIT_NOTICE)
+        working_folder = self._working_folder if location.startswith("/") else None
+        place = partial(beside_list, os.path.dirname(location), working_folder) if working_folder else None
+
+        def wanted(count: int) -> list[range]:
+            return [range(s.start - position, s.stop - position) for s in share(range(position, position + count))]
+
+        with closing(
+            self._where(reader, chosen.names) if self._where else reader.batches(chosen.names, wanted)
+        ) as read:
+            for batch in read:
                 if self._closed.is_set():
-                    raise ListClosed(reader.label)
-                yield from to_tables(batch, reader, chosen, extras, self.schema, self.rules, on_split)
+                    raise ListClosed(f"{reader.label} was closed while it was being read.")
+                position += len(batch.numbers)
+                if batch.columns:
+                    table = to_table(batch, reader, chosen, self.schema)
+                    yield from row_for_each_url(table, batch, reader.unit, on_split, place)
+                else:
+                    yield pa.table([pa.nulls(len(batch.numbers))], ["unread"])
 
 
 def open_list(
@@ -108,20 +174,19 @@ def open_list(
     computed_hash: str | None = None,
     measures: Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
-    skip: Callable[[str], bool] | None = None,
-    allow_local_files: bool = False,
+    skip: Callable[[str], bool] = lambda name: False,
+    working_folder: str | None = None,
     history: JobHistory | None = None,
-    notify: Callable[[str], None] = lambda text: None,
-    make_filter: Callable[[Sequence[ListReader], Callable[[str], None]], RowFilter] | None = None,
+    notify: Notify = lambda text: None,
+    make_filter: Callable[[Sequence[ListReader], Notify], RowFilter] | None = None,
 ) -> UrlList:
     """Detect a list's layout, or raise ListError.
 
-    `skip` tells which files of a folder or glob to leave out. `notify` gets the notices that cannot be in
-    `UrlList.notices`: that of a long wait before this returns, and those that arise while the rows are read.
+    `skip` tells which files of a folder or glob to leave out. `working_folder` is what relative paths count from, or
+    None if rows may not name local files. `notify` gets the notices that cannot be in `UrlList.notices`: that of a
+    long wait before this returns, and those that arise while the rows are read.
     """
-    history = history or JobHistory()
-    notices: list[str] = []
-    returned = False
+    history, notices, returned = history or JobHistory(), list[str](), False
 
     def notice(text: str) -> None:
         if text not in notices:
@@ -129,47 +194,75 @@ def open_list(
             if returned:
                 notify(text)
 
-    if options.url_list is None or (isinstance(options.url_list, str) and not options.url_list):
-        raise ListError("No list was given. Name a file of image URLs with --url_list.")
+    found: Sequence[ByteSource] | ListReader
     if not isinstance(options.url_list, str | os.PathLike):
-        found: Sequence[ByteSource] | ListReader = read_table(as_table(options))
-    elif isinstance(found := _find(options, storage_options, skip or (lambda name: False), notice), ListReader):
-        if not allow_local_files:
-            raise ListError(
-                f"{found.label} has images but no list. To make shards of them, pass --allow_local_files True."
-            )
-        options = replace(options, save_additional_columns=options.save_additional_columns or (SUBFOLDER,))
-    if isinstance(found, ListReader):
-        opened = open_table(found, options, hash_column, history)
+        label, found = "url_list", read_table(as_table(options))
     else:
-        opened = open_files(found, os.fsdecode(options.url_list), options, hash_column, history, notice)
+        label = remote.redact(os.fsdecode(options.url_list))
+        found, options = _find(options, storage_options, skip, history, notice, local_files=bool(working_folder))
+    sources = [] if isinstance(found, ListReader) else found
+    threads = reading_threads(remote=len(sources) > 1 and remote.local_path(label) is None)
+    files = list(ordered_map(lambda source: source.identity, sources, threads))
+    readers = {0: found} if isinstance(found, ListReader) else {}
 
-    chosen, first = opened.chosen, opened.readers[0]
-    where, rows = make_filter(opened.readers, notice) if make_filter else None, opened.rows
-    rereadable = all(source.rereadable for source in opened.sources)
-    if where:
-        share = passing_share(first, chosen.url, where) if rereadable else 0
-        rows = round((rows or 0) * share) or None
+    def reader_of(index: int) -> ListReader:
+        return readers.get(index) or open_reader(sources[index], options, [hash_column] if hash_column else [], notice)
+
+    for start in range(len(sources) or 1):
+        if (first := readers.setdefault(start, reader_of(start))).rows != 0:
+            break
+    else:
+        raise ListError(f"{first.label if len(sources) == 1 else label} has no rows. Check --url_list.")
+    if options.caption_col not in (None, "", *first.all_names) and first.traits[0] == "txt":
+        notice(f"--caption_col is ignored, since {first.label} has nothing but URLs. No captions are saved.")
+        options = replace(options, caption_col="")
+    if options.caption_col is None and history.columns is not None and CAPTION not in history.columns:
+        options = replace(options, caption_col="")
+    chosen = select(first, options, hash_column)
+    # From here on, `reader_of` looks for the first file's columns.
+    options, files = chosen.applied_to(options), files or [identify_table(first, chosen.url)]
+    later = _worth_checking(sources, start, first)
+    readers.update(zip(later, ordered_map(reader_of, later, threads), strict=True))
+    filled = [reader for reader in readers.values() if reader.rows != 0]
+    for reader in filled:
+        select(reader, options, chosen.hash)
+
+    where, rows = make_filter(filled, notice) if make_filter else None, _estimate(sources, readers)
+    kept: Sequence[bool] = [True]
+    # Columns that do not line up, or a condition that fails on real values, then show before anything is written.
+    if where or first.is_json:
+        with closing((where or ListReader.batches)(first, chosen.names)) as batches:
+            kept = next((batch.kept or kept for batch in batches), kept)
+        rows = round((rows or 0) * sum(kept) / len(kept)) or None
     of_labels = (LABEL, CLASS_INDEX) if chosen.label else ()
     names = output_names(chosen.extras, computed_hash, SERVED_URL if chosen.fallbacks else None, *measures, *of_labels)
     saved_as = dict(zip(chosen.extras, names, strict=True))
-    notices += column_notices(first, chosen, options, saved_as)
-    schema = output_schema(chosen, names, _extra_types(opened, names, options, history, notify))
+    if first.is_json and saved_as and not options.json_as_text:
+        kinds = _json_types(sources, reader_of, saved_as, options.rows_read, history, notify)
+    else:
+        kinds = [declared_type(filled, extra) for extra in saved_as]
+    marks = {name: {FALLBACK_RANK: str(rank)} for rank, name in enumerate(chosen.fallbacks)}
+    extras = (pa.field(saved_as[own], kind, metadata=marks.get(own)) for own, kind in zip(saved_as, kinds, strict=True))
+    ours = {CAPTION: chosen.caption, LABEL: chosen.label, EXPECTED_HASH: chosen.hash, URL: True, PROBLEM: True}
     returned = True
     return UrlList(
-        files=tuple(opened.files),
-        options=chosen.applied_to(options),
-        schema=schema,
-        description=describe(first, chosen, len(opened.files)),
-        notices=tuple(notices),
+        files=tuple(files),
+        options=options,
+        schema=pa.schema([*extras, *((name, pa.string()) for name, used in ours.items() if used)]),
+        description=describe(first, chosen, len(files)),
+        notices=(*column_notices(first, chosen, saved_as), *notices),
         column_names=(*first.names, *first.partitions),
-        boxes_column=None if chosen.boxes is None else saved_as[chosen.boxes],
-        rereadable=rereadable,
-        estimated_rows=rows if rows is None or options.limit is None else min(rows, options.limit),
-        rules=opened.rules,
-        _opened=opened,
+        boxes_column=chosen.boxes and saved_as[chosen.boxes],
+        rereadable=all(source.rereadable for source in sources),
+        estimated_rows=rows and min(rows, options.limit or rows),
+        first_kept=bytes(kept),
+        _first=first,
+        _chosen=chosen,
+        _sources=sources,
+        _reader=reader_of,
         _notify=notice,
         _where=where,
+        _working_folder=working_folder,
     )
 
 
@@ -177,30 +270,76 @@ def _find(
     options: ListOptions,
     storage_options: Mapping[str, Any] | None,
     skip: Callable[[str], bool],
-    notify: Callable[[str], None],
-) -> Sequence[ByteSource] | ListReader:
-    """The files of the list, or else the reader of a folder of images."""
-    location = os.fsdecode(options.url_list)
-    path = None if location == "-" else remote.local_path(location)
-    try:
-        groups = locate(location, given_format(options), storage_options, skip)
-    except NoListFile:
-        if path and (images := read_image_folder(path, [], options, skip)):
-            return images
-        raise
-    images = read_image_folder(path, groups, options, skip) if path else None
-    return images or choose_files(groups, remote.redact(location), options, notify)
+    history: JobHistory,
+    notify: Notify,
+    *,
+    local_files: bool,
+) -> tuple[Sequence[ByteSource] | ListReader, ListOptions]:
+    """The files of the list, or else the reader of a folder of images with the options that it implies."""
+    if not (location := os.fsdecode(options.url_list)):
+        raise ListError("No list was given. Name a file of image URLs with --url_list.")
+    path, label, is_side_file = remote.local_path(location), remote.redact(location), side_file_test()
+    sources = locate(
+        location, options.given_format, storage_options, lambda n: skip(n) or bool(path and is_side_file(n))
+    )
+    is_folder = path and location != "-" and (os.path.isdir(path) or not os.path.lexists(path))
+    lists = choose_lists(sources, label, options, notify) if is_folder or len(sources) > 1 else sources
+
+    def describes_images(source: ByteSource) -> bool:
+        is_begun = source.identity.fingerprint in history.fingerprints
+        return not is_begun and options.url_col in (None, URL) and bool(metadata_reader(source.location, options))
+
+    if path and is_folder and all(map(describes_images, lists)) and (images := read_image_set(path, options, skip)):
+        if not local_files:
+            raise ListError(f"{label} has images but no list. To make shards of them, pass --allow_local_files True.")
+        names = images.column_names
+        others = [name for name in names if name not in (URL, default_caption(names)) and history.allows(name)]
+        has_classes = SPLIT in names and any(images[SUBFOLDER].to_pylist()) and history.allows(LABEL)
+        return read_table(images, label, f"a folder of {len(images):,} images"), replace(
+            options,
+            save_additional_columns=options.save_additional_columns or tuple(others),
+            label_col=options.label_col or (SUBFOLDER if has_classes else None),
+        )
+    if not sources:
+        raise no_list_in(label)
+    return with_archives_unpacked(lists or sources, options, notify), options
 
 
-def _extra_types(
-    opened: OpenedFiles, names: Sequence[str], options: ListOptions, history: JobHistory, notify: Callable[[str], None]
+def _worth_checking(sources: Sequence[ByteSource], start: int, first: ListReader) -> list[int]:
+    """The later files to look into now: every parquet footer, since the schema needs them, but only some text."""
+    # The keys of a JSON document are known only after a whole pass.
+    later = [
+        i for i in range(start + 1, len(sources)) if first.traits[0] != "json" or sources[i].size < _CHECKED_JSON_BYTES
+    ]
+    return later if first.schema is not None else later[::-1][:: -(-len(later) // _CHECKED_TEXT_FILES) or 1][::-1]
+
+
+def _estimate(sources: Sequence[ByteSource], readers: Mapping[int, ListReader]) -> int | None:
+    counts = [reader.rows for reader in readers.values() if reader.rows is not None]
+    scale = sum(s.size for s in sources) / sum(sources[i].size for i in readers) if len(readers) < len(sources) else 1
+    return round(sum(counts) * scale) if len(counts) == len(readers) else None
+
+
+def _json_types(
+    sources: Sequence[ByteSource],
+    reader_of: Callable[[int], ListReader],
+    saved_as: Mapping[str, str],
+    limit: int | None,
+    history: JobHistory,
+    notify: Notify,
 ) -> list[pa.DataType]:
-    extras, look_into = opened.chosen.extras, opened.look_into
-    if not (extras and look_into and opened.readers[0].is_json) or options.json_as_text:
-        return [declared_type(opened.readers, extra) for extra in extras]
-    new = [index for index, file in enumerate(opened.files) if file.fingerprint not in history.fingerprints]
-    size = sum(opened.files[index].size or 0 for index in new)
-    if size > _NOTICEABLE_PASS_BYTES and options.rows_read is None:
+    """One pass over the files that the job does not know yet, as far as the batch in which --limit falls."""
+    new = [index for index, source in enumerate(sources) if source.identity.fingerprint not in history.fingerprints]
+    if sum(sources[index].size for index in new) > _NOTICEABLE_PASS_BYTES and limit is None:
         notify("Reading the list once to learn the types of its columns. --json_as_text skips this.")
-    readers = (reader for reader in map(look_into, new) if reader.rows != 0)
-    return inferred_types(readers, extras, names, history.schema, options.rows_read)
+
+    def columns() -> Iterator[Sequence[Any]]:
+        rows = 0
+        for reader in (reader for reader in map(reader_of, new) if reader.rows != 0):
+            for batch in reader.batches([find(reader, name, "save_additional_columns") for name in saved_as]):
+                yield batch.columns if reader.is_json else [[""]] * len(saved_as)
+                if limit and (rows := rows + len(batch.numbers)) >= limit:
+                    return
+
+    known = {field.name: field.type for field in history.schema or ()}
+    return infer_types(columns(), [known.get(name, pa.null()) for name in saved_as.values()])

@@ -52,7 +52,13 @@ class ListOptions(Group):
     fallback_url_col: tuple[str, ...] = option(
         (), TEXTS, "Columns of mirrors, tried in order when a row's URL fails.", shapes=True, once=True
     )
-    caption_col: str | None = option(None, TEXT, "The column of captions.", "The column of captions.", shapes=True)
+    caption_col: str | None = option(
+        None,
+        Kind("TEXT", lambda name: name if name == "" else TEXT.parse(name)),
+        'The column of captions. By default the one named "caption" or "text"; \'\' saves none.',
+        "The column of captions. Found by default.",
+        shapes=True,
+    )
     label_col: str | None = option(
         None, TEXT, "The column of class names or numbers, for classes.txt and the tars' .cls members.", shapes=True
     )
@@ -85,7 +91,10 @@ class ListOptions(Group):
         None, BOOLEAN, "Take only the first row of each URL in the whole list.", shapes=True
     )
     split_urls: bool | None = option(
-        None, BOOLEAN, "Whether a cell with several URLs becomes a row for each. It does by default.", shapes=True
+        None,
+        BOOLEAN,
+        "Whether each URL that a cell holds becomes a row. False takes every cell for one URL.",
+        shapes=True,
     )
     skip_existing_urls: bool | None = option(
         None,
@@ -110,3 +119,13 @@ class ListOptions(Group):
     def rows_read(self) -> int | None:
         """The most rows that are read from the files. --limit counts only those that the filters leave."""
         return None if self.where or self.drop_duplicate_urls else self.limit
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that the options ask for by name."""
+        names = (self.url_col, self.caption_col, self.label_col, self.bbox_col, *self.save_additional_columns)
+        return [name for name in (*names, *self.fallback_url_col) if name and name != "all"]
+
+    @property
+    def given_format(self) -> str | None:
+        return self.input_format and self.input_format.removesuffix(".gz")

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import json
 from collections import defaultdict
 
 import pytest
@@ -62,6 +63,35 @@ def test_an_interrupted_overwrite_starts_again_if_the_list_is_now_read_another_w
     (tmp_path / "l.tsv").write_bytes(f"{LONG[0]}\tкот\n{LONG[1]}\tпёс\n".encode("windows-1251"))
     flags = {"url_list": tmp_path / "l.tsv", "output_folder": tmp_path / "out", "number_sample_per_shard": 1}
     with pytest.raises(KeyError):
-        Inline({LONG[0]: picture(0)}).download(**flags, incremental_mode="overwrite")
+        Inline({LONG[0]: picture(0)}).download(**flags, incremental_mode="overwrite", encoding="latin-1")
     engine().download(**flags, incremental_mode="overwrite", encoding="windows-1251")
     assert [row["caption"] for row in metadata(tmp_path / "out")] == ["кот", "пёс"]
+
+
+def as_an_earlier_release_left_it(folder, **settings):
+    """Unfinished, with no note of the rules, and with these settings left unsaid."""
+    job = json.loads((record := folder / "_img2shards" / "job.json").read_text())
+    segment = job["segments"][0]
+    del segment["list_rules"]
+    segment["settings"] = {name: value for name, value in segment["settings"].items() if name not in settings}
+    record.write_text(json.dumps(job))
+    for file in folder.glob("00001*"):
+        file.unlink()
+
+
+def test_a_job_of_an_earlier_release_keeps_its_columns_and_resumes(tmp_path):
+    flags = {"url_list": write_list(tmp_path / "l.tsv", LONG[:4]), "output_folder": tmp_path / "out"}
+    engine().download(**flags, number_sample_per_shard=2, caption_col="")
+    as_an_earlier_release_left_it(tmp_path / "out")
+    assert engine().download(**flags, number_sample_per_shard=2).rows == 4
+    assert not any("caption" in row for row in metadata(tmp_path / "out"))
+
+
+def test_a_job_of_an_earlier_release_whose_rows_now_read_differently_is_refused_with_the_way_on(tmp_path):
+    (tmp_path / "l.txt").write_text("\n".join([f"{LONG[0]},{LONG[1]}", *LONG[2:5]]))
+    flags = {"url_list": tmp_path / "l.txt", "output_folder": tmp_path / "out", "number_sample_per_shard": 2}
+    engine().download(**flags, split_urls=False)
+    as_an_earlier_release_left_it(tmp_path / "out", split_urls=False)
+    with pytest.raises(img2shards.UsageError, match=r"An earlier release.*--reuse"):
+        engine().download(**flags)
+    assert engine().download(**flags, incremental_mode="overwrite").rows == 5

@@ -1,6 +1,7 @@
 """download --where and --drop_duplicate_urls."""
 
 import json
+from collections import defaultdict
 from contextlib import closing
 
 import pyarrow as pa
@@ -8,11 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import img2shards
+from img2shards.dataset.query.condition import Condition
 from img2shards.downloader.open_list import open_url_list
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Segment
 from img2shards.folder.job.sharding import list_entries, list_stamps, split_list
 from img2shards.options.settings import Settings
+from img2shards.records import Failure
+from tests.inline import Inline
 from tests.running import fingerprints, metadata, run, serve_pictures
 
 ROWS = [
@@ -89,6 +93,15 @@ def test_folder_names_nested_fields_and_tables_can_be_filtered(tmp_path):
 def test_a_limit_counts_the_rows_that_the_filters_leave(tmp_path, name):
     path = save(tmp_path / name, [{"url": f"http://a.test/{n // 2}", "n": n} for n in range(40)])
     assert taken(path, where="n >= 10", drop_duplicate_urls=True, limit=3, save_additional_columns=["n"]) == [5, 6, 7]
+
+
+def test_a_resumed_job_whose_condition_now_chooses_other_rows_is_refused(tmp_path, monkeypatch):
+    flags = {"url_list": save(tmp_path / "list.csv", ROWS), "output_folder": tmp_path / "out", "where": "safe"}
+    engine = Inline(defaultdict(lambda: Failure("http_404", "gone")))
+    engine.download(**flags)
+    monkeypatch.setattr(Condition, "mask", lambda self, database, rows: pa.array([True] * len(rows)))
+    with pytest.raises(img2shards.UsageError, match="rows of shard 00000 differ"):
+        engine.download(**flags)
 
 
 def test_the_first_row_of_a_url_is_kept_across_files_after_the_condition(tmp_path):

@@ -15,7 +15,7 @@ def write(path: Path, content: str | bytes) -> Path:
 
 
 def opened(source, **settings) -> UrlList:
-    names = ("hash_column", "computed_hash", "storage_options", "skip", "history", "notify", "allow_local_files")
+    names = ("hash_column", "computed_hash", "storage_options", "skip", "history", "notify", "working_folder")
     keywords = {name: settings.pop(name) for name in names if name in settings}
     return open_list(ListOptions(url_list=source, **settings), **keywords)
 

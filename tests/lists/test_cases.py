@@ -1,4 +1,4 @@
-"""Small lists and images after the shapes of public reports, each through the command."""
+"""Small lists and images after the shapes of public reports. Their URLs are requested only once rewritten."""
 
 import io
 
@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from tests.images.pictures import psnr
-from tests.lists.reading import write
+from tests.lists.reading import opened, rows_of, write
 from tests.running import members, metadata, picture, run
 from tests.shared_data import SHARED, needs_shared
 
@@ -16,11 +16,10 @@ NAMES = ["1.jpg", "2.jpg", "3.jpg"]
 
 
 def download(tmp_path, server, name, flags, expect=0):
-    for seed, path in enumerate([*NAMES, "w_80,h_80/3.jpg"]):
+    for seed, path in enumerate(NAMES):
         origin = server.add(f"/{path}", picture(seed)).removesuffix(f"/{path}")
-    content = (CASES / name).read_bytes().replace(b"http://images.example", origin.encode())
-    path = write(tmp_path / name, content)
-    return origin, run(path, *flags.split(), output_folder=tmp_path / "out", processes_count=1, expect=expect)
+    path = write(tmp_path / name, (CASES / name).read_bytes().replace(b"http://images.example", origin.encode()))
+    return run(path, *flags.split(), output_folder=tmp_path / "out", processes_count=1, expect=expect)
 
 
 @pytest.mark.parametrize(
@@ -43,19 +42,29 @@ def download(tmp_path, server, name, flags, expect=0):
             NAMES[:2],
             {"caption": ["a gate", "a barn"], "id": ["a17", "b40"]},
         ),
+        *((name, "", NAMES, {}) for name in ("named-attachments.csv", "quoted.txt", "ragged-commas.csv", "coco.json")),
+        *((name, "", NAMES, {}) for name in ("hyperlinks.xlsx", "image-formulas.xlsx", "hash-header.txt")),
+        ("r-row-numbers.csv", "", NAMES, {"caption": [None]}),
+        ("darwin-core.zip", "--url_col identifier", NAMES, {}),
+        ("one-bad-byte.csv", "", NAMES, {"caption": ["café über 猫", "caf\ufffd", "naïve façade"]}),
         ("gbk.csv", "--caption_col caption", NAMES, {"caption": ["一只猫坐在窗台上晒太阳"]}),
     ],
 )
-def test_a_list_gives_its_images(tmp_path, server, name, flags, paths, columns):
-    origin, _ = download(tmp_path, server, name, flags)
-    rows = metadata(tmp_path / "out")
-    assert [(row["url"], row["status"]) for row in rows] == [(f"{origin}/{path}", "success") for path in paths]
+def test_a_list_gives_its_images(name, flags, paths, columns):
+    words = flags.replace("--", "").split()
+    rows = rows_of(opened(CASES / name, **dict(zip(words[::2], words[1::2], strict=True))))
+    assert [row["url"] for row in rows] == [f"http://images.example/{path}" for path in paths]
     for column, values in columns.items():
-        assert [row[column] for row in rows][: len(values)] == values
+        assert [row.get(column) for row in rows][: len(values)] == values
+
+
+def test_a_list_with_a_bad_byte_is_saved_whole(tmp_path, server):
+    download(tmp_path, server, "one-bad-byte.csv", "")
+    assert [row["status"] for row in metadata(tmp_path / "out")] == ["success"] * 3
 
 
 def test_gbk_that_is_declared_as_utf_8_is_refused(tmp_path, server):
-    _, done = download(tmp_path, server, "gbk.csv", "--caption_col caption --encoding utf-8", expect=2)
+    done = download(tmp_path, server, "gbk.csv", "--caption_col caption --encoding utf-8", expect=2)
     assert "--encoding" in done.text
 
 

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from img2shards.errors import ListError
+from img2shards.lists import JobHistory
 from tests.lists.reading import A, B, C, opened, read, rows_of, urls, write
 
 
@@ -163,19 +164,21 @@ def test_all_saves_every_column_but_the_url_and_the_caption(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "advice"),
+    ("header", "settings", "caption", "unsaved"),
     [
-        ("caption", {}, "--caption_col caption"),
-        ("TEXT", {}, "--caption_col TEXT"),
-        ("Caption", {"caption_col": "other"}, "--save_additional_columns Caption"),
-        ("caption", {"caption_col": "caption"}, None),
-        ("caption", {"save_additional_columns": "all", "caption_col": "caption"}, None),
-        ("text", {"caption_col": "other"}, None),
+        ("TEXT,other", {}, "a", "other"),
+        ("text,Caption", {}, "b", "text"),
+        ("caption,other", {"caption_col": "other"}, "b", "caption"),
+        ("caption,other", {"caption_col": ""}, None, "caption, other"),
+        ("caption,other", {"history": JobHistory(["url"])}, None, "caption, other"),
+        ("title,other", {}, None, "title, other"),
+        ("caption,other", {"save_additional_columns": "all"}, "a", None),
     ],
 )
-def test_a_caption_column_that_is_not_saved_is_announced(tmp_path, name, settings, advice):
-    notices = opened(write(tmp_path / "list.csv", f"url,{name},other\n{A},a,b\n"), **settings).notices
-    assert notices == ((f'The list\'s column "{name}" is not saved. To keep it, pass {advice}.',) if advice else ())
+def test_a_caption_is_found_by_its_name_and_every_unsaved_column_is_named(tmp_path, header, settings, caption, unsaved):
+    url_list = opened(write(tmp_path / "list.csv", f"url,{header}\n{A},a,b\n"), **settings)
+    assert rows_of(url_list)[0].get("caption") == caption
+    assert [text.partition(".")[0] for text in url_list.notices] == ([f"Not saved: {unsaved}"] if unsaved else [])
 
 
 @pytest.mark.parametrize("settings", [{}, {"input_format": "txt"}])

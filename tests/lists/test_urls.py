@@ -35,7 +35,9 @@ def test_a_cell_of_several_urls_is_split_however_they_are_joined(spelling, secon
         "https://example.test:8080/my photo, 2 | final.jpg",
         "[2020] a.jpg",
         "(copy)",
-        f"see {A}",
+        f"https://cdn.test/filters:watermark({A})/b.jpg",
+        "https://example.test/x/../img\\a\\1.jpg?w=1&amp;s=2",
+        "http:/example.test/1.jpg",
         DATA,
         "data:image/svg+xml,<svg xmlns= http://www.w3.org/2000/svg/>",
     ],
@@ -126,3 +128,33 @@ def test_a_list_of_nothing_but_data_urls_is_no_table(tmp_path, name):
         workbook.active["A1"], workbook.active["A2"] = expected
         workbook.save(tmp_path / name)
     assert rows_of(opened(tmp_path / name)) == [{"url": url, "_problem": None} for url in expected]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "a.jpg (A),b (2).jpg (B)",
+        '"A" "B"',
+        "<A> <B>",
+        "<img src=\"A\"><img src='B'>",
+        "![a](A) ![b](B)",
+        "see A, or B.",
+    ],
+)
+def test_a_cells_urls_are_the_urls_that_it_holds(tmp_path, spelling):
+    second = "https://example.test/w_80,h_80/b_(1).jpg"
+    cell = spelling.replace("A", A).replace("B", second)
+    assert read([{"name": "lamp", "url": cell}], caption_col="name") == [("lamp", A), ("lamp", second)]
+
+
+def test_quoted_urls_and_named_attachments_need_no_flag(tmp_path):
+    assert read(write(tmp_path / "list.txt", f"\"{A}\"\n'{B}',\n")) == [A, B]
+    assert read(write(tmp_path / "list.csv", f'Name,Photos\nlamp,"a.jpg ({A}),b.jpg ({B})"\n')) == [A, B]
+
+
+@pytest.mark.parametrize(
+    "cell", ["http:/host.test/1", "http:\\\\host.test\\a\\1", "www.host.test/1", "cdn.host.test/x/../1?a=1&amp;b=2"]
+)
+@pytest.mark.parametrize("text", ["{}\n{}\n", "id,source\n1,{}\n2,{}\n", "a cat\t{}\na dog\t{}\n"])
+def test_what_a_browser_takes_for_a_url_is_found_and_passed_on_unchanged(tmp_path, cell, text):
+    assert [row["url"] for row in rows_of(opened(write(tmp_path / "list", text.format(cell, cell))))] == [cell] * 2

@@ -1,8 +1,10 @@
 """A condition on one row, such as --where, written in SQL."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 
@@ -10,10 +12,15 @@ from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.database import Database, columns_read, name_columns, user_errors, values_under
 from img2shards.errors import OptionError
 
-_CHANGING = {
-    *("random", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "now", "today", "get_current_time"),
-    *("get_current_timestamp", "transaction_timestamp", "current_date", "current_time", "current_timestamp"),
-}
+_VARYING_FUNCTIONS = """
+    SELECT function_name FROM duckdb_functions()
+    WHERE stability = 'VOLATILE' AND function_name != 'error'
+       OR stability = 'CONSISTENT_WITHIN_QUERY' AND (len(parameters) = 0 OR function_name = 'current_setting')
+       OR macro_definition ILIKE '%current_timestamp%'
+"""
+"""DuckDB also marks all that depends on the time zone, which is fixed here. Those functions have arguments."""
+_AGE_TODAY = re.compile(r"\bage\s*\([^,]*$|\bage\s*\([^,()]*\)", re.IGNORECASE)
+"""With one argument, age counts from today."""
 
 
 class Condition:
@@ -39,12 +46,32 @@ class Condition:
         return f"SELECT coalesce(({self._text}\n), false) FROM batch"
 
     def _refuse_what_varies(self, database: Database) -> None:
-        [(document,)] = database.execute("SELECT json_serialize_sql(?)", [self._query]).fetchall()
-        tree = json.loads(document)
-        names = {*values_under(tree, "function_name"), *(path[0] for path in values_under(tree, "column_names"))}
-        if found := _CHANGING.intersection(map(str.lower, names)).difference(map(str.lower, self._schema.names)):
+        """Two plans of one condition must be the same. What changes only by the day, DuckDB's catalog knows."""
+
+        def serialized(kind: str, query: str) -> Any:
+            return json.loads(database.execute(f"SELECT json_serialize_{kind}(?)", [query]).fetchall()[0][0])
+
+        # DuckDB cannot show a plan that reads from Arrow.
+        database.execute("CREATE OR REPLACE TEMPORARY TABLE planned AS FROM batch")
+        plan, again = (serialized("plan", f"WITH batch AS (FROM planned) {self._query}") for _ in range(2))
+        database.execute("DROP TABLE planned")
+        tree, varying = (
+            serialized("sql", self._query),
+            {name for (name,) in database.sql(_VARYING_FUNCTIONS).fetchall()},
+        )
+        # Keywords such as localtime are parsed as columns.
+        words = {path[0].lower() for path in values_under(tree, "column_names")} - set(
+            map(str.lower, self._schema.names)
+        )
+        names = {
+            *values_under(tree, "function_name"),
+            *(start + w for w in words for start in ("", "get_", "current_")),
+        }
+        found = sorted(varying.intersection(names)) + ["a sample"] * any(values_under(plan, "sample_options"))
+        found += ["the time"] * (plan != again or bool(_AGE_TODAY.search(self._text)))
+        if found:
             raise OptionError(
-                f"{self._subject} uses {min(found)}, so a resumed run or another rank would choose other rows. For a "
+                f"{self._subject} uses {found[0]}, so a resumed run or another rank would choose other rows. For a "
                 'random tenth, use "md5_number(url) % 10 = 0". Write a date out.'
             )
 

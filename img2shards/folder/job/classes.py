@@ -16,7 +16,6 @@ from img2shards.records import CLASS_INDEX, IS_CLASS, LABEL, NO_CLASS
 MOST_CLASSES = 1_000_000
 _INDEX = re.compile(r"0|[1-9][0-9]{0,4}")
 """A larger number is taken for an id."""
-_BATCH_ROWS = 50_000
 
 
 def extended(classes: Sequence[str], labels: Iterable[str]) -> list[str]:
@@ -40,7 +39,7 @@ def add_classes(job: Job, url_list: UrlList) -> None:
     if not url_list.rereadable:
         raise UsageError("--label_col reads the list twice, which a pipe does not allow. Save it to a file.")
     labels: set[str] = set()
-    for part in split_list(url_list, [Segment(0, list_entries(url_list), {})], _BATCH_ROWS):
+    for part in split_list(url_list, [Segment(0, list_entries(url_list), {})], job.setting("number_sample_per_shard")):
         labels.update(filter(None, part.rows[LABEL].to_pylist()))
         if len(labels) > MOST_CLASSES:
             raise ListError(

@@ -12,13 +12,12 @@ from img2shards.errors import MismatchError
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.job.record import Job, ListEntry, Segment
-from img2shards.folder.job.sharding import find_files, list_entries, list_stamps, split_list
+from img2shards.folder.job.sharding import find_files, list_entries, list_stamps, read_differently, split_list
 from img2shards.folder.shard.marker import needs_upgrade
 from img2shards.folder.shard.open_shard import another_list
 from img2shards.folder.shard.rows import has_digest
 from img2shards.folder.shard.spool import read_header
 from img2shards.lists import ListFile, UrlList
-from img2shards.lists.first_release import CURRENT_RULES
 
 
 def same_files(segment: Segment, url_list: UrlList) -> bool:
@@ -28,13 +27,13 @@ def same_files(segment: Segment, url_list: UrlList) -> bool:
 def own_segments(job: Job, url_list: UrlList) -> list[Segment]:
     """The segments all of whose files the list has. One that skipped existing URLs fits only the very same list."""
     fitting = [each for each in job.segments if (each.files or each.broken) and find_files(each, url_list) is not None]
-    if unknown := [each.list_rules for each in fitting if each.list_rules > CURRENT_RULES]:
+    if unknown := [each.list_rules for each in fitting if each.list_rules > url_list.rules]:
         raise needs_upgrade("The output folder", f"its list was read by the unknown rules {unknown[0]}")
     limit, skip = url_list.options.limit or math.inf, url_list.options.skip_existing_urls
     skipping = [each for each in fitting if each.skips_existing and each.limit == limit and same_files(each, url_list)]
     if skip or (skipping and skip is None):
         return skipping[-1:]
-    return [each for each in fitting if not each.skips_existing and each.list_rules == url_list.rules]
+    return [each for each in fitting if not each.skips_existing]
 
 
 def known_rows(segments: Sequence[Segment]) -> int:
@@ -143,10 +142,11 @@ def check_digests(
         return
     left, rows_per_shard = set(digests), job.setting("number_sample_per_shard")
     for part in split_list(url_list, deepcopy(segments), rows_per_shard, lambda shards: not left.isdisjoint(shards)):
-        if part.shard in left:
-            if not has_digest(part.rows, digests[part.shard]):
-                break
-            left.remove(part.shard)
-            if not left:
-                return
+        if not has_digest(part.rows, digests[part.shard]):
+            break
+        left.remove(part.shard)
+        if not left:
+            return
+    for segment in (each for each in segments if each.list_rules != url_list.rules and shards_of([each], [min(left)])):
+        raise read_differently(segment.source or "its list")
     raise another_list(folder, job.naming.stem(min(left)))

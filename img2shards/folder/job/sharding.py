@@ -4,9 +4,11 @@ import hashlib
 import json
 import math
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
@@ -35,7 +37,7 @@ def list_settings(url_list: UrlList) -> dict[str, object]:
 
 def list_stamps(url_list: UrlList) -> list[str | None]:
     """For each file, a text that changes whenever its rows may have. None where nothing would show a change."""
-    settings = list_settings(url_list)
+    settings = list_settings(url_list) | {"rules": url_list.rules, "kept": zlib.crc32(url_list.first_kept)}
     if url_list.options.drop_duplicate_urls:  # Then any file has a say in the rows of the others.
         versions = json.dumps([(file.fingerprint, file.version) for file in url_list.files])
         settings["files"] = hashlib.sha256(versions.encode()).hexdigest()
@@ -69,10 +71,18 @@ def split_list(
     rows_per_shard: int,
     needs_reading: Callable[[range], bool] = lambda shards: True,
 ) -> Iterator[ShardRows]:
-    """Notes in the list's segments each entry's rows, and at the end of each its shard count.
+    """Gives the shards of which `needs_reading` says so. The rows of the others are only counted, where that is safe.
 
-    An entry whose length is known is read only if `needs_reading` says so of its shards.
+    Notes in the list's segments each entry's rows, and at the end of each its shard count.
     """
+
+    def share(first_shard: int, start: int, rows: range) -> list[range]:
+        """Of an entry that has this first shard, and starts at this row."""
+        numbers = range(max(rows.start - start, 0) // rows_per_shard, math.ceil((rows.stop - start) / rows_per_shard))
+        needed = (n for n in numbers if needs_reading(range(first_shard + n, first_shard + n + 1)))
+        firsts = (start + number * rows_per_shard for number in needed)
+        return [range(max(first, rows.start), min(first + rows_per_shard, rows.stop)) for first in firsts]
+
     remaining, stamps = url_list.options.limit or sys.maxsize, list_stamps(url_list)
     reading, stream = None, RowStream(())
     for segment in segments:
@@ -85,17 +95,32 @@ def split_list(
                 if not needs_reading(shards):
                     shard, remaining = shards.stop, remaining - entry.rows
                     continue
-            if position != reading or stream.position > entry.start:
-                reading, stream = position, url_list.rows(position)
+            if position != reading or stream.position > entry.start or url_list.can_skip:
+                reading, stream = position, url_list.rows(position, partial(share, shard, entry.start))
             stream.skip_to(entry.start)
             end = entry.start + remaining if entry.stop is None else entry.stop
-            while rows := stream.take(min(rows_per_shard, end - stream.position)):
-                yield ShardRows(shard, rows, stamps[position])
+            while (start := stream.position) < end:
+                if not needs_reading(range(shard, shard + 1)):
+                    stream.skip_to(min(start + rows_per_shard, end))
+                elif rows := stream.take(min(rows_per_shard, end - start)):
+                    yield ShardRows(shard, rows, stamps[position])
+                if stream.position == start:
+                    break
                 shard += 1
             if stream.position < (entry.stop or entry.start):
                 raise MismatchError(
                     f"{entry.location} has fewer rows than when its download began. Use the first list."
                 )
+            if segment.list_rules != url_list.rules and entry.rows not in (None, stream.position - entry.start):
+                raise read_differently(entry.location)
             entry.rows = stream.position - entry.start
             remaining -= entry.rows
         segment.shard_count = shard - segment.first_shard
+
+
+def read_differently(location: str) -> MismatchError:
+    return MismatchError(
+        f"An earlier release began this job, and {location} no longer gives the rows that it gave then. Either the "
+        "list has changed, or this release reads it better. The saved shards stay usable. To download the list as it "
+        "reads now, give a new --output_folder, and the old one as --reuse so that saved images are not fetched again."
+    )

@@ -1,8 +1,8 @@
 """List files behind an fsspec URL."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import IO, Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -10,10 +10,8 @@ from img2shards.errors import ListError
 from img2shards.lists.files.source import (
     FINGERPRINT_BYTES,
     ByteSource,
-    ListFile,
-    fingerprint,
-    open_descriptor,
-    temporary_file,
+    CopiedFile,
+    TemporaryCopy,
 )
 from img2shards.storage import remote
 from img2shards.storage.retry import retrying
@@ -24,62 +22,67 @@ _VERSION_FIELDS = ("ETag", "etag", "blob_id", "mtime", "LastModified", "Last-Mod
 
 
 class RemoteFile(ByteSource):
+    """Each range is a request of its own, so each is followed by a look at whether the file is still the same."""
+
     read_size = 8 << 20
-    size: int
-    _buffer_size = FINGERPRINT_BYTES
     _jumps = False
 
     def __init__(self, filesystem: Any, path: str, url: str, details: Mapping[str, Any]) -> None:
         self._filesystem, self._path = filesystem, path
-        self.label, self.size = remote.redact(url), details.get("size") or 0
-        self._version = next((str(details[name]) for name in _VERSION_FIELDS if details.get(name)), None)
-
-    def identify(self) -> ListFile:
-        return ListFile(self.label, self.size, fingerprint(self, self.size), self._version)
+        self.label = self.location = remote.redact(url)
+        self.size, self.version = _state(details)
 
     def open(self) -> IO[bytes]:
-        return remote.open_object(self, self._path, self.size, self.label, self._buffer_size)
-
-    def cat_file(self, path: str, start: int, end: int) -> Any:
-        """The one call that `open_object` makes of a file system."""
-        return _with_true_errors(lambda: self._filesystem.cat_file(path, start=start, end=end), self.label)
+        # Reading far ahead saves requests on one long pass, but is wasted on a reader that jumps about.
+        ahead = self.read_size if self.last_pass and not self._jumps else FINGERPRINT_BYTES
+        return remote.open_object(self, self._path, self.size, self.label, ahead)
 
     def make_seekable(self) -> None:
         self._jumps = True
 
-    def start_last_pass(self) -> None:
-        # Reading far ahead saves requests on one long pass, but is wasted on a reader that jumps about.
-        if not self._jumps:
-            self._buffer_size = self.read_size
+    def cat_file(self, path: str, start: int, end: int) -> Any:
+        """The one call that `open_object` makes of a file system."""
+        first = self._first_state
+        try:
+            data = _with_true_errors(lambda: self._filesystem.cat_file(path, start=start, end=end), self.label)
+        except OSError as error:
+            # Only a file that has become shorter lacks the range.
+            if re.search(r"HTTP 416|not satisfiable", str(error)):
+                raise self.replaced() from error
+            raise
+        if self.last_pass and self._current_state() != first:
+            raise self.replaced()
+        return data
+
+    @cached_property
+    def _first_state(self) -> tuple[int, str | None]:
+        """Some stores spell a version one way in a listing, and another way for one file."""
+        return self.size, self._current_state()[1]
+
+    def _current_state(self) -> tuple[int, str | None]:
+        self._filesystem.invalidate_cache(self._path)
+        size, version = _state(_ask(lambda: self._filesystem.info(self._path), self.label))
+        return size or self.size, version
 
 
-class _WebFile(RemoteFile):
-    """A file on a plain web server, which may know neither its size nor ranges."""
+def _state(details: Mapping[str, Any]) -> tuple[int, str | None]:
+    return details.get("size") or 0, next((str(details[name]) for name in _VERSION_FIELDS if details.get(name)), None)
 
-    _copy: IO[bytes] | None = None
-    _probed = False
 
-    def identify(self) -> ListFile:
-        self.open().close()  # That settles the size.
-        return super().identify()
+def _from_web(file: RemoteFile, filesystem: Any, path: str) -> ByteSource:
+    """A plain web server may know neither a file's size, nor its version, nor ranges. Then the file is copied."""
 
-    def open(self) -> IO[bytes]:
-        if not self._probed and not (self.size and _ask(self._serves_ranges, self.label)):
-            self._copy = _ask(self._download, self.label)
-        self._probed = True
-        return super().open() if self._copy is None else open_descriptor(self, os.dup(self._copy.fileno()))
-
-    def _serves_ranges(self) -> bool:
-        headers = {**self._filesystem.kwargs.get("headers", {}), "Range": "bytes=0-0"}
-        with self._filesystem.open(self._path, block_size=0, size=self.size, headers=headers) as stream:
+    def serves_ranges() -> bool:
+        headers = {**filesystem.kwargs.get("headers", {}), "Range": "bytes=0-0"}
+        with filesystem.open(path, block_size=0, size=file.size, headers=headers) as stream:
             return len(stream.read(2) + stream.read(1)) == 1
 
-    def _download(self) -> IO[bytes]:
-        copy = temporary_file(self)
-        self._filesystem.get_file(self._path, copy, chunk_size=1 << 20)
-        copy.flush()
-        self.size = copy.tell()
-        return copy
+    def download() -> ByteSource:
+        filesystem.get_file(path, (copy := TemporaryCopy(file.label)).file, chunk_size=1 << 20)
+        copy.file.flush()
+        return CopiedFile(file, "", copy, 0, copy.file.tell())
+
+    return file if file.size and file.version and _ask(serves_ranges, file.label) else _ask(download, file.label)
 
 
 def _ask(call: Callable[[], T], label: str) -> T:
@@ -120,9 +123,9 @@ class RemoteLocation:
         self._filesystem, self._path = remote.connect(url, settings)
         self._details: dict[str, Mapping[str, Any]] = {}
 
-    def listing(self) -> list[str] | None:
-        """The URLs of the files in the folder or glob, or None if this is one file."""
-        filesystem, path = self._filesystem, self._path
+    def listing(self, pattern: str = "") -> list[str] | None:
+        """The URLs of the files in the folder or glob, or of a pattern's below it. None if this is one file."""
+        filesystem, path = self._filesystem, self._path.rstrip("/") + pattern if pattern else self._path
         if "*" in urlsplit(path).path if self._web else re.search(r"[*?[]", path):
             entries = list(_ask(lambda: filesystem.glob(path, detail=True), self._label).values())
         else:
@@ -135,18 +138,13 @@ class RemoteLocation:
         self._details = {self._url_of(entry["name"]): entry for entry in entries if entry["type"] == "file"}
         return list(self._details)
 
-    def listing_below(self) -> list[str]:
-        """The URLs of the files in the folder and all its subfolders."""
-        entries = {} if self._web else _ask(lambda: self._filesystem.find(self._path, detail=True), self._label)
-        self._details = {self._url_of(name): entry for name, entry in entries.items()}
-        return list(self._details)
-
     def file(self, url: str) -> ByteSource:
         details = self._details[url]
         path = details["name"]
         if details.get("size") is None and url != self._url:
             details = _ask(lambda: self._filesystem.info(path), remote.redact(url))
-        return (_WebFile if self._web else RemoteFile)(self._filesystem, path, url, details)
+        file = RemoteFile(self._filesystem, path, url, details)
+        return _from_web(file, self._filesystem, path) if self._web else file
 
     def _url_of(self, path: str) -> str:
         if self._web:

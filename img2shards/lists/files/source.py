@@ -8,9 +8,10 @@ import select
 import tempfile
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
 from img2shards.errors import Img2ShardsError, ListError, StorageError
@@ -19,12 +20,12 @@ from img2shards.storage.remote import Cursor
 FINGERPRINT_BYTES = 64 << 10
 _POLL_SECONDS = 0.05
 
+ReadAt = Callable[[int, int], bytes]
+"""From a count and a position to at most so many bytes, as os.pread."""
+
 
 class ListClosed(Img2ShardsError):
     """The run ended while its list was being read. It is no ListError, since nothing is wrong with the list."""
-
-    def __init__(self, label: str) -> None:
-        super().__init__(f"{label} was closed while it was being read.")
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,24 @@ class ByteSource:
 
     label: str
     """The name for messages. Its ending hints at the format."""
-    size: int | None
+    location: str
+    size: int
+    version: str | None = None
     rereadable = True
     read_size = 1 << 20
     """How much is worth asking for at once."""
+    last_pass = False
+    """Detection is over, and the rows that are read now go into shards."""
+    _read_at: ReadAt
 
     @cached_property
     def identity(self) -> ListFile:
-        return self.identify()
-
-    def identify(self) -> ListFile:
-        raise NotImplementedError
+        with self.open() as stream:
+            return ListFile(self.location, self.size, fingerprint(stream, self.size), self.version)
 
     def open(self) -> IO[bytes]:
-        """A reader that raises StorageError, never OSError, so decoders' errors can be told from the disk's."""
-        raise NotImplementedError
+        """A reader that raises our own errors, never OSError, so that a decoder's can be told from the disk's."""
+        return io.BufferedReader(_SourceCursor(self, self._read_at))
 
     def start(self) -> bytes:
         """Enough of the first bytes to tell the format by."""
@@ -71,18 +75,20 @@ class ByteSource:
         """From any thread, end a read that would wait for ever."""
 
     def make_seekable(self) -> None:
-        """Get ready for a format that cannot be read in one pass."""
+        """Get ready for a reader that jumps about, or makes several passes."""
 
-    def start_last_pass(self) -> None:
-        """Detection is over, and the next reader will go through all the bytes."""
+    def replaced(self) -> ListError:
+        return ListError(
+            f"{self.label} was replaced while it was being read. Run the same command again: it goes on if the rows "
+            "that are saved so far are the same in the new list."
+        )
 
 
-def fingerprint(source: ByteSource, size: int) -> str:
-    with source.open() as stream:
-        digest = hashlib.sha256(b"%d\n" % size + stream.read(FINGERPRINT_BYTES))
-        if size > FINGERPRINT_BYTES:
-            stream.seek(size - FINGERPRINT_BYTES)
-            digest.update(stream.read(FINGERPRINT_BYTES))
+def fingerprint(stream: IO[bytes], size: int) -> str:
+    digest = hashlib.sha256(b"%d\n" % size + stream.read(min(size, FINGERPRINT_BYTES)))
+    if size > FINGERPRINT_BYTES:
+        stream.seek(size - FINGERPRINT_BYTES)
+        digest.update(stream.read(FINGERPRINT_BYTES))
     return digest.hexdigest()
 
 
@@ -99,19 +105,12 @@ def reading(label: str) -> Iterator[None]:
         raise StorageError(f"Could not read {label}: {error.strerror or error}.") from error
 
 
-def temporary_file(owner: object) -> IO[bytes]:
-    """A file with no name, which even a killed run cannot leave behind. It lives as long as `owner`."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    weakref.finalize(owner, file.close)
-    return file
-
-
-class SharedCursor(Cursor):
+class _SourceCursor(Cursor):
     """A position of its own in bytes that several readers may share."""
 
-    def __init__(self, read_at: Callable[[int, int], bytes], source: ByteSource, close: Callable[[], None]) -> None:
-        super().__init__(source.size or 0)
-        self._read_at, self._source, self._close = read_at, source, close
+    def __init__(self, source: ByteSource, read_at: ReadAt) -> None:
+        super().__init__(source.size)
+        self._source, self._read_at = source, read_at
 
     def readinto(self, buffer: Any) -> int:
         with reading(self._source.label):
@@ -120,33 +119,52 @@ class SharedCursor(Cursor):
         self._position += len(data)
         return len(data)
 
-    def close(self) -> None:
-        if not self.closed:
-            self._close()
-        super().close()
+
+class TemporaryCopy:
+    """A file with no name, which even a killed run cannot leave behind."""
+
+    def __init__(self, label: str) -> None:
+        self.file, self.size, self._label = tempfile.TemporaryFile(), 0, label  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def append(self, data: bytes) -> None:
+        with reading(f"{self._label} into a temporary file"):
+            self.size += self.file.write(data)
+            self.file.flush()
 
 
-def open_descriptor(source: ByteSource, descriptor: int) -> IO[bytes]:
-    """A reader that owns the descriptor."""
-    return io.BufferedReader(
-        SharedCursor(lambda count, at: os.pread(descriptor, count, at), source, lambda: os.close(descriptor))
-    )
+class CopiedFile(ByteSource):
+    """A stretch of a temporary copy: a member of an archive, a sheet as text, or a download."""
+
+    def __init__(self, origin: ByteSource, name: str, copy: TemporaryCopy, start: int, size: int) -> None:
+        self.label, self.location, self.size = origin.label + name, origin.location + name, size
+        self.version, self.rereadable = origin.version, origin.rereadable
+        self._read_at = lambda count, at: os.pread(copy.file.fileno(), max(min(count, size - at), 0), start + at)
 
 
 class LocalFile(ByteSource):
-    def __init__(self, path: str) -> None:
-        self.label, self._path = path, os.path.abspath(path)
-        with reading(path):
-            self._status = os.stat(path)
-        self.size = self._status.st_size
+    """What is appended to the file during a run is left to the next run. Any other change stops this one."""
 
-    def identify(self) -> ListFile:
-        size = self._status.st_size
-        return ListFile(self._path, size, fingerprint(self, size), str(self._status.st_mtime_ns))
+    def __init__(self, path: str) -> None:
+        with reading(path):
+            status = os.stat(path)
+        self.label, self.location = path, os.path.abspath(path)
+        self.size, self.version = status.st_size, str(status.st_mtime_ns)
 
     def open(self) -> IO[bytes]:
+        # A reader keeps its descriptor, so that the file may be moved meanwhile.
         with reading(self.label):
-            return open_descriptor(self, os.open(self._path, os.O_RDONLY))
+            descriptor = os.open(self.location, os.O_RDONLY)
+        weakref.finalize(cursor := _SourceCursor(self, partial(self._read_from, descriptor)), os.close, descriptor)
+        return io.BufferedReader(cursor)
+
+    def _read_from(self, descriptor: int, count: int, at: int) -> bytes:
+        data = os.pread(descriptor, max(min(count, self.size - at), 0), at)
+        if self.last_pass and str((status := os.fstat(descriptor)).st_mtime_ns) != self.version:
+            now = io.BufferedReader(_SourceCursor(self, partial(os.pread, descriptor)))
+            if status.st_size <= self.size or fingerprint(now, self.size) != self.identity.fingerprint:
+                raise self.replaced()
+        return data
 
 
 class PipeSource(ByteSource):
@@ -155,49 +173,33 @@ class PipeSource(ByteSource):
     rereadable = False
 
     def __init__(self, label: str, stream: IO[bytes]) -> None:
-        self.label, self.size, self._stream = label, None, stream
-        self._kept = bytearray()
-        self._last_pass = False
-        self._closed = threading.Event()
-        self._copy: IO[bytes] | None = None
+        self.label, self.location, self.size, self._stream = label, "<stdin>", 0, stream
+        self._kept, self._taken, self._closed = TemporaryCopy(label), 0, threading.Event()
+        self._read_at = self._replay
 
-    def identify(self) -> ListFile:
+    @cached_property
+    def identity(self) -> ListFile:
         with self.open() as stream:
-            return ListFile("<stdin>", None, hashlib.sha256(stream.read(FINGERPRINT_BYTES)).hexdigest(), None)
-
-    def open(self) -> IO[bytes]:
-        if self._copy is not None:
-            return open_descriptor(self, os.dup(self._copy.fileno()))
-        return io.BufferedReader(SharedCursor(self._read_at, self, lambda: None))
+            return ListFile(self.location, None, hashlib.sha256(stream.read(FINGERPRINT_BYTES)).hexdigest(), None)
 
     def make_seekable(self) -> None:
-        if self._copy is None:
-            with reading(f"{self.label} into a temporary file"):
-                copy = temporary_file(self)
-                copy.write(self._kept)
-                copy.writelines(iter(lambda: self._take(self.read_size), b""))
-                copy.flush()
-            self._copy, self.size = copy, copy.tell()
-
-    def start_last_pass(self) -> None:
-        if self._last_pass:
-            raise ListError(f"{self.label} can be read only once. Save the list to a file.")
-        self._last_pass = True
-
-    def _read_at(self, count: int, position: int) -> bytes:
-        if position < len(self._kept):
-            return bytes(self._kept[position : position + count])
-        data = self._take(count)
-        if not self._last_pass:
-            self._kept += data
-        return data
+        with self.open() as stream:
+            deque(iter(partial(stream.read, self.read_size), b""), maxlen=0)
+        self.size = self._taken
 
     def close(self) -> None:
         self._closed.set()
 
-    def _take(self, count: int) -> bytes:
-        """Nothing can interrupt a blocked read, so this waits for data in short spells."""
-        while not self._closed.is_set():
-            if not isinstance(self._stream, io.FileIO) or select.select([self._stream], [], [], _POLL_SECONDS)[0]:
-                return self._stream.read(count)
-        raise ListClosed(self.label)
+    def _replay(self, count: int, at: int) -> bytes:
+        if at < self._kept.size:
+            return os.pread(self._kept.file.fileno(), count, at)
+        if at < self._taken:
+            raise ListError(f"{self.label} can be read only once. Save the list to a file.")
+        # Nothing can interrupt a blocked read, so this waits for data in short spells.
+        while isinstance(self._stream, io.FileIO) and not select.select([self._stream], [], [], _POLL_SECONDS)[0]:
+            if self._closed.is_set():
+                raise ListClosed(f"{self.label} was closed while it was being read.")
+        self._taken += len(data := self._stream.read(count))
+        if not self.last_pass:
+            self._kept.append(data)
+        return data

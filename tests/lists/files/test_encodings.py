@@ -3,14 +3,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from img2shards.errors import ListError
-from img2shards.lists.files.compression import BLOCK_BYTES
+from img2shards.lists.files.archives import BLOCK_BYTES
 from tests.lists.reading import A, B, opened, read, rows_of, urls, write
-from tests.running import metadata, run, serve_pictures
 
 PLAIN = "".join(f"{url}\tplain\n" for url in urls(12000))
 CAPTIONS = [
     *[(encoding, "“café” €5 猫") for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")],
-    *[("cp1252", text) for text in ("“café” €5", "à la", "naïve", "½ price", "it’s", "ÉTÉ À PARIS", "São João")],
+    *[("cp1252", text) for text in ("“café” €5", "à la", "naïve", "½ price", "it’s", "São João")],
     ("gbk", "一只猫坐在窗台上晒太阳"),
     ("shift_jis", "窓辺で眠る猫の写真"),
     ("big5", "一隻貓坐在窗台上"),
@@ -35,11 +34,27 @@ def test_a_first_character_that_a_block_cuts_in_two_is_still_utf_8(tmp_path, blo
     assert read(write(tmp_path / "list.tsv", f"{A}\t{caption}\n")) == [(caption, A)]
 
 
-@pytest.mark.parametrize(("gap", "line"), [("", 2), (PLAIN, 12002)], ids=["near", "far"])
-def test_a_stray_byte_in_utf_8_is_refused_with_its_line(tmp_path, gap, line):
-    path = write(tmp_path / "list.tsv", f"{A}\tcafé\n{gap}".encode() + f"{B}\tcafé\n".encode("cp1252"))
-    with pytest.raises(ListError, match=rf"Line {line} of .* is not utf-8 text.*--encoding"):
-        read(path)
+@pytest.mark.parametrize("gap", ["", PLAIN], ids=["near", "far"])
+@pytest.mark.parametrize("stray_first", [True, False])
+def test_a_stray_byte_in_utf_8_harms_no_other_row(tmp_path, gap, stray_first):
+    sound, stray = f"{A}\tcafé 猫\n".encode(), f"{B}\tcaf".encode() + b"\xe9\n"
+    rows = read(write(tmp_path / "list.tsv", gap.encode().join([stray, sound] if stray_first else [sound, stray])))
+    assert len(rows) == gap.count("\n") + 2
+    assert rows[-1 if stray_first else 0] == ("café 猫", A)
+    assert rows[0 if stray_first else -1] in [("caf\ufffd", B), ("café", B)]
+
+
+def test_a_damaged_character_is_announced(tmp_path):
+    [notice] = opened(write(tmp_path / "list.tsv", f"{A}\tcafé\n{B}\t".encode() + b"\xff\n")).notices
+    assert "damaged characters" in notice
+
+
+@pytest.mark.parametrize(("encoding", "caption"), [("cp1250", "zażółć gęślą jaźń"), ("cp1252", "ÉTÉ À PARIS")])
+def test_an_encoding_that_is_in_doubt_must_be_named(tmp_path, encoding, caption):
+    path = write(tmp_path / "list.tsv", f"{A}\t{caption}\n".encode(encoding))
+    with pytest.raises(ListError, match="--encoding"):
+        opened(path)
+    assert read(path, encoding=encoding) == [(caption, A)]
 
 
 def test_a_given_encoding_is_obeyed_to_the_letter(tmp_path):
@@ -47,22 +62,11 @@ def test_a_given_encoding_is_obeyed_to_the_letter(tmp_path):
     assert read(write(tmp_path / "b.tsv", f"{A}\té\n"), encoding="latin-1") == [("Ã©", A)]
     for encoding in ("utf-8", "ascii", "utf-16"):
         with pytest.raises(ListError, match="--encoding"):
-            opened(write(tmp_path / "c.tsv", f"{A}\t一只猫坐在窗台上\n".encode("gbk")), encoding=encoding)
+            opened(write(tmp_path / "c.tsv", f"{A}\t一只猫坐在窗台上\n".encode("gbk") * 3), encoding=encoding)
 
 
 @pytest.mark.parametrize("kind", [pa.binary(), pa.string()])
-def test_parquet_text_that_is_not_utf_8_is_refused_only_where_it_is_used(tmp_path, kind):
-    pq.write_table(pa.table({"link": [A], "text": pa.array([b"caf\xe9"]).view(kind)}), path := tmp_path / "a.parquet")
-    assert read(path) == [A]
-    with pytest.raises(ListError, match=r"not UTF-8 in rows 1 to 1: b'caf\\xe9'"):
-        read(path, caption_col="text")
-
-
-def test_a_job_that_met_a_stray_byte_goes_on_once_the_line_is_corrected(tmp_path, server):
-    served = serve_pictures(server, 4)
-    text = "".join(f"{url}\tcafé {'long ' * 50_000}\n" for url in served)
-    path = write(tmp_path / "list.tsv", text.encode() + f"{served[0]}\tcafé\n".encode("cp1252"))
-    flags = {"output_folder": tmp_path / "out", "number_sample_per_shard": 1, "processes_count": 1}
-    assert "Line 5 of" in run(path, **flags, expect=2).text
-    run(write(path, f"{text}{served[0]}\tcafé\n"), **flags)
-    assert [(row["caption"][:4], row["status"]) for row in metadata(tmp_path / "out")] == [("café", "success")] * 5
+def test_a_bad_byte_in_parquet_harms_no_other_row(tmp_path, kind):
+    texts = pa.array([b"caf\xe9", "café".encode()]).view(kind)
+    pq.write_table(pa.table({"link": [A, B], "text": texts}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [("caf\ufffd", A), ("café", B)]

@@ -59,7 +59,7 @@ def test_a_damaged_archive_is_an_error_never_a_quiet_end(tmp_path, suffix):
         ("list.xlsx", b"PK\x03\x04", {}, "cut short or damaged"),
         ("list.csv", b"<!DOCTYPE html>", {}, "a web page"),
         ("list.parquet", b"version https://git-lfs.github.com/spec/v1", {}, "git lfs pull"),
-        ("list.bin", bytes(range(256)) * 9, {}, "neither text nor parquet"),
+        ("list.bin", bytes(range(1, 128)) * 9, {}, "neither text nor parquet"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, settings, message):
@@ -155,14 +155,12 @@ def test_rows_are_estimated_from_the_start_of_the_files(tmp_path):
     ],
     ids=["txt", "gz", "records", "arrays", "parquet"],
 )
-def test_standard_input_takes_every_format_once(monkeypatch, encode):
+def test_standard_input_takes_every_format(monkeypatch, encode):
     expected = urls(20000)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(encode(expected))))
     url_list = opened("-")
     assert (url_list.rereadable, url_list.files[0].location, url_list.files[0].size) == (False, "<stdin>", None)
     assert [row["url"] for row in rows_of(url_list)] == expected
-    with pytest.raises(ListError, match="only once"):
-        rows_of(url_list)
 
 
 def test_a_named_pipe_gives_rows_before_its_writer_has_finished(tmp_path):
@@ -197,3 +195,49 @@ def test_closing_a_list_ends_a_read_that_waits_on_a_silent_pipe(tmp_path):
             waiting.result(0.2)
         url_list.close()
         assert "was closed" in str(waiting.exception(60))
+
+
+def test_a_pipe_is_not_read_a_second_time(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(urls(20000)).encode())))
+    rows_of(url_list := opened("-"))
+    with pytest.raises(ListError, match="only once"):
+        rows_of(url_list)
+
+
+def test_rows_that_are_appended_wait_for_the_next_run_and_a_rewrite_stops_this_one(tmp_path):
+    path = write(tmp_path / "list.txt", "".join(f"{url}\n" for url in urls(20000)))
+    chunks = opened(path).chunks(0, 1000)
+    next(chunks)
+    with path.open("a") as file:
+        file.write(f"{A}\n")
+    assert sum(map(len, chunks)) == 19000
+    chunks = opened(path).chunks(0, 1000)
+    next(chunks)
+    write(path, "\n".join(urls(30000)[::-1]))
+    with pytest.raises(ListError, match="was replaced while it was being read"):
+        list(chunks)
+
+
+PAGE = "https://example.test/page"
+OBSERVATIONS = {
+    "citations.txt": f"A museum (2020). Birds. {PAGE}/doi read on 2024-01-01.\n",
+    "rights.txt": f"Set: Birds\nRights: {PAGE}/cc\n",
+    "occurrence.txt": f"id\tidentifier\treferences\n1\t\t{PAGE}/1\n",
+    "multimedia.txt": f"id\tidentifier\treferences\n1\t{A}\t{PAGE}/2\n2\t{B}\t{PAGE}/3\n",
+}
+
+
+def test_the_lists_of_a_folder_are_the_files_that_have_the_column_of_urls(tmp_path):
+    for name, content in OBSERVATIONS.items():
+        write(tmp_path / name, content)
+    assert read(tmp_path, url_col="identifier") == [A, B]
+    assert "citations.txt" in opened(tmp_path, url_col="identifier").notices[-1]
+    with pytest.raises(ListError, match="--url_col identifier"):
+        opened(tmp_path)
+
+
+def test_a_file_that_has_its_images_under_another_name_is_never_left_out_unasked(tmp_path):
+    write(tmp_path / "cats.csv", f"url,id\n{A},1\n")
+    write(tmp_path / "dogs.csv", f"link,id\n{B},2\n")
+    with pytest.raises(ListError, match=r'dogs\.csv has no column "url"'):
+        opened(tmp_path)

@@ -7,6 +7,7 @@ import fsspec
 import pytest
 
 from img2shards.errors import AccessError, ListError, StorageError
+from img2shards.lists.files.remote import RemoteFile
 from img2shards.storage import retry
 from tests.lists.files.test_files import as_parquet
 from tests.lists.reading import A, B, C, opened, read, rows_of, urls
@@ -20,9 +21,9 @@ class Handler(BaseHTTPRequestHandler):
         if status != 200:
             body = b""
         elif server.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            status, body = 206, body[int(span[1]) : int(span[2]) + 1]
+            status, body = 206 if int(span[1]) < len(body) else 416, body[int(span[1]) : int(span[2]) + 1]
         self.send_response(status)
-        self.send_header("ETag", '"v1"')
+        self.send_header("ETag", server.version)
         if server.lengths:
             self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -40,6 +41,7 @@ def server(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_WAIT", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.statuses, server.ranges, server.lengths = {}, itertools.repeat(200), True, True
+        server.version = '"v1"'
         server.handle_error = lambda *arguments: None  # The client hangs up on a body that it does not need.
         server.url = f"http://127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
@@ -102,3 +104,20 @@ def test_a_lasting_error_names_the_list_but_not_its_signature(server, status, ki
         rows_of(url_list or opened(url))
     assert type(caught.value) is kind
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("rows", [100, 30000, 40000], ids=["shorter", "as long", "longer"])
+@pytest.mark.parametrize("place", ["web", "bucket"])
+def test_a_list_that_is_replaced_while_it_is_read_gives_no_row_of_the_new_one(server, bucket, monkeypatch, place, rows):
+    def put(text, version):
+        server.files["/list.txt"], server.version = text.encode(), version
+        fsspec.filesystem("memory").pipe(f"{bucket}/list.txt", text.encode())
+
+    monkeypatch.setattr(RemoteFile, "read_size", 300_000)
+    put("\n".join(urls(30000)), '"v1"')
+    chunks = opened(f"{server.url if place == 'web' else bucket}/list.txt").chunks(0, 1000)
+    found = [next(chunks)]
+    put("\n".join(urls(rows)).replace("host", "HOST"), '"v2"')
+    with pytest.raises(ListError, match="was replaced while it was being read"):
+        found.extend(chunks)
+    assert not any("HOST" in url for chunk in found for url in chunk["url"].to_pylist())

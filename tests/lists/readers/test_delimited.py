@@ -1,7 +1,7 @@
 import pytest
 
 from img2shards.errors import ListError, OptionError
-from img2shards.lists.files.text import LINE_LIMIT
+from img2shards.lists.files.text import CELL_LIMIT
 from img2shards.options.lists import ListOptions
 from tests.lists.reading import A, B, C, opened, read, urls, write
 
@@ -62,7 +62,7 @@ def test_a_malformed_row_is_a_failed_row_with_its_line_number(tmp_path):
 
 def test_a_short_row_is_not_made_to_fit_by_ignoring_its_quotes(tmp_path):
     path = write(tmp_path / "list.csv", f'url,caption,id\n{A},a,1\n{B},"b, c"\n')
-    assert read(path) == [A, "line 3 has 2 fields, expected 3"]
+    assert read(path) == [("a", A), "line 3 has 2 fields, expected 3"]
 
 
 RAW_CAPTIONS = ['"opens', "plain", 'closes"', '"Hello" world', '"Wholly quoted"', '12" pizza', '"', '""', '"a ""b""']
@@ -151,8 +151,15 @@ def test_a_first_line_that_could_be_a_header_or_a_row_is_for_the_user_to_settle(
     assert read(write(tmp_path / "numbered.tsv", f"Nummer\tAdresse\n1\t{A}\n")) == [A]
 
 
-def test_with_a_header_a_caption_is_taken_only_when_asked_for(tmp_path):
-    assert read(write(tmp_path / "list.csv", f"url,caption\n{A},a cat\n")) == [A]
+@pytest.mark.parametrize("header", ["#\tid\turl\tcaption", "# id\turl\tcaption", "#id\turl\tcaption"])
+def test_a_header_may_start_with_a_hash(tmp_path, header):
+    path = write(tmp_path / "list.txt", f"# Things - https://example.test/page\n{header}\n1\t{A}\ta\n2\t{B}\tb\n")
+    assert read(path, save_additional_columns="id") == [("1", "a", A), ("2", "b", B)]
+
+
+@pytest.mark.parametrize("header", ['"","x"', ",0"], ids=["R", "pandas"])
+def test_row_numbers_under_no_name_are_no_captions(tmp_path, header):
+    assert read(write(tmp_path / "list.csv", f'{header}\n"1","{A}"\n"2","{B}"\n')) == [A, B]
 
 
 def test_columns_names_a_file_that_has_no_header(tmp_path):
@@ -186,7 +193,7 @@ def test_paths_of_images_are_found_like_urls(tmp_path):
 
 
 def test_an_endless_line_is_refused_at_the_start_and_costs_one_row_later(tmp_path):
-    endless = "x" * (LINE_LIMIT + 1)
+    endless = "x" * (CELL_LIMIT + 1)
     with pytest.raises(ListError, match=r"Line 2 of .* is longer than 8,000,000 characters"):
         opened(write(tmp_path / "early.txt", f"{A}\n{endless}\n"))
     for name, suffix in (("late.txt", ""), ("late.tsv", "\tcaption")):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from img2shards.errors import ListError
-from tests.lists.reading import A, B, C, opened, read, urls, write
+from tests.lists.reading import A, B, opened, read, urls, write
 
 
 def test_ragged_and_broken_lines_cost_only_themselves(tmp_path):
@@ -70,9 +70,10 @@ def test_records_under_several_keys_need_records_key(tmp_path):
         opened(path, records_key="val")
 
 
-def test_url_col_tells_the_images_from_the_licences(tmp_path):
-    document = {"licenses": [{"url": C}], "images": [{"coco_url": A}], "annotations": [{"id": 1}]}
-    assert read(write(tmp_path / "list.json", json.dumps(document)), url_col="coco_url") == [A]
+@pytest.mark.parametrize("settings", [{}, {"url_col": "coco_url"}])
+def test_the_images_are_told_from_the_licences(tmp_path, settings):
+    document = {"licenses": [{"url": "https://example.test/by"}], "images": [{"coco_url": A}], "notes": [{"id": 1}]}
+    assert read(write(tmp_path / "list.json", json.dumps(document)), **settings) == [A]
 
 
 def test_parallel_arrays_of_unequal_length_are_refused(tmp_path):

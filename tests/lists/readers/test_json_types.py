@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -72,14 +73,15 @@ def test_one_value_anywhere_in_a_folder_decides_the_type(tmp_path):
     assert column(tmp_path, json_as_text=True)[0] == pa.string()
 
 
-def test_what_lies_past_the_limit_does_not_count(tmp_path):
-    path = write(tmp_path / "list.jsonl", SHAPES["lines"](["1", "2", '"n/a"']))
-    assert column(path, limit=2) == (pa.int64(), [1, 2])
+def test_what_lies_far_past_the_limit_does_not_count(tmp_path):
+    path = write(tmp_path / "list.jsonl", SHAPES["lines"](["1"] * 9000 + ['"n/a"']))
+    (chunk, *_) = itertools.islice(opened(path, save_additional_columns="v", limit=2).chunks(0, 2), 1)
+    assert chunk["v"].to_pylist() == [1, 1]
 
 
 def test_files_that_the_folder_knows_take_no_second_pass_and_a_changed_value_is_an_error(tmp_path):
     path = write(tmp_path / "list.jsonl", SHAPES["lines"](["1", '"n/a"']))
-    known = JobHistory(pa.schema({"v": pa.int64()}), frozenset(file.fingerprint for file in opened(path).files))
+    known = JobHistory(["v"], pa.schema({"v": pa.int64()}), frozenset(file.fingerprint for file in opened(path).files))
     url_list = opened(path, save_additional_columns="v", history=known)
     assert url_list.schema.field("v").type == pa.int64()
     with pytest.raises(ListError, match=r'"v" of .* does not fit int64'):

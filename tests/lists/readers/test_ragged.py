@@ -66,3 +66,11 @@ def test_comments_and_markdown_fences_are_no_rows(tmp_path, name, lines):
 def test_a_caption_or_a_path_that_starts_like_a_comment_is_a_row(tmp_path):
     assert read(write(tmp_path / "list.tsv", f"# 1 dad\t{A}\n## 2\t{B}\n")) == [("# 1 dad", A), ("## 2", B)]
     assert read(write(tmp_path / "list.txt", "#1.jpg\n//cdn.test/2.jpg\n")) == ["#1.jpg", "//cdn.test/2.jpg"]
+
+
+@pytest.mark.parametrize("bare", [0, 1, 50])
+def test_labels_after_a_comma_are_no_part_of_the_url_however_few_rows_have_them(tmp_path, bare):
+    path = write(tmp_path / "list.csv", "\n".join([f"{A},dog", f"{B},cat,pet", *urls(bare)]))
+    assert read(path) == [A, B, *urls(bare)]
+    resized = [f"{A}?resize=300,200", B, C]
+    assert read(write(path, "\n".join(resized))) == resized

@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 
 from img2shards.errors import ListError
+from img2shards.lists.readers import spreadsheet
 from tests.lists.reading import A, B, C, opened, read, urls, write
 
 
@@ -62,3 +63,29 @@ def test_a_damaged_sheet_is_refused(tmp_path):
     path = with_sheet_changed(workbook(tmp_path / "list.xlsx", Sheet=[[A], [B]]), lambda xml: xml[:-150])
     with pytest.raises(ListError, match="damaged workbook"):
         opened(path)
+
+
+@pytest.mark.parametrize("formula", [None, '=IMAGE("{}")', '=_xlfn.IMAGE("{}", "a cat")', '=HYPERLINK("{}","View")'])
+def test_hyperlinks_and_image_formulas_give_their_urls_and_a_linked_caption_stays_text(tmp_path, formula):
+    book = openpyxl.Workbook()
+    (sheet := book.active).append(["caption", "photo"])
+    for row, url in enumerate([A, B], 2):
+        sheet.cell(row, 1, f"thing {row}").hyperlink = "https://example.test/page"
+        sheet.cell(row, 2, formula.format(url) if formula else "View").hyperlink = None if formula else url
+    book.save(tmp_path / "list.xlsx")
+    assert read(tmp_path / "list.xlsx") == [("thing 2", A), ("thing 3", B)]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (b'<row r="2000000000"><c><v>1</v></c></row>', "row beyond 1,048,576"),
+        (b"<row>" + b"<c/>" * 101 + b"</row>", "empty"),
+    ],
+    ids=["a far row", "empty cells"],
+)
+def test_a_sheet_past_a_limit_is_refused(tmp_path, monkeypatch, extra, message):
+    monkeypatch.setattr(spreadsheet, "_MOST_EMPTY_CELLS", 100)
+    path = workbook(tmp_path / "list.xlsx", Sheet=[[A]])
+    with pytest.raises(ListError, match=message):
+        opened(with_sheet_changed(path, lambda xml: xml.replace(b"</sheetData>", extra + b"</sheetData>")))

@@ -9,12 +9,12 @@ Here a quote counts only if it closes properly, and a field spans lines only if 
 import csv
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from img2shards.lists.files.text import LINE_LIMIT, TOO_LONG
-from img2shards.lists.first_release import CURRENT_RULES, FIRST_RULES
+from img2shards.lists.files.text import CELL_LIMIT
 from img2shards.lists.urls import is_address
 
 _MOST_LINES = 2000
@@ -42,44 +42,57 @@ class Dialect:
     """With `width`, how to know a line that is a row on its own. Both are None until detected."""
     trusted: bool = False
     """The user vouches for the quotes, so a field may hold lines that look like rows."""
-    rules: int = CURRENT_RULES
+
+
+Record = tuple[int, list[str]]
+"""The number of a row's first line, and its fields."""
 
 
 class Splitter:
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect, self._separator = dialect, dialect.separator
-        self._masked = False
+    """Takes its lines a batch at a time, and looks into the next batch only to close a quote."""
+
+    def __init__(self, dialect: Dialect, batches: Iterable[Sequence[str]], skipped: int) -> None:
+        self._dialect, self._separator, self._batches = dialect, dialect.separator, iter(batches)
+        self._ahead, self._number, self._masked = deque[str](), skipped + 1, False
         end = rf" *(?={re.escape(dialect.separator)}|\Z)"
         self._doubled = re.compile(r' *"([^"]*(?:""[^"]*)*)"' + end)
         self._escaped = re.compile(r' *"([^"\\]*(?:\\.[^"\\]*)*)"' + end, re.DOTALL)
         self._unclosed = re.compile(r' *"[^"]*(?:""[^"]*)*\Z')
         self._format = csv.reader((), delimiter=dialect.separator, skipinitialspace=dialect.padded, strict=True).dialect
 
-    def records(self, lines: Iterable[str], first_number: int = 1) -> Iterator[tuple[int, list[str]]]:
-        """Each record's first line number and its fields. A blank line gives one empty field."""
-        lines = self._prepared(iter(lines))
-        ahead: deque[str] = deque()
+    def upcoming(self) -> deque[str]:
+        """The lines of the next batch, or none at the end."""
+        if not self._ahead:
+            self._ahead.extend(self._prepared(next(self._batches, ())))
+        return self._ahead
+
+    def pass_over(self) -> range:
+        """Drop the upcoming lines, and give their numbers."""
+        start, self._number = self._number, self._number + len(self._ahead)
+        self._ahead.clear()
+        return range(start, self._number)
+
+    def records(self) -> Iterator[Record]:
+        """Those that start in the upcoming lines, but for rows of empty cells."""
         separator, quoting, padded = self._separator, self._dialect.quoting != "off", self._dialect.padded
-        number = first_number
-        while (line := ahead.popleft() if ahead else next(lines, None)) is not None:
-            spanned = 1
+        end = self._number + len(self.upcoming())
+        while (number := self._number) < end:
+            line, spanned = self._ahead.popleft(), 1
             if quoting and '"' in line:
                 fields, unclosed = self._split(line.rstrip("\r"))
-                if unclosed and (joined := self._join(line, ahead, lines)):
+                if unclosed and (joined := self._join(line)):
                     fields, spanned = joined
             else:
                 fields = line.rstrip("\r").split(separator)
-                if padded:
-                    fields = [field.lstrip(" ") for field in fields]
-            yield number, [field.replace(_MASK, separator) for field in fields] if self._masked else fields
-            number += spanned
+                fields = [field.lstrip(" ") for field in fields] if padded else fields
+            self._number += spanned
+            if fields[0].strip() or "".join(fields).strip():
+                yield number, [field.replace(_MASK, separator) for field in fields] if self._masked else fields
 
-    def _prepared(self, lines: Iterator[str]) -> Iterator[str]:
+    def _prepared(self, lines: Sequence[str]) -> Iterable[str]:
         """A run of spaces is one separator, and the comma and semicolons that start a data: URL are none."""
-        if self._dialect.rules == FIRST_RULES or self._separator not in " ,;":
-            return lines
         if self._separator == " ":
-            return (" ".join(line.split()) if line != TOO_LONG else line for line in lines)
+            return (" ".join(line.split()) for line in lines)
         return (_DATA_URL_START.sub(self._mask, line) if "data:" in line else line for line in lines)
 
     def _mask(self, match: re.Match[str]) -> str:
@@ -90,11 +103,9 @@ class Splitter:
         """A line's fields if it stands alone, and whether one of them opens a quote that a later line may close."""
         dialect = self._dialect
         if dialect.quoting == "on" and ' "' not in line:
-            try:
+            with suppress(csv.Error):
                 if len(fields := next(csv.reader((line,), self._format))) == dialect.width:
                     return fields, False
-            except csv.Error:
-                pass
         fields, stray, unclosed = self._scan(line, self._doubled)
         if (stray or unclosed or len(fields) != dialect.width) and '\\"' in line:
             # Spark writes \" for a quote.
@@ -133,15 +144,13 @@ class Splitter:
             position = end + 1
         return fields, stray, unclosed
 
-    def _join(self, first: str, ahead: deque[str], lines: Iterator[str]) -> tuple[list[str], int] | None:
-        """Read on to the closing quote. If the lines do not make one sound record, they are left in `ahead`."""
+    def _join(self, first: str) -> tuple[list[str], int] | None:
+        """Read on to the closing quote. If the lines do not make one sound record, they are put back."""
         dialect = self._dialect
         taken, size = [first], len(first)
         urls = self._own_url(first)
-        while len(taken) < _MOST_LINES and size < LINE_LIMIT and len(urls) < 2:
-            if (line := ahead.popleft() if ahead else next(lines, None)) is None:
-                break
-            taken.append(line)
+        while len(taken) < _MOST_LINES and size < CELL_LIMIT and len(urls) < 2 and self.upcoming():
+            taken.append(line := self._ahead.popleft())
             size += len(line)
             urls += self._own_url(line)
             if '"' not in line.replace('""', ""):
@@ -153,7 +162,7 @@ class Splitter:
             if not stray and fits and len(urls) < 2 and all(url in fields for url in urls):
                 return fields, len(taken)
             break
-        ahead.extendleft(reversed(taken[1:]))
+        self._ahead.extendleft(reversed(taken[1:]))
         return None
 
     def _own_url(self, line: str) -> list[str]:

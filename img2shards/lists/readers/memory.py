@@ -3,38 +3,26 @@
 import hashlib
 import json
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.files.names import format_by_name
+from img2shards.lists.files.locate import format_by_name
 from img2shards.lists.files.source import ListFile
 from img2shards.lists.readers.arrays import string_array, texts_of
-from img2shards.lists.readers.columnar import columnar_reader, slices
-from img2shards.lists.readers.json.values import JsonColumn
 from img2shards.lists.readers.reader import ListReader
 from img2shards.options.lists import ListOptions
 from img2shards.records import URL
-
-_LOCATION = "<table>"
-
-
-def read_table(table: pa.Table, label: str = "The table", format: str = "table") -> ListReader:
-    def record_batches(names: Sequence[str]) -> Generator[pa.RecordBatch, None, None]:
-        for batch in table.select(list(names)).to_batches():
-            yield from slices(batch)
-
-    return columnar_reader(label, format, table.schema, len(table), record_batches)
 
 
 def identify_table(reader: ListReader, url_column: str) -> ListFile:
     digest = hashlib.sha256()
     for batch in reader.batches([url_column]):
         # Without its brackets, so that where the batches end makes no difference.
-        digest.update(json.dumps(texts_of(batch.columns[0], "replace"))[1:-1].encode() + b", ")
-    return ListFile(_LOCATION, reader.rows, digest.hexdigest(), None)
+        digest.update(json.dumps(texts_of(batch.columns[0]))[1:-1].encode() + b", ")
+    return ListFile("<table>", reader.rows, digest.hexdigest(), None)
 
 
 def as_table(options: ListOptions) -> pa.Table:
@@ -57,23 +45,23 @@ def _convert(given: Any, url_name: str, names: Sequence[str]) -> pa.Table:
         return given.with_format("arrow", columns=given.column_names)[:]
     if hasattr(given, "iloc"):
         columns = list(given.items()) if hasattr(given, "columns") else [(url_name, given)]
-        return pa.table([_from_pandas(column) for _, column in columns], [str(name) for name, _ in columns])
+        return pa.table([_column(column) for _, column in columns], [str(name) for name, _ in columns])
     if isinstance(given, Mapping | pa.RecordBatch):
         return pa.table(given)
     if hasattr(given, "__arrow_c_stream__") or isinstance(given, pa.Array):
         cells = pa.chunked_array([given] if isinstance(given, pa.Array) else given)
         return pa.Table.from_struct_array(cells) if pa.types.is_struct(cells.type) else pa.table({url_name: cells})
     if isinstance(given, set | frozenset):
-        return _from_rows(sorted(given), url_name, names)  # A set has another order in the next run.
+        return from_rows(sorted(given), url_name, names)  # A set has another order in the next run.
     if isinstance(given, Iterable) and not isinstance(given, bytes) and not hasattr(given, "read"):
-        return _from_rows(list(given), url_name, names)
+        return from_rows(list(given), url_name, names)
     raise ListError(
         "url_list must be a path, a list of URLs or of records, a data frame, a Hugging Face dataset, or anything "
         f"with an Arrow stream, not {type(given).__name__}."
     )
 
 
-def _from_rows(rows: Sequence[Any], url_name: str, names: Sequence[str]) -> pa.Table:
+def from_rows(rows: Sequence[Any], url_name: str, names: Sequence[str]) -> pa.Table:
     def record(row: Any) -> Mapping[Any, Any]:
         if isinstance(row, tuple | list):
             own = names or getattr(row, "_fields", None) or [f"column_{index + 1}" for index in range(len(row))]
@@ -88,23 +76,13 @@ def _from_rows(rows: Sequence[Any], url_name: str, names: Sequence[str]) -> pa.T
         raise ListError(f"url_list names list files, such as {rows[0]}, not images. Pass their folder, or a glob.")
     records = list(map(record, rows))
     keys = dict.fromkeys(key for each in records for key in each)
-    return pa.table([_from_python([each.get(key) for each in records]) for key in keys], list(map(str, keys)))
+    return pa.table([_column([each.get(key) for each in records]) for key in keys], list(map(str, keys)))
 
 
-def _from_pandas(column: Any) -> Any:
-    try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return _as_text([None if missing else cell for cell, missing in zip(column, column.isna(), strict=True)])
-
-
-def _from_python(cells: Sequence[Any]) -> pa.Array:
+def _column(cells: Any) -> pa.Array:
+    """A column of mixed objects has no Arrow type, and must not stop a job that may not even use it."""
     try:
         return pa.array(cells, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):
-        return _as_text([None if isinstance(cell, float) and cell != cell else cell for cell in cells])
-
-
-def _as_text(cells: Sequence[Any]) -> pa.Array:
-    """A column of mixed objects has no Arrow type, and must not stop a job that may not even use it."""
-    return string_array(texts_of(JsonColumn(cells)))
+        missing = cells.isna() if hasattr(cells, "isna") else [isinstance(c, float) and c != c for c in cells]
+        return string_array(texts_of([None if gap else cell for cell, gap in zip(cells, missing, strict=True)]))

@@ -5,16 +5,22 @@ the NaN that `json.dump(frame.to_dict("records"))` writes for a missing caption,
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
-from types import TracebackType
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any
 
 from img2shards.errors import ListError
-from img2shards.lists.files.text import LINE_LIMIT, TOO_LONG_PROBLEM, TextFile
-from img2shards.lists.readers.json.values import DECODER
+from img2shards.lists.files.text import CELL_LIMIT, TOO_LONG_PROBLEM, TextFile
+from img2shards.lists.readers.arrays import FloatText
 
-_SPACE = re.compile(r"\s*")
+DECODER = json.JSONDecoder(
+    parse_float=FloatText, parse_constant={"Infinity": math.inf, "-Infinity": -math.inf}.get, strict=False
+)
+"""NaN is not JSON, but Python writes it for a missing value, so it is read as null."""
+
+_NO_SPACE = re.compile(r"\S")
 _KEY = re.compile(r'\s*,?\s*"((?:[^"\\]|\\.)*+)"\s*:\s*')
 _LOOK_AHEAD = 1_000_000
 _CLOSERS = {'"': '"', "{": "}", "[": "]"}
@@ -23,15 +29,8 @@ _CLOSERS = {'"': '"', "{": "}", "[": "]"}
 class JsonScanner:
     def __init__(self, text: TextFile) -> None:
         self._label, self._blocks = text.label, text.blocks()
-        self._buffer, self._position = "", 0
-        self._dropped = self._dropped_lines = 0
-        self._single_until = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._blocks.close()
+        self._buffer = ""
+        self._position = self._dropped = self._dropped_lines = self._single_until = 0
 
     @property
     def offset(self) -> int:
@@ -39,18 +38,19 @@ class JsonScanner:
 
     def peek(self) -> str:
         """The next character that is no space, or "" at the end."""
-        while True:
-            space = _SPACE.match(self._buffer, self._position)
-            self._position = space.end() if space else self._position
-            if self._position < len(self._buffer) or not self._fill():
-                return self._buffer[self._position : self._position + 1]
+        while not (found := _NO_SPACE.search(self._buffer, self._position)):
+            self._position = len(self._buffer)
+            if not self._fill():
+                return ""
+        self._position = found.start()
+        return found[0]
 
     def skip_to(self, offset: int) -> None:
         """Move on to an offset seen in an earlier pass, without decoding what lies between."""
         while self._dropped + len(self._buffer) <= offset:
             self._position = len(self._buffer)
             if not self._fill():
-                raise self._error("it ends too early")
+                raise self.error("it ends too early")
         self._position = offset - self._dropped
 
     def value(self) -> Any:
@@ -60,13 +60,13 @@ class JsonScanner:
                 value, end = DECODER.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if cut and len(self._buffer) - self._position > LINE_LIMIT:
-                    raise self._error(f"a value {TOO_LONG_PROBLEM}, the limit") from None
+                if cut and len(self._buffer) - self._position > CELL_LIMIT:
+                    raise self.error(f"a value {TOO_LONG_PROBLEM}, the limit") from None
                 if not (cut and self._fill()):
                     self._position = error.pos
-                    raise self._error(error.msg.removesuffix(" at").removesuffix(" starting").lower()) from None
+                    raise self.error(error.msg.removesuffix(" at").removesuffix(" starting").lower()) from None
             except (RecursionError, ValueError):
-                raise self._error("a value is nested too deeply or has too many digits") from None
+                raise self.error("a value is nested too deeply or has too many digits") from None
             else:
                 # A number at the block's end may go on in the next.
                 if end < len(self._buffer) - 2 or not self._fill():
@@ -78,7 +78,7 @@ class JsonScanner:
         self._expect("{")
         while not self._closes("}"):
             if self.peek() != '"':
-                raise self._error("expecting a name in double quotes")
+                raise self.error("expecting a name in double quotes")
             key = self.value()
             self._expect(":")
             yield key
@@ -109,25 +109,22 @@ class JsonScanner:
 
     def finish(self) -> None:
         if self.peek():
-            raise self._error("more follows the document's end. For one record a line, pass --input_format jsonl")
+            raise self.error("more follows the document's end. For one record a line, pass --input_format jsonl")
 
     def _many(self) -> list[Any]:
         """Decode the whole items in the buffer with one call, many times faster than one by one."""
         if self.offset < self._single_until:
             return []
-        buffer, start = self._buffer, self._position
+        buffer, start, end = self._buffer, self._position, len(self._buffer)
         closer = _CLOSERS.get(buffer[start : start + 1], "")
-        end = len(buffer)
         # The text up to a comma decodes only if that comma really parts two items.
         for _ in range(3):
             if (end := buffer.rfind(closer + ",", start, end)) <= start:
                 break
-            try:
+            with suppress(RecursionError, ValueError):
                 items, length = DECODER.raw_decode(f"[{buffer[start : end + len(closer)]}]")
-            except (RecursionError, ValueError):
-                continue
-            self._position = start + length - 2
-            return list(items)
+                self._position = start + length - 2
+                return list(items)
         self._single_until = self._dropped + len(buffer)
         return []
 
@@ -138,18 +135,17 @@ class JsonScanner:
 
     def _expect(self, character: str) -> None:
         if not self._closes(character):
-            raise self._error(f"expecting '{character}'" if self.peek() else "it ends too early")
+            raise self.error(f"expecting '{character}'" if self.peek() else "it ends too early")
 
     def _fill(self) -> bool:
-        block = next(filter(None, self._blocks), None)
-        if block is None:
+        if (block := next(self._blocks, None)) is None:
             return False
         self._dropped += self._position
         self._dropped_lines += self._buffer.count("\n", 0, self._position)
         self._buffer, self._position = self._buffer[self._position :] + block, 0
         return True
 
-    def _error(self, cause: str) -> ListError:
+    def error(self, cause: str) -> ListError:
         line = self._dropped_lines + self._buffer.count("\n", 0, self._position) + 1
         return ListError(
             f"{self._label} is not valid JSON at line {line} (character {self.offset + 1}): {cause}. "

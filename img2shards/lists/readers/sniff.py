@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from img2shards.lists.files.text import TextFile
-from img2shards.lists.readers.delimited.fields import Dialect, Quoting, Splitter
+from img2shards.lists.readers.fields import Dialect, Quoting, Record, Splitter
 from img2shards.lists.readers.reader import fold
 from img2shards.lists.urls import holds_address, url_columns
 from img2shards.options.lists import ListOptions
-
-Record = tuple[int, list[str]]
 
 _SEPARATORS = "\t,;|"
 _TRIAL_LINES = 300
@@ -47,7 +45,7 @@ class TableLayout:
             all(map(_is_number, cells)) and not _is_number(name)
             for name, cells in zip(self.header or (), columns, strict=False)
         )
-        known = not names.isdisjoint(_COLUMN_WORDS | _asked(options))
+        known = not names.isdisjoint(_COLUMN_WORDS | set(map(fold, options.named_columns)))
         return self.named or self.header_tells_of_urls or known or any(over_numbers)
 
     @property
@@ -63,11 +61,6 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"\s*-?\d[\d.,]*\s*", cell) is not None
 
 
-def _asked(options: ListOptions) -> set[str]:
-    names = (options.url_col, options.caption_col, options.label_col, options.bbox_col)
-    return {fold(name) for name in (*names, *options.save_additional_columns, *options.fallback_url_col) if name}
-
-
 def sniff(text: TextFile, options: ListOptions, likely: str) -> TableLayout:
     """The best reading of the file. `likely` is the separator that its name suggests. The width may be 1."""
     lines = text.sample
@@ -80,7 +73,6 @@ def sniff(text: TextFile, options: ListOptions, likely: str) -> TableLayout:
         "off" if options.quoting is False else "on",
         text.newline,
         trusted=bool(options.quoting),
-        rules=text.rules,
     )
     first_lines = lines[: start + _TRIAL_LINES]
     candidates = separator or [each for each in _SEPARATORS if any(each in line for line in first_lines)] or likely
@@ -113,7 +105,7 @@ def _score(layout: TableLayout, options: ListOptions, likely: str) -> tuple[floa
 
 
 def _records(lines: Sequence[str], start: int, dialect: Dialect) -> list[Record]:
-    return [record for record in Splitter(dialect).records(lines[start:], start + 1) if "".join(record[1]).strip()]
+    return list(Splitter(dialect, [lines[start:]], start).records())
 
 
 def _read(lines: Sequence[str], start: int, dialect: Dialect, options: ListOptions) -> TableLayout:
@@ -135,18 +127,19 @@ def _read(lines: Sequence[str], start: int, dialect: Dialect, options: ListOptio
         if all(_filled(records[above][1]) == 1 < _filled(row) for above in with_url if first_row <= above < index)
     ]
     if named:
-        # The first with several names, as a title can be the bare word too.
-        position: int | None = max(named, key=lambda index: (_filled(records[index][1]) > 1, -index))
+        # The first with several names, as a title can be the bare word too, and a comment can name the columns.
+        position: int | None = max(named, key=lambda at: (_filled(row := records[at][1]) > 1, row[0][:1] != "#", -at))
     else:
         position = _likely_header(records[:first_row], width, url_indexes, options)
     if position is None:
         return TableLayout(dialect, None, start, width, records, url_indexes, named=False)
 
     number, header = records[position]
+    if header[0].strip() == "#" and len(header) > width:  # It marks the line, and is no column's name.
+        header = header[1:]
     if options.columns and len(options.columns) == width:
         header = [*header, *[""] * width][:width]
-    rows = records[position + 1 :]
-    skipped = number + sum(cell.count(dialect.newline) for cell in header)
+    rows, skipped = records[position + 1 :], number + sum(cell.count(dialect.newline) for cell in header)
     url_name = fold(options.url_col or "url")
     url_indexes = [i for i, cell in enumerate(header) if fold(cell) == url_name] or _url_indexes(rows, len(header))
     return TableLayout(dialect, header, skipped, len(header), rows, url_indexes, named=bool(named))
@@ -169,7 +162,8 @@ def _likely_header(above: Sequence[Record], width: int, url_indexes: Sequence[in
             continue
         telling = any(_URL_WORDS.search(cell) and len(cell.split()) <= 3 for cell in over_urls)
         filled = _filled(row)
-        full = len(row) == width and filled >= min(width, 2) and all(cell.strip() for cell in over_urls)
+        # R and pandas leave the column of row numbers without a name.
+        full = len(row) == width and filled + (not row[0]) >= min(width, 2) and all(cell.strip() for cell in over_urls)
         # Fewer names than fields: one name over URLs that hold commas, or a header that is wrong.
         short = len(row) < width and (len(row) > 1 or " " not in row[0].strip())
         terse = all(len(cell.split()) <= 3 for cell in row) and _NO_VALUE.isdisjoint(map(fold, over_urls))
@@ -180,12 +174,10 @@ def _likely_header(above: Sequence[Record], width: int, url_indexes: Sequence[in
 
 
 def _is_padded(lines: Sequence[str], dialect: Dialect) -> bool:
-    if dialect.separator in "\t ":
-        return False
     unquoted = re.sub(r'"[^"]*"', "", "\n".join(lines))
     separator = re.escape(dialect.separator)
     followers = re.findall(rf"{separator}([^\r\n{separator}])", unquoted)
-    return len(followers) > 1 and set(followers) == {" "}
+    return dialect.separator not in "\t " and len(followers) > 1 and set(followers) == {" "}
 
 
 def _detect_quoting(lines: Sequence[str], layout: TableLayout, dialect: Dialect) -> Quoting:
@@ -193,7 +185,7 @@ def _detect_quoting(lines: Sequence[str], layout: TableLayout, dialect: Dialect)
     start = layout.skipped - (layout.header is not None)
     written = bare = 0
     commas: set[bool] = set()
-    for number, row in Splitter(dialect).records(lines[start:], start + 1):
+    for number, row in _records(lines, start, dialect):
         raw = dialect.newline.join(lines[number - 1 : number + sum(cell.count(dialect.newline) for cell in row)])
         for index, cell in enumerate(row):
             quoted = any('"' + cell.replace('"', escape) + '"' in raw for escape in ('""', '\\"'))

@@ -1,1 +1,0 @@
-"""Read lists with one row a line: CSV, TSV and bare URLs."""

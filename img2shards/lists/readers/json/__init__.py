@@ -1,1 +1,0 @@
-"""Read JSON and JSONL lists."""
