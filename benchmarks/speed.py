@@ -133,10 +133,11 @@ def compare(site: Site, workload: Workload, arguments: argparse.Namespace) -> No
     for tool in list(commands)[1:]:
         print(f"img2shards against {tool}: {ours.rate / max(_median(runs[tool]).rate, 1e-9):.2f}x the images/s")
     if not workload.many_hosts and "--skip_reencode" not in workload.flags:
-        floor = floor_milliseconds([site.body(name) for name in site.images], resize=not workload.flags)
-        print(
-            f"Floor: {floor:.2f} ms/image; img2shards takes {ours.usage.cpu_seconds * 1000 / ours.saved / floor:.2f}x"
-        )
+        bodies, spent = [site.body(name) for name in site.images], ours.usage.cpu_seconds * 1000 / ours.saved
+        floors = {"Floor": 1.0} | ({} if workload.flags else {"Floor that avoids moire too": 1.5})
+        for title, headroom in floors.items():
+            floor = floor_milliseconds(bodies, resize=not workload.flags, headroom=headroom)
+            print(f"{title}: {floor:.2f} ms/image; img2shards takes {spent / floor:.2f}x")
     if arguments.profile:
         arguments.profile.mkdir(parents=True, exist_ok=True)
         stacks = arguments.profile / ("".join(filter(str.isalnum, workload.title)) + ".txt")

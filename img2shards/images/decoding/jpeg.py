@@ -126,7 +126,9 @@ class JpegImage(OpenedImage):
             self._flawless = True
         except ValueError:
             return self._decode_odd(factor)
-        return Image.frombytes(self._mode, pixels.shape[1::-1], pixels, "raw", self._raw_mode), factor
+        image = Image.new(self._mode, pixels.shape[1::-1], None)  # Image.frombytes would first paint it black.
+        image.frombytes(pixels, "raw", self._raw_mode)
+        return image, factor
 
     def _strictly(self, data: bytes, decoded_as: str, factor: int) -> Any:
         """Raises ValueError with libjpeg's first complaint."""
