@@ -15,9 +15,8 @@ from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.http import dns
 from img2shards.fetch.http.client import Client, Redirect
 from img2shards.fetch.http.hop import Hop
+from img2shards.fetch.policy.consent import OptOut, Robots
 from img2shards.fetch.policy.headers import Headers, keep_cookies
-from img2shards.fetch.policy.optout import OptOut
-from img2shards.fetch.policy.robots import Robots
 from img2shards.fetch.policy.url_rules import UrlRules
 from img2shards.fetch.scheduling.records import Attempt
 from img2shards.options.fetch import FetchOptions

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import os
+import ssl
 import time
+import traceback
 from collections.abc import Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -10,6 +13,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from img2shards.fetch import failures
@@ -17,16 +21,18 @@ from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.caps import Rate
 from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.failures import RowError
-from img2shards.fetch.http import errors, replies
+from img2shards.fetch.http import compression
 from img2shards.fetch.http.connections import Connector, HopRequest
 from img2shards.fetch.http.dns import Resolver
-from img2shards.fetch.http.hop import Hop
+from img2shards.fetch.http.hop import MAX_HEAD, Hop
 from img2shards.fetch.http.proxies import Proxies
-from img2shards.fetch.http.tls import Contexts
+from img2shards.fetch.http.tls import Contexts, failure_of_handshake
 from img2shards.fetch.urls import Target, follow
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
+_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
+"""What aiohttp raises for a bad URL, network or server."""
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _PARTIAL = Failure("bad_response", "The server sent only a part of the file")
 _BAD_ENCODING = Failure("bad_response", "The body cannot be decompressed")
@@ -56,8 +62,8 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
-            max_line_size=replies.MAX_HEAD,
-            max_field_size=replies.MAX_HEAD,
+            max_line_size=MAX_HEAD,
+            max_field_size=MAX_HEAD,
             max_headers=1024,
         )
 
@@ -98,13 +104,13 @@ class Client:
                 response.release()
         except RowError as error:
             return error.failure
-        except errors.ERRORS as error:
-            errors.raise_if_ours(error)
+        except _ERRORS as error:
+            _raise_if_ours(error)
             attempt.hindered |= isinstance(error, OSError) and self.connector.no_route(error)
-            return errors.for_error(error, hop)
+            return _failure_of(error, hop)
         except asyncio.CancelledError:
             if task and not hop.task and task.uncancel() == 0:
-                return errors.for_timeout(hop)
+                return _failure_of_timeout(hop)
             raise
         finally:
             self._running.remove(hop)
@@ -129,7 +135,7 @@ class Client:
             return body
         if not response.content.is_eof() and 0 < (response.content_length or 0) <= _WORTH_READING:
             # A short wait for the rest of a small error page is cheaper than a new connection.
-            with contextlib.suppress(*errors.ERRORS), hop.hold():
+            with contextlib.suppress(*_ERRORS), hop.hold():
                 await asyncio.wait_for(response.content.wait_eof(), 0.05)
         if status not in _REDIRECTS:
             return failures.for_status(status)
@@ -162,12 +168,12 @@ class Client:
         packed = body.read()
         body.close()
         try:
-            for piece in replies.decompress(packed, response.headers["Content-Encoding"]):
+            for piece in compression.decompress(packed, response.headers["Content-Encoding"]):
                 body.write(piece)
                 if not self._has_room(hop, body.size):
                     return
                 await asyncio.sleep(0)
-        except (EOFError, *replies.DAMAGED) as error:
+        except (EOFError, *compression.DAMAGED) as error:
             cut = isinstance(error, EOFError) and not response.content_length
             raise RowError(failures.CUT_SHORT if cut else _BAD_ENCODING) from None
 
@@ -193,7 +199,47 @@ async def _send_once(
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
         if isinstance(error, aiohttp.ClientConnectorError):
             raise
-        raise RowError(errors.for_error(error, hop)) from None
+        raise RowError(_failure_of(error, hop)) from None
+
+
+def _raise_if_ours(error: Exception) -> None:
+    """A ValueError from our own code is a bug or a UsageError. aiohttp takes a lack of memory for a bad reply."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_our_code = frame.f_globals["__name__"].startswith("img2shards.")
+    if in_our_code and isinstance(error, ValueError) and not isinstance(error, OSError):
+        raise error
+    cause: BaseException | None = error
+    while cause := cause and cause.__cause__:
+        if isinstance(cause, MemoryError):
+            raise cause
+
+
+def _failure_of_timeout(hop: Hop) -> Failure:
+    if not hop.replies:
+        return failures.CONNECT_TIMEOUT
+    return failures.TOO_SLOW if hop.attempt.received and hop.clock.now() > hop.attempt.deadline else failures.SILENT
+
+
+def _failure_of(error: Exception, hop: Hop) -> Failure:
+    """No text of a server or a library gets into a message."""
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            return failure_of_handshake(error.certificate_error)
+        case aiohttp.ClientConnectorError(os_error=ssl.SSLError() | ConnectionResetError() | ConnectionAbortedError()):
+            return failure_of_handshake(error.os_error)
+        case OSError() if error.errno in failures.SHORTAGES and not hop.attempt.status:
+            return failures.SHORT
+        case aiohttp.ClientHttpProxyError():
+            return Failure("proxy", f"The proxy answered {error.status}")
+        case aiohttp.ClientProxyConnectionError():
+            return failures.NO_PROXY
+        case aiohttp.ClientConnectorError():
+            return Failure("connect", "Cannot connect" + (f": {os.strerror(error.errno)}" if error.errno else ""))
+        case aiohttp.ClientResponseError() | HttpProcessingError() | ValueError():
+            return failures.INVALID_URL if isinstance(error, ValueError) and not hop.replies else failures.NOT_HTTP
+        case TimeoutError():
+            return _failure_of_timeout(hop)
+    return failures.CUT_SHORT if hop.attempt.status else failures.NO_REPLY
 
 
 def _exact(target: Target) -> URL:

@@ -13,9 +13,8 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.connector import Connection
 
 from img2shards.fetch.failures import NO_PROXY, RowError
-from img2shards.fetch.http import dns, errors, tls
-from img2shards.fetch.http.hop import Hop
-from img2shards.fetch.http.replies import ReplyFilter
+from img2shards.fetch.http import dns, tls
+from img2shards.fetch.http.hop import Hop, ReplyFilter
 from img2shards.fetch.http.tls_transport import TlsTransport
 from img2shards.fetch.policy import addresses
 from img2shards.records import Failure
@@ -62,7 +61,6 @@ class Connector(aiohttp.TCPConnector):
         super().__init__(limit=0, resolver=_Lookups(resolver), use_dns_cache=False, happy_eyeballs_delay=delay)
         self._names, self._contexts, self._max_idle = resolver, contexts, max_idle
         self._idle: dict[ReplyFilter, None] = {}
-        self._serving: dict[Hop, ReplyFilter] = {}
         self._failed_lookups = 0.0
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **named: Any) -> Connection:
@@ -80,7 +78,7 @@ class Connector(aiohttp.TCPConnector):
 
     def release(self, hop: Hop) -> None:
         """The hop has ended. If its connection is open, and no other has taken it yet, it lies idle."""
-        replies = self._serving.pop(hop, None)
+        replies, hop.replies = hop.replies, None
         if replies and replies.hop is hop:
             replies.hop = None
             if not self._keeps(hop):
@@ -148,7 +146,7 @@ class Connector(aiohttp.TCPConnector):
             if hop.target.site.scheme == "https" and not await self._secure(replies, above, hop):
                 return False
         replies.serve(hop, keep=self._keeps(hop))
-        self._serving[hop], hop.ready, hop.attempt.heard = replies, True, hop.clock.now()
+        hop.replies, hop.attempt.heard = replies, hop.clock.now()
         return True
 
     async def _secure(self, replies: ReplyFilter, above: asyncio.Protocol, hop: Hop) -> bool:
@@ -167,13 +165,13 @@ class Connector(aiohttp.TCPConnector):
                 if not isinstance(error, ssl.SSLCertVerificationError):
                     if self._contexts.fall_back(site.host, context):
                         return False
-                elif error.verify_code in errors.ISSUER_MISSING:
+                elif error.verify_code in tls.ISSUER_MISSING:
                     hop.incomplete_chain = secure.certificates(verified=False)
-                raise RowError(errors.for_handshake(error)) from None
+                raise RowError(tls.failure_of_handshake(error)) from None
             # OpenSSL takes any self-signed certificate that it was given for a root, and a fetched one is none.
             if issuers and secure.certificates(verified=True)[-1] in issuers:
-                raise RowError(errors.UNKNOWN_AUTHORITY)
+                raise RowError(tls.UNKNOWN_AUTHORITY)
             session = secure.tls
         if not tls.is_for(session, name):
-            raise RowError(errors.OTHER_NAME)
+            raise RowError(tls.OTHER_NAME)
         return True

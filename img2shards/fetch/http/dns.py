@@ -25,6 +25,8 @@ AT_ONCE, _SLOT_SECONDS = 64, 1.0
 _CHANNEL_DESCRIPTORS = 6
 _MISSING = (ares.ARES_ENOTFOUND, ares.ARES_ENODATA, ares.ARES_EBADNAME, ares.ARES_ENONAME)
 _NO_SEARCH, _EDNS = 1 << 5, 1 << 8
+_NO_SORT = 1 << 7
+"""To sort addresses, c-ares would open a socket for each."""
 
 Answer = tuple[str, ...] | Failure | OSError
 """A name's addresses, why it has none, or what this machine lacked to ask."""
@@ -68,7 +70,7 @@ class Resolver:
         async with self._slots:
             self.waiting -= 1
             channel = self._open_channel()
-            query = channel.getaddrinfo(name, family, type=socket.SOCK_STREAM)
+            query = channel.getaddrinfo(name, family, type=socket.SOCK_STREAM, flags=_NO_SORT)
             # An error that comes after we have given up would otherwise be logged.
             query.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._users[channel] += 1

@@ -1,8 +1,8 @@
 """The proxy variables, read once."""
 
 import contextlib
-import os
-from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
+from ipaddress import ip_address, ip_network
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from img2shards.errors import UsageError
 from img2shards.fetch.urls import Site, parse
@@ -10,42 +10,30 @@ from img2shards.fetch.urls import Site, parse
 
 class Proxies:
     def __init__(self) -> None:
-        self._urls = {scheme: url for scheme in ("http", "https") if (url := _proxy_url(f"{scheme}_proxy"))}
-        entries = _variable("no_proxy").lower().replace(",", " ").split()
-        if "*" in entries:
-            self._urls = {}
-        self._names = {entry.lstrip("*.").rstrip(".") for entry in entries}
-        self._networks: list[IPv4Network | IPv6Network] = []
-        for entry in entries:
-            with contextlib.suppress(ValueError):
-                self._networks.append(ip_network(entry.strip("[]"), strict=False))
+        given = getproxies_environment()
+        self._urls = {
+            scheme: _url(scheme, text) for scheme in ("http", "https") if (text := given.get(scheme, "").strip())
+        }
+        self._exempt = given.get("no", "").replace("*.", "").replace(",", " ").split()
 
     def url_for(self, site: Site) -> str | None:
         url = self._urls.get(site.scheme)
-        return None if url is None or self._exempt(site) else url
+        return None if url is None or any(_covers(entry, site) for entry in self._exempt) else url
 
-    def _exempt(self, site: Site) -> bool:
+
+def _covers(entry: str, site: Site) -> bool:
+    """An entry of NO_PROXY is a network, a domain, a host with its port, or * for all."""
+    with contextlib.suppress(ValueError):
         if site.is_address:
-            return site.host in self._names or any(ip_address(site.name) in network for network in self._networks)
-        name = site.name.rstrip(".")
-        port = site.host.partition(":")[2] or ("443" if site.scheme == "https" else "80")
-        while name:
-            if name in self._names or f"{name}:{port}" in self._names:
-                return True
-            name = name.partition(".")[2]
-        return False
+            return ip_address(site.name) in ip_network(entry.strip("[]"), strict=False)
+    with_port = site.host if site.host != site.name else f"{site.name}:{443 if site.scheme == 'https' else 80}"
+    return bool(proxy_bypass_environment(with_port, {"no": entry.rstrip(".")}))
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, os.environ.get(name.upper(), "")).strip()
-
-
-def _proxy_url(variable: str) -> str | None:
-    if not (text := _variable(variable)):
-        return None
+def _url(scheme: str, text: str) -> str:
     target = parse(text if "://" in text else f"http://{text}")
     if target is None or target.path != "/":
         # The value may hold a password, so it is not repeated.
-        raise UsageError(f"{variable.upper()} must look like http://host:port or http://user:password@host:port.")
+        raise UsageError(f"{scheme.upper()}_PROXY must look like http://host:port or http://user:password@host:port.")
     site = target.site
     return f"{site.scheme}://{site.userinfo}@{site.host}" if site.userinfo else site.origin

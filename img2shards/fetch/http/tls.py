@@ -1,4 +1,4 @@
-"""The TLS settings of a process: whom to trust, what to offer, and which names a certificate is for."""
+"""The TLS settings of a process: whom to trust and what to offer, and how a handshake can fail."""
 
 import contextlib
 import functools
@@ -10,7 +10,8 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from img2shards.errors import UsageError
-from img2shards.fetch.failures import SHORTAGES
+from img2shards.fetch.failures import HANDSHAKE_CUT, SHORTAGES
+from img2shards.records import Failure
 
 # Python's default leaves out the CBC and RSA suites, which browsers still offer and old servers need.
 _CIPHERS = "ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:RSA+AES:!aNULL:!AESCCM"
@@ -24,6 +25,28 @@ _HOSTS_REMEMBERED, _CONTEXTS = 1024, 24
 _VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _HASHED_NAME = "[0-9a-f]" * 8 + ".[0-9]"
 """The only files of a folder that OpenSSL looks at."""
+
+ISSUER_MISSING = (2, 20, 21)
+"""OpenSSL's codes for a chain that ends before a root."""
+UNKNOWN_AUTHORITY = Failure("tls", "The TLS certificate is from an unknown authority")
+OTHER_NAME = Failure("tls", "The TLS certificate is for another host name")
+
+_CERTIFICATE_FAULTS = {
+    9: "is not valid yet",
+    10: "has expired",
+    18: "is self-signed",
+    19: "is from an unknown authority",
+    **dict.fromkeys(ISSUER_MISSING, "is from an unknown authority, or its chain is incomplete"),
+    62: "is for another host name",
+    64: "is for another host name",
+}
+_HANDSHAKE_FAULTS = {
+    "WRONG_VERSION_NUMBER": "the server does not speak TLS",
+    "RECORD_LAYER_FAILURE": "the server does not speak TLS",
+    "UNSUPPORTED_PROTOCOL": "the server's TLS version is too old",
+    "TLSV1_ALERT_PROTOCOL_VERSION": "the server's TLS version is too old",
+    "TLSV1_UNRECOGNIZED_NAME": "the server does not know the host name",
+}
 
 
 class Contexts:
@@ -82,6 +105,15 @@ def is_for(tls: ssl.SSLObject, name: str) -> bool:
     wanted = {("DNS", name), ("DNS", f"*.{parent}" if "." in parent else name)}
     names = (tls.getpeercert() or {}).get("subjectAltName", ())
     return any((each[0], str(each[1]).lower()) in wanted for each in names)
+
+
+def failure_of_handshake(error: Exception) -> Failure:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return Failure("tls", f"The TLS certificate {_CERTIFICATE_FAULTS.get(error.verify_code, 'is not valid')}")
+    if isinstance(error, ConnectionError | ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):
+        return HANDSHAKE_CUT
+    why = _HANDSHAKE_FAULTS.get(getattr(error, "reason", ""))
+    return Failure("tls", "The TLS handshake failed" + (f": {why}" if why else ""))
 
 
 def offered_curves(context: ssl.SSLContext) -> tuple[int, tuple[int, ...]]:

@@ -4,7 +4,7 @@ import zlib
 import brotli
 import pytest
 
-from img2shards.fetch.http.replies import decompress, zstd
+from img2shards.fetch.http.compression import decompress, zstd
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
 from tests.running import picture

@@ -1,8 +1,7 @@
 import pytest
 
-from img2shards.fetch.policy import robots
-from img2shards.fetch.policy.optout import OptOut, agent_names
-from img2shards.fetch.policy.robots import FORBIDDEN, NO_TRAINING, RobotsRules
+from img2shards.fetch.policy import consent
+from img2shards.fetch.policy.consent import FORBIDDEN, NO_TRAINING, OptOut, RobotsRules, agent_names
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
@@ -107,7 +106,7 @@ def test_an_endless_robots_txt_is_cut(web):
 
 
 def test_the_cache_of_robots_txt_is_bounded(web, other, monkeypatch):
-    monkeypatch.setattr(robots, "CACHE_BYTES", 300)
+    monkeypatch.setattr(consent, "CACHE_BYTES", 300)
     urls = [web.add("/a", BODY), other.add("/a", BODY), web.url("/a")]
     assert fetch(urls, respect_robots_txt=True, thread_count=1) == [BODY] * 3
     assert web.count("/robots.txt") == 2

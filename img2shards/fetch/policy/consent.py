@@ -1,14 +1,15 @@
-"""robots.txt by RFC 9309, with its Content-Signal and Content-Usage lines, fetched once for each origin."""
+"""The wishes of a site's owner: the headers that opt an image out, and robots.txt by RFC 9309."""
 
 import re
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from urllib.parse import quote, unquote_to_bytes
 
 from cachetools import LRUCache
 
-from img2shards.fetch.policy.optout import agent_names, allows_training
+from img2shards.fetch.policy.headers import PRODUCT
 from img2shards.fetch.shared_cache import SharedCache
 from img2shards.fetch.urls import Target
+from img2shards.options.fetch import FetchOptions
 from img2shards.reasons import UNANSWERED
 from img2shards.records import Failure
 
@@ -24,8 +25,67 @@ _AFTER_ERRORS = (0.5, 2.0, 8.0, 30.0)
 _LINE = re.compile(r"^[ \t]*([a-z][a-z -]*?)[ \t]*:[ \t]*([^#\n]*)", re.IGNORECASE | re.MULTILINE)
 _SIGNAL = re.compile(r"([/*]\S*)?(.*)", re.DOTALL)
 
+_AI_DIRECTIVES = frozenset({"noai", "noimageai"})
+# Any other word before a colon names the agent that the directives after it are for.
+_TAKE_VALUES = frozenset({"max-snippet", "max-image-preview", "max-video-preview", "unavailable_after"})
+_PREFERENCE = re.compile(r"([a-z-]+)\s*=\s*\"?(y|n)(?:es|o)?\b")
+_TRAINING_USES = (("train-ai", "ai-train"), ("ai",), ("bots", "all", "tdm"))
+"""The names that Content-Signal and the drafts of Content-Usage have for training, then for ever wider uses."""
+
 Rules = dict[str, bool]
 """Whether each pattern of paths is allowed."""
+
+
+def agent_names(token: str | None) -> frozenset[str]:
+    """The names by which a site may address us. Rules for img2dataset were written for this very job."""
+    given = (token or PRODUCT).lower()
+    return frozenset({PRODUCT, "img2dataset", given, given.partition("/")[0]})
+
+
+def allows_training(preferences: str) -> bool | None:
+    """What a value of Content-Usage or Content-Signal says. The narrowest use that it names decides."""
+    said = _PREFERENCE.findall(preferences.lower())
+    # Nothing tells us what kind of model the images are for.
+    if ("train-genai", "n") in said:
+        return False
+    for names in _TRAINING_USES:
+        if answers := {answer for name, answer in said if name in names}:
+            return "n" not in answers
+    return None
+
+
+class OptOut:
+    def __init__(self, options: FetchOptions) -> None:
+        self._agents = {"*", "robots", *agent_names(options.user_agent_token)}
+        self._directives = {directive.strip().lower() for directive in options.disallowed_header_directives}
+        if self._directives & {"noindex", "nofollow"}:
+            self._directives.add("none")
+
+    def objection(self, headers: Iterable[tuple[str, str]]) -> Failure | None:
+        """The headers that speak of training count as `noai`."""
+        for name, value in headers:
+            match name.lower():
+                case "x-robots-tag" if self.forbids(value):
+                    return Failure("opted_out", "Use of image disallowed by X-Robots-Tag directive")
+                case "tdm-reservation" if self._directives & _AI_DIRECTIVES and "1" in re.findall(r"\w+", value):
+                    return Failure("opted_out", "Use of image disallowed by tdm-reservation header")
+                case "content-usage" | "content-signal" if self._directives & _AI_DIRECTIVES:
+                    if allows_training(value) is False:
+                        return Failure("opted_out", f"Use of image disallowed by {name.title()} header")
+        return None
+
+    def forbids(self, robots_tag: str) -> bool:
+        for_us = True
+        for part in robots_tag.lower().replace(";", ",").split(","):
+            word, colon, rest = (piece.strip() for piece in part.partition(":"))
+            # A word with a space is the rest of a date, as in "unavailable_after: Fri, 25 Jun 2030 15:00:00".
+            if colon and word not in _TAKE_VALUES and (word in self._agents or " " not in word):
+                for_us = word in self._agents
+                word, colon, rest = (piece.strip() for piece in rest.partition(":"))
+            said = [word, f"{word}:{rest}"] if colon else word.split()
+            if for_us and not self._directives.isdisjoint(said):
+                return True
+        return False
 
 
 class RobotsRules:
