@@ -24,7 +24,7 @@ def open_tiff(file: io.BytesIO) -> TiffImageFile:
         # Raw files keep their data in sub-directories, behind a preview that may not be marked as one.
         if Tag.SubIFDs in image.tag_v2 or Tag.DNGVersion in image.tag_v2:
             raise unsupported("Camera raw and layered TIFF")
-        while image.tag_v2.get(Tag.NewSubfileType, 0) & 1 or image.tag_v2.get(Tag.SubfileType) == 2:
+        while image.tag_v2.get(Tag.NewSubfileType) in (1, 3) or image.tag_v2.get(Tag.SubfileType) == 2:
             image.seek(image.tell() + 1)
     except EOFError:
         raise unsupported("Thumbnail-only TIFF") from None
@@ -47,7 +47,7 @@ def open_tiff(file: io.BytesIO) -> TiffImageFile:
 
 def tiff_levels(page: TiffImageFile) -> Image.Image:
     """Scale a decoded page to 8 bits. Pillow leaves deep gray as it is stored."""
-    if (bits := page.tag_v2.get(Tag.BitsPerSample, (1,))[0]) <= 8:
+    if (bits := int(page.tag_v2.get(Tag.BitsPerSample, (1,))[0])) <= 8:
         return page
     ends = (2**bits - 1, 0) if page.tag_v2[Tag.PhotometricInterpretation] == _WHITE_IS_ZERO else (0, 2**bits - 1)
     image = to_8_bits(page, *ends) if page.mode.startswith("I") else page

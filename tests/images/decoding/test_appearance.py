@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from img2shards.records import Failure
+from img2shards.records import Failure, Picture
 from tests.images.pictures import (
     BLUE,
     GREEN,
@@ -217,6 +217,14 @@ UNPROVEN = {
 @pytest.mark.parametrize("case", UNPROVEN)
 def test_a_tiff_with_no_sure_look_is_refused_by_name(case):
     assert process(UNPROVEN[case]).reason == "unsupported_format"
+
+
+@pytest.mark.parametrize("kind", range(1, 14))
+def test_a_tiff_tag_of_any_type_gives_a_picture_or_a_failure(kind):
+    tags = {"BitsPerSample": 16, "NewSubfileType": 0, "SampleFormat": 1, "PlanarConfiguration": 1, "Compression": 1}
+    body = tiff(b"abcd", Orientation=1, **tags)
+    for at in range(16, len(body) - 4, 12):
+        assert isinstance(process(body[:at] + bytes([kind]) + body[at + 1 :], image_size=8), Picture | Failure)
 
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
