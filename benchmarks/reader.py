@@ -1,4 +1,4 @@
-"""ShardStream beside webdataset and litdata on the same images, and from a slow object store beside local disk.
+"""ShardStream beside webdataset, litdata and datago on the same images, and from a slow store beside local disk.
 
 .venv-slow/bin/python -m benchmarks.reader
 """
@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import io
 import itertools
+import json
 import os
 import platform
 import random
@@ -15,10 +16,11 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +32,17 @@ import pyarrow as pa
 import webdataset
 from litdata.streaming import Cache
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks.slow_bucket import slow_bucket
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job, Segment, write_job
 from img2shards.folder.shard.seal import count_outcomes, metadata_table, seal
 from img2shards.records import Picture, Sample
+from img2shards.storage.remote import connect
+from img2shards.threads import ordered_map
 from img2shards.torch import ShardLoader, ShardStream
+from img2shards.train.source import BLOCK
 
 _BUFFER, _BATCH, _SIDE, _WORKERS = 1000, 50, 256, 2
 _DELAY = 0.05
@@ -106,6 +111,22 @@ def with_litdata(folder: Path, options: Mapping[str, Any], state: Any = None) ->
     return loader
 
 
+class Datago(IterableDataset):
+    """It reads tars only over HTTP, and always decodes them, on threads of its own. It shuffles only the shards."""
+
+    def __init__(self, url: str, samples: int) -> None:
+        source = {"url": url, "random_sampling": True, "concurrent_downloads": _WORKERS, "rank": 0, "world_size": 1}
+        self._config = {"source_type": "webdataset", "source_config": source, "limit": samples}
+
+    def __iter__(self) -> Iterator[str]:
+        import datago
+
+        datago.initialize_logging(log_level="error")
+        client = datago.DatagoClient(json.dumps(self._config | {"samples_buffer_size": 64}))
+        while sample := client.get_sample():
+            yield sample.id
+
+
 def loading(*, decode: bool, workers: int) -> dict[str, Any]:
     return {"batch_size": _BATCH, "num_workers": workers, "collate_fn": partial(collate, decode=decode)}
 
@@ -118,13 +139,17 @@ class Table:
     rounds: int
     rows: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    def rate(self, open_loader: Callable[[], Iterable[list[str]]]) -> float:
+    def rate(self, open_loader: Callable[[], Iterable[list[str]]], *, warm: bool = False) -> float:
+        """Over a whole epoch, from opening the folder on or, if `warm`, from the first batch on."""
         start = time.perf_counter()
-        keys = list(itertools.chain.from_iterable(open_loader()))
+        batches = iter(open_loader())
+        keys = list(next(batches))
+        start, untimed = (time.perf_counter(), len(keys)) if warm else (start, 0)
+        keys += itertools.chain.from_iterable(batches)
         seconds = time.perf_counter() - start
         if not len(keys) == len(set(keys)) == self.samples:
             raise SystemExit(f"A reader gave {len(keys):,} samples, {len(set(keys)):,} distinct, of {self.samples:,}.")
-        return self.samples / seconds
+        return (self.samples - untimed) / seconds
 
     def add(self, row: str, measure: Callable[[Any], float], readers: Mapping[str, Any]) -> None:
         # In turns, so that a busy moment of the machine falls on all.
@@ -132,10 +157,12 @@ class Table:
         self.rows[row] = {name: statistics.median(each[name] for each in rounds) for name in readers}
 
     def show(self) -> None:
-        names = list(next(iter(self.rows.values())))
+        """Each figure is followed by its ratio to the first of its row."""
+        names = list(dict.fromkeys(itertools.chain(*self.rows.values())))
         print(f"\n| | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
         for row, figures in self.rows.items():
-            print(f"| {row} | {' | '.join(f'{figures[name]:,.0f}' for name in names)} |", flush=True)
+            cells = {name: f"{figure:,.0f} ({figure / figures[names[0]]:.2f})" for name, figure in figures.items()}
+            print(f"| {row} | {' | '.join(cells.get(name, '') for name in names)} |", flush=True)
 
 
 def milliseconds_to_a_batch(open_loader: Callable[[], Iterable[Any]]) -> float:
@@ -163,14 +190,31 @@ def compare_readers(root: Path, table: Table) -> None:
         "webdataset": partial(with_webdataset, root / "shards"),
         "litdata": partial(with_litdata, root / "litdata"),
     }
-    for row, options in _WORKLOADS.items():
-        table.add(row, table.rate, {name: partial(reader, options) for name, reader in readers.items()})
+    with slow_bucket(root, 0) as (server, _):
+        last = max(root.glob("shards/*.tar")).stem
+        datago = Datago(f"{server['endpoint_url']}/bucket/shards/{{00000..{last}}}.tar", table.samples)
+        for row, options in _WORKLOADS.items():
+            loaders = {name: partial(reader, options) for name, reader in readers.items()}
+            if options["num_workers"] and find_spec("datago"):
+                loaders["datago"] = partial(DataLoader, datago, _BATCH, num_workers=1, collate_fn=list)
+            table.add(row, table.rate, loaders)
     fresh = {name: partial(reader, loading(decode=False, workers=_WORKERS)) for name, reader in readers.items()}
     table.add("First batch, ms", milliseconds_to_a_batch, fresh)
     step = int(table.samples * _STOP) // _BATCH
     resumed = {name: partial(reader, state_at(reader(), step)) for name, reader in fresh.items()}
     table.add(f"First batch on resuming at {_STOP:.0%}, ms", milliseconds_to_a_batch, resumed)
     table.show()
+
+
+def seconds_to_fetch(root: Path, storage_options: Mapping[str, Any]) -> float:
+    """The floor under any reader in one process that uses s3fs, once it is connected."""
+    filesystem, folder = connect("s3://bucket/shards", storage_options)
+    filesystem.ls(folder)
+    tars = {f"{folder}/{tar.name}": tar.stat().st_size for tar in root.glob("shards/*.tar")}
+    blocks = [(path, at, min(at + BLOCK, size)) for path, size in tars.items() for at in range(0, size, BLOCK)]
+    start = time.perf_counter()
+    sum(ordered_map(lambda block: len(filesystem.cat_file(block[0], start=block[1], end=block[2])), blocks, 16))
+    return time.perf_counter() - start
 
 
 def compare_stores(root: Path, table: Table) -> None:
@@ -185,8 +229,13 @@ def compare_stores(root: Path, table: Table) -> None:
         places = {"Local disk": partial(ours, root / "shards"), "S3": remote}
         places |= {"S3, filling the cache": filling, "S3, from the cache": cached}
         for row, options in _WORKLOADS.items():
-            table.add(row, table.rate, {name: partial(reader, options) for name, reader in places.items()})
+            loaders = {name: partial(reader, options) for name, reader in places.items()}
+            table.add(row, table.rate, loaders)
+            uncached = {name: loaders[name] for name in ("Local disk", "S3")}
+            table.add(f"{row}, after the first batch", partial(table.rate, warm=True), uncached)
         table.show()
+        ceiling = statistics.median(table.samples / seconds_to_fetch(root, storage_options) for _ in range(3))
+        print(f"\ns3fs alone, fetching the same blocks and dropping them, reaches {ceiling:,.0f} samples/s.")
         loader = cached(loading(decode=False, workers=_WORKERS))
         loader.set_epoch(1)
         before = requests.value
@@ -210,7 +259,8 @@ def main() -> None:
         os.sync()
         print(
             f"{samples:,} JPEGs, {size / 1e6:,.0f} MB, shuffled, median of {options.rounds}. Python "
-            f"{platform.python_version()}, webdataset {version('webdataset')}, litdata {version('litdata')}."
+            f"{platform.python_version()}, webdataset {version('webdataset')}, litdata {version('litdata')}, "
+            f"datago {version('datago') if find_spec('datago') else 'not installed'}."
         )
         for name in [options.only] if options.only else parts:
             parts[name](Path(scratch), Table(samples, options.rounds))

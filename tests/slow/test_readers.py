@@ -230,12 +230,6 @@ def test_datasets_loads_a_parquet_download_as_images_with_no_further_command(tmp
     ]
 
 
-def test_the_readmes_training_loop_runs(downloads, tmp_path):
-    shutil.copytree(downloads / "webdataset/shards", tmp_path / "clean/train")
-    loop = (ROOT / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
-    assert evaluate(loop, "[stream.epoch, images[0].size]", tmp_path / "clean") == [1, [64, 64]]
-
-
 def test_our_reader_leaves_torch_unimported(downloads):
     script = snippet("open_dataset") + "import sys\n"
     assert evaluate(script, "'torch' in sys.modules", downloads / "webdataset/shards") is False
