@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -147,11 +148,9 @@ class Plan:
 
 
 def whole(name: str, value: Any, least: int) -> int:
-    try:
+    with suppress(TypeError):
         if (number := operator.index(value)) >= least:
             return number
-    except TypeError:
-        pass
     raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
@@ -166,12 +165,10 @@ def weighted_folders(folders: Folders) -> tuple[list[str], list[Fraction] | None
 
 
 def _weight(folder: str, value: Any) -> Fraction:
-    try:
+    with suppress(ValueError, ZeroDivisionError):
         # Through its text, 0.1 is exactly a tenth.
         if (weight := Fraction(str(value))) > 0:
             return weight
-    except (ValueError, ZeroDivisionError):
-        pass
     raise UsageError(f"The weight of {folder} must be a number above 0, not {value!r}.")
 
 

@@ -1,7 +1,6 @@
 """One folder of a stream: which of its samples take part, and how they are fetched ahead, cached and read."""
 
 import copy
-import errno
 import fcntl
 import hashlib
 import io
@@ -266,12 +265,8 @@ class DiskCache:
                 os.utime(path)
                 return data
         data = fetch()
-        try:
+        with suppress(OSError):  # The cache only saves time, so a full disk must not end a training run.
             self._store(path, data)
-        except OSError as error:
-            # The cache only saves time, so a full disk must not end a training run.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
         return data
 
     def forget(self, key: str) -> None:

@@ -78,7 +78,7 @@ def test_the_command_writes_each_formats_files_and_true_counts(tmp_path, server,
         "parquet": ["00000.parquet", "README.md", "sizes.json"],
         "files": [
             "00000.parquet",
-            *(f"00000/00000000{n}.{kind}" for n in "01" for kind in ("jpg", "json")),
+            *(f"00000/00000000{n}.{kind}" for n in "01" for kind in ("jpg", "json", "txt")),
             "sizes.json",
         ],
         "dummy": [],
@@ -219,7 +219,7 @@ def test_a_cut_file_raises_nothing_and_is_repaired(tmp_path, name, kept):
 
 
 def test_optional_columns_follow_their_options(tmp_path):
-    download(tmp_path, "parquet", extract_exif=False, compute_hash=None, caption_col=None, save_additional_columns=[])
+    download(tmp_path, "parquet", extract_exif=False, compute_hash=None, caption_col="", save_additional_columns=[])
     sizes = ["width", "height", "original_width", "original_height"]
     assert list(metadata(tmp_path)[0]) == [
         "url",

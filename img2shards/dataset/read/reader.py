@@ -26,6 +26,8 @@ from img2shards.storage.retry import reread
 from img2shards.threads import ordered_map, reading_threads
 
 _CACHED_SHARDS = 256
+_MOST_BYTES = 180_000_000
+"""Of the shards' tables that a process keeps. A sample takes about 45, and more with columns of metadata."""
 
 
 class KeyIndex:
@@ -58,10 +60,6 @@ class KeyIndex:
         return number
 
 
-# A sample takes about 45, and more with columns of metadata.
-_MOST_BYTES = 180_000_000
-
-
 def _with_ranges(manifest: Manifest, shard: int, rows: pa.Table) -> pa.Table:
     """Learn the byte ranges that img2dataset does not record, so that only the first look-up scans the file."""
     ranges = {}
@@ -70,14 +68,13 @@ def _with_ranges(manifest: Manifest, shard: int, rows: pa.Table) -> pa.Table:
             if stored.image is not None and stored.fields() is not None:
                 ranges[stored.key] = (stored.offset, stored.size)
     found = [ranges.get(key, (None, None)) for key in rows["key"].to_pylist()]
-    for position, name in enumerate(("sample_offset", "sample_size")):
-        column = pa.array([pair[position] for pair in found], pa.int64())
-        rows = rows.set_column(rows.column_names.index(name), name, column)
+    for name, values in zip(("sample_offset", "sample_size"), zip(*found, strict=True), strict=False):
+        rows = rows.drop_columns(name).append_column(name, pa.array(values, pa.int64()))
     return rows
 
 
-class SampleLookup:
-    """Reads samples by their number. Threads may share it, but a forked process needs its own."""
+class _Lookup:
+    """Finds samples by their number. Threads may share it, but a forked process needs its own."""
 
     def __init__(self, present: Presentation) -> None:
         self._present, self._manifest = present, present.manifest
@@ -88,38 +85,19 @@ class SampleLookup:
     def sample(self, number: int) -> Record:
         if (record := self._neighbours.get(number)) is not None:
             return record
-        manifest = self._manifest
-        shard, index = locate(manifest.starts, number)
-        rows = self._rows(shard)
-        if manifest.job.format.name == "parquet":
-            self._neighbours = neighbours = self._group(shard, index, rows)
-            return neighbours[number]
-        row = rows.slice(index, 1)
-        try:
-            [record] = self._present.records(shard, row)
-        except DamageError:
-            if not row["crc32"].null_count or row["sample_offset"].null_count:
-                raise
-            # The range was ours, and may itself have come from a short read.
-            row = row.drop_columns("sample_offset").append_column("sample_offset", pa.nulls(1))
-            [record] = self._present.records(shard, row)
-        return record
-
-    def _group(self, shard: int, index: int, rows: pa.Table) -> dict[int, Record]:
-        """The rest of the sample's row group, which is read anyway, for a caller who is counting upwards."""
-        first = self._manifest.starts[shard] + index
-        count = 1
-        if first - 1 in self._neighbours:
+        shard, index = locate(self._manifest.starts, number)
+        rows, count = self._rows(shard), 1
+        if self._manifest.job.format.name == "parquet" and number - 1 in self._neighbours:
+            # The rest of the row group is read anyway, and this caller is counting upwards.
             places = rows[ROW].slice(index, GROUP_ROWS).to_pylist()
             count = bisect.bisect_left(places, places[0] - places[0] % GROUP_ROWS + GROUP_ROWS)
-        group: dict[int, Record] = {}
         try:
-            group.update(enumerate(self._present.records(shard, rows.slice(index, count)), first))
+            found = dict(enumerate(self._present.records(shard, rows.slice(index, count)), number))
         except DamageError:
-            # A damaged neighbour is an error only for whoever asks for it.
-            if not group:
-                raise
-        return group
+            # A neighbour's damage is not this sample's, and a range that we learnt may come from a short read.
+            found = dict(enumerate(self._present.records(shard, self._present.rows(shard).slice(index, 1)), number))
+        self._neighbours = found
+        return found[number]
 
     def _read_rows(self, shard: int) -> pa.Table:
         rows = self._present.rows(shard).combine_chunks()
@@ -157,7 +135,7 @@ class Dataset:
     def __init__(self, presentation: Presentation) -> None:
         self._present, self._manifest = presentation, presentation.manifest
         # By process, since a fork may catch a lookup's lock held.
-        self._lookups: dict[int, SampleLookup] = {}
+        self._lookups: dict[int, _Lookup] = {}
         self._keys = KeyIndex(self._manifest)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -173,12 +151,11 @@ class Dataset:
 
     def __getitem__(self, index: SupportsIndex | str) -> Any:
         """A sample by its place, or by its key."""
+        lookup = self._lookups.get(os.getpid()) or self._lookups.setdefault(os.getpid(), _Lookup(self._present))
         number = self._keys.number(index) if isinstance(index, str) else operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no sample {number:,}: {self._manifest.folder.name} has {len(self):,}.")
-        if (process := os.getpid()) not in self._lookups:
-            self._lookups[process] = SampleLookup(self._present)
-        return self._present(self._lookups[process].sample(number % len(self)))
+        return self._present(lookup.sample(number % len(self)))
 
     def __iter__(self) -> Iterator[Any]:
         for shard in self._manifest.shards:

@@ -3,6 +3,7 @@
 The five small messages of an Example do not earn a dependency on TensorFlow or protobuf.
 """
 
+import io
 import json
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,6 +18,8 @@ from img2shards.records import CAPTION
 
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 _FLOAT32_MAX = 3.4028234663852886e38
+_HEADER = 12
+_SEARCH_STEP = 1 << 20
 
 
 def _varint(value: int) -> bytes:
@@ -56,53 +59,34 @@ def _encode_example(features: Mapping[str, Any]) -> bytes:
     return _field(1, b"".join(entries))
 
 
-def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+def _read_varint(stream: BinaryIO) -> int:
     value = shift = 0
-    while True:
-        byte = data[position]
-        position += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, position
-        shift += 7
+    while (byte := stream.read(1)[0]) >= 0x80:
+        value, shift = value | (byte & 0x7F) << shift, shift + 7
+    return value | byte << shift
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    position = 0
-    while position < len(message):
-        tag, position = _read_varint(message, position)
-        size, position = _read_varint(message, position)
-        yield tag >> 3, message[position : position + size]
-        position += size
+    stream = io.BytesIO(message)
+    while stream.tell() < len(message):
+        yield _read_varint(stream) >> 3, stream.read(_read_varint(stream))
 
 
 def _values(feature: bytes) -> list[Any]:
-    for kind, body in _fields(feature):
-        items = [item for _, item in _fields(body)]
-        if kind == _BYTES_LIST:
-            return items
-        packed = b"".join(items)
-        if kind == _FLOAT_LIST:
-            return list(struct.unpack(f"<{len(packed) // 4}f", packed))
-        numbers, position = [], 0
-        while position < len(packed):
-            number, position = _read_varint(packed, position)
-            numbers.append(number - (1 << 64) if number >> 63 else number)
-        return numbers
-    return []
+    kind, body = next(_fields(feature), (_BYTES_LIST, b""))
+    items = [item for _, item in _fields(body)]
+    if kind == _BYTES_LIST:
+        return items
+    stream = io.BytesIO(packed := b"".join(items))
+    if kind == _FLOAT_LIST:
+        return list(struct.unpack(f"<{len(packed) // 4}f", packed))
+    numbers = (_read_varint(stream) for last_byte in packed if last_byte < 0x80)
+    return [number - (1 << 64) if number >> 63 else number for number in numbers]
 
 
 def _decode_example(example: bytes) -> dict[str, list[Any]]:
-    features = {}
-    for _, feature_map in _fields(example):
-        for _, entry in _fields(feature_map):
-            parts = dict(_fields(entry))
-            features[parts[1].decode()] = _values(parts.get(2, b""))
-    return features
-
-
-_HEADER = 12
-_SEARCH_STEP = 1 << 20
+    entries = (dict(_fields(entry)) for _, features in _fields(example) for _, entry in _fields(features))
+    return {parts[1].decode(): _values(parts.get(2, b"")) for parts in entries}
 
 
 @cache

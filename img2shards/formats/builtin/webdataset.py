@@ -3,6 +3,7 @@
 `tarfile` cannot go on past a damaged header, ends quietly at a cut, and costs more per member than the copy does.
 """
 
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -99,18 +100,10 @@ class WebDatasetFormat(ArchiveFormat):
         file.write(bytes(2 * BLOCK + -(offset + 2 * BLOCK) % _RECORD))
 
     def read_samples(self, file: BinaryIO, on_damage: OnDamage) -> Iterator[StoredSample]:
-        key, first, last = "", 0, 0
-        members: dict[str, bytes] = {}
-        for name, data, start, end in _members(file, on_damage):
-            member_key, _, extension = name.partition(".")
-            if members and member_key != key:
-                yield StoredSample(key, members, first, last - first)
-                members = {}
-            if not members:
-                key, first = member_key, start
-            members[extension], last = data, end
-        if members:
-            yield StoredSample(key, members, first, last - first)
+        for key, group in itertools.groupby(_members(file, on_damage), lambda member: member[0].partition(".")[0]):
+            names, contents, starts, ends = zip(*group, strict=True)
+            members = {name.partition(".")[2]: data for name, data in zip(names, contents, strict=True)}
+            yield StoredSample(key, members, starts[0], ends[-1] - starts[0])
 
     def unpack(self, data: bytes, entry: Entry) -> StoredSample | None:
         """Where the sample has a CRC, the checksums of its headers would add nothing but most of the time."""
