@@ -23,12 +23,14 @@ if TYPE_CHECKING:
         retry,
         share,
         status,
+        takedown,
         verify,
     )
     from img2shards.curate.annotate.run import AnnotateResult
     from img2shards.curate.report.page import ReportResult
     from img2shards.curate.reshard.run import ReshardResult
     from img2shards.curate.share import ShareResult
+    from img2shards.curate.takedown import TakedownResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.query.run import QueryResult
     from img2shards.dataset.read.reader import open_dataset
@@ -51,6 +53,7 @@ __all__ = [
     "ShareResult",
     "Status",
     "Summary",
+    "TakedownResult",
     "TemporaryError",
     "UsageError",
     "VerifyResult",
@@ -68,6 +71,7 @@ __all__ = [
     "retry",
     "share",
     "status",
+    "takedown",
     "verify",
 ]
 
@@ -83,6 +87,7 @@ _LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
     "ShareResult": "curate.share",
     "Status": "dataset.status",
     "Summary": "downloader.summary",
+    "TakedownResult": "curate.takedown",
     "VerifyResult": "dataset.verify",
     "open_dataset": "dataset.read.reader",
 }

@@ -12,17 +12,16 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
-from img2shards.display.metrics import MetricsFile
+from img2shards.display.metrics import MetricsFile, wandb_log
 from img2shards.display.preview import tell_preview
 from img2shards.display.progress import Display
 from img2shards.display.summary import tell_summary
 from img2shards.display.terminal import counted, size_text
-from img2shards.display.wandb_log import wandb_log
 from img2shards.downloader.summary import Summary
 from img2shards.errors import ListError
 from img2shards.options.commands import COMMAND_OPTIONS, ConfigOptions, EstimateOptions, RetryOptions, VerifyOptions
 from img2shards.options.config_file import read_config
-from img2shards.options.dataset import IndexOptions, QueryOptions, ReportOptions
+from img2shards.options.dataset import IndexOptions, QueryOptions, ReportOptions, TakedownOptions
 from img2shards.options.job import DownloadOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
 from img2shards.options.reshard import ReshardOptions
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from img2shards.curate.report.page import ReportResult
     from img2shards.curate.reshard.run import ReshardResult
     from img2shards.curate.share import ShareResult
+    from img2shards.curate.takedown import TakedownResult
     from img2shards.dataset.index import IndexResult
     from img2shards.dataset.query.run import QueryResult
     from img2shards.dataset.status import Status
@@ -215,7 +215,7 @@ def report(folder: Location, **options: Any) -> "ReportResult":
     from img2shards.curate.report.page import run_report
 
     with Display(run.log_format) as display:
-        return run_report(opened, chosen, size_text, display)
+        return run_report(opened, chosen, run, size_text, display)
 
 
 @_with_options
@@ -269,6 +269,20 @@ def index(folder: Location, **options: Any) -> "IndexResult":
 
     with Display(run.log_format) as display:
         return run_index(opened, chosen, run, display)
+
+
+@_with_options
+def takedown(folder: Location, file: Location, **options: Any) -> "TakedownResult":
+    """Remove the pictures that a file names, and their copies, from a folder or a split set, in place.
+
+    The file has keys, URLs or hashes, as for the `drop` of `reshard`. The folder remembers the pictures, so that no
+    later run stores them again. `dry_run=True` only says what would go. After an interruption, call it again.
+    """
+    (opened, run), chosen = _open("takedown", folder, options), pick(TakedownOptions, options)
+    from img2shards.curate.takedown import run_takedown
+
+    with Display(run.log_format) as display:
+        return run_takedown(opened, os.fspath(file), chosen, run, display)
 
 
 @_with_options

@@ -21,7 +21,7 @@ from tests.running import picture, serve_pictures, wait_until, write_list
 
 FUNCTIONS = (
     *("annotate", "download", "estimate", "index", "query", "rebuild", "report"),
-    *("reshard", "resume", "retry", "share", "status", "verify"),
+    *("reshard", "resume", "retry", "share", "status", "takedown", "verify"),
 )
 FIELDS = {
     "AnnotateResult": "step columns samples undecodable shards_written shards_skipped removed",
@@ -34,6 +34,7 @@ FIELDS = {
     "ShareResult": "destination rows columns notes",
     "Status": "folder format complete shards shards_done rows samples bytes reasons running advice next_command",
     "Summary": "output_folder shards rows saved reasons bytes recovered seconds complete exit_code",
+    "TakedownResult": "samples unmatched shards_written sources notes",
     "VerifyResult": "shards samples damaged missing unfinished unchecked advice",
 }
 
@@ -57,9 +58,9 @@ def test_the_functions_are_imported_without_anything_heavy_or_the_command_line()
 def test_a_function_takes_the_flags_of_its_command_and_no_other_keyword(name, tmp_path):
     function = getattr(img2shards, name)
     flags = {each.name for each in load_command(name).params if isinstance(each, Flag)} - {"json"}
-    assert set(inspect.signature(function).parameters) - {"folder", "source", "destination", "sql"} == flags
+    assert set(inspect.signature(function).parameters) - {"folder", "source", "destination", "sql", "file"} == flags
     with pytest.raises(img2shards.UsageError, match="Did you mean work_dir"):
-        function(*[tmp_path] * (1 + (name in ("query", "rebuild", "reshard", "share"))), workdir="scratch")
+        function(*[tmp_path] * (1 + (name in ("query", "rebuild", "reshard", "share", "takedown"))), workdir="scratch")
 
 
 def test_the_example_in_the_manual_runs(server, tmp_path, monkeypatch, capsys):

@@ -32,7 +32,7 @@ from img2shards.folder.takedowns import Takedowns, read_takedowns
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import OutputOptions
 from img2shards.records import CAPTION, CLASS_INDEX, EXPECTED_HASH, GIVEN_KEY, LABEL, MEASURES, SERVED_URL, URL
-from img2shards.redaction import is_redacted, redact
+from img2shards.redaction import MAY_HOLD_SECRET, is_redacted, redact
 from img2shards.storage.disk import storage_errors
 
 SETTINGS = "img2shards.json"
@@ -89,6 +89,11 @@ def _public(cells: pa.ChunkedArray, local: re.Pattern[str]) -> pa.ChunkedArray |
             return {name: cleaned(item) for name, item in value.items()}
         return type(value)(map(cleaned, value)) if isinstance(value, list | tuple) else value
 
+    if (
+        pa.types.is_string(cells.type)
+        and not pc.any(pc.match_substring_regex(cells, f"{local.pattern}|{MAY_HOLD_SECRET}")).as_py()
+    ):
+        return cells
     return pa.array(map(cleaned, cells.to_pylist()), cells.type) if "string" in str(cells.type) else cells
 
 
@@ -252,7 +257,7 @@ def shared_lists(source: Folder) -> Iterator[tuple[str | None, SharedList]]:
             files = f"{glob.escape(source.url) if source.root else source.url}/{split}-{'[0-9]' * 5}.parquet"
             fixed = {"url_list": files, "input_format": "parquet", "url_col": URL, "split_urls": False}
             classes = tuple(map(str, found["classes"] or ()))
-            yield split if is_split else None, SharedList(found["settings"] | fixed, classes)
+            yield split if is_split else None, SharedList({"caption_col": ""} | found["settings"] | fixed, classes)
     except UsageError:  # It is a ValueError too.
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:

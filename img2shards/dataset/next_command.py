@@ -30,7 +30,7 @@ def reshard(inventory: Inventory) -> str:
     record = Provenance.decode(inventory.job.resharded or {}, folder.name)
     destination = remote.redact(folder.url.rpartition("/")[0]) if record.side else folder.name
     flags = _flags(record.options, ReshardOptions.declarations())
-    return _line(folder, "reshard", *(source.location for source in record.sources), destination, *flags)
+    return _line(folder, "reshard", *record.locations, destination, *flags)
 
 
 def on_folder(folder: Folder, *words: str) -> str:

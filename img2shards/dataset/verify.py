@@ -9,6 +9,7 @@ from img2shards.dataset.splits import combined, for_each_split
 from img2shards.execution.engine import Engine, Observer, open_engine
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, Shard
+from img2shards.folder.locks import reading
 from img2shards.folder.shard.soundness import Depth, check_shard
 from img2shards.formats.protocol import Format
 from img2shards.options.job import RunOptions
@@ -94,7 +95,7 @@ def check_shards(engine: Engine, inventory: Inventory, numbers: Sequence[int], d
 
 def run_verify(folder: Folder, options: RunOptions, observer: Observer, *, quick: bool) -> VerifyResult:
     def check(part: Folder) -> VerifyResult:
-        with open_engine(part, "verify", options, observer, writes=False) as engine:
+        with reading(part), open_engine(part, "verify", options, observer, writes=False) as engine:
             inventory = Inventory.open(part)
             return check_shards(
                 engine, inventory, engine.own(inventory.expected), Depth.SIZES if quick else Depth.BYTES

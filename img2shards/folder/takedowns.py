@@ -35,8 +35,10 @@ class Takedowns:
         return bool(self.urls and url and stored_url(url.strip()) in self.urls)
 
     def among(self, rows: pa.Table) -> list[bool]:
-        """For each row of some metadata, whether its URL or its hash is recorded."""
+        """For each row of some metadata, whether its URL or its hash is recorded, or it has failed for that reason."""
         found = [False] * rows.num_rows
+        if self and "reason" in rows.column_names:
+            found = [reason == TAKEN_DOWN for reason in rows["reason"].to_pylist()]
         for name in set(NAMING_COLUMNS).intersection(rows.column_names) if self else ():
             is_recorded = self.hashes.__contains__ if name in HASH_NAMES else self.has_url
             found = [before or is_recorded(cell) for before, cell in zip(found, rows[name].to_pylist(), strict=True)]

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from img2shards.options.dataset import IndexOptions, QueryOptions, ReportOptions, StatusOptions
+from img2shards.options.dataset import IndexOptions, QueryOptions, ReportOptions, StatusOptions, TakedownOptions
 from img2shards.options.declare import Group, option
 from img2shards.options.job import DownloadOptions, OutputOptions, RunOptions, StorageOptions
 from img2shards.options.measures import AnnotateOptions
@@ -25,7 +25,11 @@ def _reasons(value: object) -> tuple[str, ...]:
 class EstimateOptions(Group):
     title = "The sample"
 
-    sample_size: int = option(1000, integer(1, 1_000_000), "How many rows to fetch.")
+    sample_size: int | None = option(
+        None,
+        integer(1, 1_000_000),
+        "How many rows to fetch. By default 1,000, and up to about 5% of the list if that is too quick to time.",
+    )
     seed: int = option(0, integer(0), "Another seed draws other rows.")
     json: bool = option(False, BOOLEAN, "Print the estimate as one JSON object.")
 
@@ -92,8 +96,9 @@ COMMAND_OPTIONS = {
     "retry": _of(RetryOptions) | _REFETCH | _of(DownloadOptions, only={"metrics_file"}),
     "verify": _of(VerifyOptions) | _REFETCH,
     "status": _of(StatusOptions, StorageOptions),
-    "report": _of(ReportOptions) | _of(RunOptions, only={"log_format"}) | _of(StorageOptions),
+    "report": _of(ReportOptions) | _of(RunOptions, only={"processes_count", "log_format"}) | _of(StorageOptions),
     "query": _of(QueryOptions, StorageOptions),
+    "takedown": _of(TakedownOptions) | _of(RunOptions, only={"processes_count", "log_format"}) | _of(StorageOptions),
     "share": _of(RunOptions, only={"log_format"}) | _of(StorageOptions),
     "rebuild": _of(OutputOptions, DownloadOptions, only={"output_format", "reuse"}) | _REFETCH,
     "annotate": _of(AnnotateOptions) | _ENGINE | _of(StorageOptions),

@@ -49,6 +49,17 @@ class QueryOptions(Group):
 
 
 @dataclass(frozen=True)
+class TakedownOptions(Group):
+    title = "The takedown"
+
+    on: str | None = option(
+        None, Kind("COLUMN", TEXT.parse), "The column by which the file names samples, or THEIRS=OURS.", once=True
+    )
+    distance: int = distance_option()
+    dry_run: bool = option(False, BOOLEAN, "Show the samples that would go, and change nothing.")
+
+
+@dataclass(frozen=True)
 class IndexOptions(Group):
     title = "The indexes"
 

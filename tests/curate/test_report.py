@@ -107,6 +107,15 @@ def test_the_secrets_that_an_older_folder_stores_are_not_shown(tmp_path, page_of
     assert page.source.count("@host.test/a.jpg") == 6
 
 
+def test_a_picture_that_was_stored_with_its_exif_is_shown_without_it(tmp_path, page_of):
+    (exif := Image.Exif())[315] = "Owner's name"
+    download(tmp_path / "raw", {"small": saved(scene(0, (96, 64)), exif=exif)}, disable_all_reencoding=True)
+    assert b"Owner's name" in img2shards.open_dataset(tmp_path / "raw")[0]["image"]
+    page = page_of(tmp_path / "raw")
+    [source] = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
+    assert b"Owner" not in base64.b64decode(source.partition(",")[2]) + page.source.encode()
+
+
 def test_the_seed_chooses_the_samples(tmp_path, page_of):
     build(tmp_path)
     first, again, other = (page_of(tmp_path, samples=5, seed=seed)["sheet"].texts for seed in (1, 1, 2))
@@ -194,3 +203,18 @@ def test_the_measures_show_the_groups_and_the_junk_that_reshard_would_remove(tmp
     assert page["measures"].titles("figure")[0] == "white"
     assert {"400×300, kept", "colorfulness"} <= set(page.texts)
     assert "no preview" not in page.texts
+
+
+def test_a_resharded_set_shows_what_each_rule_dropped_but_not_what_was_named(tmp_path, page_of):
+    images = {"large": saved(scene(0)), "small": COPIES["halved"](scene(0)), "icon": saved(scene(9, (40, 40)))}
+    download(raw := tmp_path / "raw", images | {"named": saved(scene(1)), "other": saved(scene(2))})
+    (tmp_path / "drop.txt").write_text("http://images.test/named")
+    rules = {"drop": tmp_path / "drop.txt", "drop_junk": True, "drop_near_duplicates": True}
+    img2shards.reshard(raw, clean := tmp_path / "clean", **rules, **QUIET)
+    section = page_of(clean)["dropped"]
+    assert {"drop: 1 sample", "drop_junk: tiny: 1 sample", "drop_near_duplicates: 1 sample"} <= set(section.texts)
+    assert section.titles("figure") == ["icon", "small", "large"]
+    sql = "SELECT dropped.url, caption FROM dropped JOIN samples ON kept_key = samples.key"
+    assert img2shards.query(clean, sql).table.to_pylist() == [{"url": "http://images.test/small", "caption": "large"}]
+    raw.rename(tmp_path / "moved")
+    assert "A source of this set cannot be read" in page_of(clean).source

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import img2shards
-from img2shards import UsageError
+from img2shards import TemporaryError, UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import rewriting
 from tests.dataset.building import build, keys
 from tests.running import fingerprints, run
 
@@ -52,6 +54,13 @@ def test_a_split_that_is_missing_is_never_passed_over(clean):
     assert not status.complete
     run(*shlex.split(status.next_command)[1:])
     assert img2shards.status(clean).samples == 29
+
+
+@pytest.mark.parametrize("command", ["verify", "report", "query", "share"])
+def test_no_split_is_read_while_it_is_rewritten(clean, command):
+    more = {"query": ["FROM samples"], "share": [clean.with_name("shared")]}.get(command, [])
+    with rewriting(Folder(clean / "val")), pytest.raises(TemporaryError, match="being rewritten"):
+        getattr(img2shards, command)(clean, *more)
 
 
 def test_a_split_that_was_renamed_goes_by_its_new_name(clean):

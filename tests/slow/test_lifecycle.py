@@ -63,7 +63,8 @@ def test_a_sets_whole_life_on_s3(server, tmp_path, request):
     expected = curated(server, raw, clean, **options)
     assert img2shards.verify(clean, **QUIET, **options).ok
     assert img2shards.report(clean, log_format="none", **options).problems == []
-    # TAKEDOWN
+    (tmp_path / "takedown.txt").write_text(expected["train"].pop())
+    assert img2shards.takedown(clean, tmp_path / "takedown.txt", **QUIET, **options).sources == [raw]
     assert img2shards.share(clean, shared, log_format="none", **options).rows == sum(map(len, expected.values()))
     assert img2shards.rebuild(shared, again, **QUIET, **options).success_rate == 1
     assert keys_of(again, **options) == expected

@@ -12,7 +12,7 @@ from img2shards.cli.flags import command
 from img2shards.display.summary import failure_lines
 from img2shards.display.terminal import counted, duration_text, err, out, printable, size_text
 from img2shards.options.commands import VerifyOptions
-from img2shards.options.dataset import StatusOptions
+from img2shards.options.dataset import StatusOptions, TakedownOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import pick
 
@@ -239,4 +239,34 @@ def share(folder: str, destination: str, **options: Any) -> int:
         err.line(note)
     out.line(f"Wrote {counted(result.rows, 'row')} to {result.destination}. Columns: {', '.join(result.columns)}.")
     out.line(f"Next: anyone can make the set again with: img2shards rebuild {shlex.quote(result.destination)} FOLDER")
+    return 0
+
+
+@command(
+    "takedown",
+    ["folder", "file"],
+    examples=("img2shards takedown clean urls.txt --dry_run", "img2shards takedown clean urls.txt"),
+)
+def takedown(folder: str, file: str, **options: Any) -> int:
+    """Remove the pictures that a file names, and their copies, in place and for good.
+
+    The file has keys, URLs or hashes, as for reshard --drop. If the command is stopped, run it again.
+    """
+    result, is_dry = api.takedown(folder, file, **options), pick(TakedownOptions, options).dry_run
+    count, copies = len(result.samples), result.samples["named"].to_pylist().count(False)
+    for row in result.samples.slice(0, _SHOWN_ROWS).to_pylist():
+        out.line(f"{row['folder']}  {row['key']}  {'named' if row['named'] else 'copy '}  {_text(row['url'])}")
+    if count > _SHOWN_ROWS:
+        out.line(f"... and {count - _SHOWN_ROWS:,} more.")
+    what = f"{counted(count, 'sample')} ({count - copies:,} named, {copies:,} as copies)"
+    done = f"Took down {what}, and rewrote {counted(result.shards_written, 'shard')}."
+    out.line(f"Would take down {what}. Nothing was changed." if is_dry else done)
+    if result.unmatched:
+        err.line(
+            f"{counted(result.unmatched, 'line')} of the file matched no sample. URLs and hashes are remembered anyway."
+        )
+    for source in result.sources:
+        out.line(f"The source {source} still holds some of these pictures. Run the takedown there too.")
+    for note in result.notes:
+        err.line(note)
     return 0

@@ -12,16 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from img2shards.curate.junk import JUNK_RULES
-from img2shards.curate.near_duplicates import group_numbers, hash_values
-from img2shards.dataset.provenance import Provenance
+from img2shards.curate.selection.pictures import Pictures
+from img2shards.curate.selection.samples import SampleTable, Sources
+from img2shards.dataset.provenance import DROPPED_SCHEMA, Provenance, read_dropped
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.database import Database, columns_read, user_errors
 from img2shards.dataset.query.samples import (
-    DROPPED_SCHEMA,
     FAILURES,
     Stream,
-    dropped_rows,
     failure_rows,
     hosts_of,
     with_split,
@@ -37,6 +35,7 @@ from img2shards.folder.inventory import Inventory
 from img2shards.folder.takedowns import read_takedowns
 from img2shards.images.previews import thumbnail
 from img2shards.options.dataset import ReportOptions
+from img2shards.options.job import RunOptions
 from img2shards.records import CAPTION, LABEL, MEASURES, URL
 from img2shards.redaction import redact
 from img2shards.threads import ordered_map
@@ -67,9 +66,9 @@ _RATIOS = {"tall": 0, "9:16": 1 / 2.4, "2:3": 1 / 1.63, "3:4": 1 / 1.41, "1:1": 
 _RATIOS |= {"4:3": 1.15, "3:2": 1.41, "16:9": 1.63, "wide": 2.4}
 _WORDS = {str(count): count for count in (0, 1, 2, 4, 7, 10, 15, 25, 50, 100)}
 
-_PHASH, *_NUMBERS = MEASURES
+_NUMBERS = [name for name in MEASURES if name != "phash"]
 _NEEDED = pa.schema(
-    dict.fromkeys(("key", URL, CAPTION, _PHASH), pa.string())
+    dict.fromkeys(("key", URL, CAPTION), pa.string())
     | dict.fromkeys(("original_width", "original_height"), pa.int32())
     | dict.fromkeys(_NUMBERS, pa.float64())
 )
@@ -111,7 +110,6 @@ class Findings:
         self._examples: list[Example] = []
         self._places: list[Place] = []
         self.problems: list[str] = []
-        self.shard_sizes: dict[str, int] = {}
         self._choose_shards(inventories)
         self._load()
         [self.rows] = self._one("SELECT (SELECT count(*) FROM counted) + (SELECT count(*) FROM failures)")
@@ -136,20 +134,22 @@ class Findings:
 
     def _choose_shards(self, inventories: Mapping[str | None, Inventory]) -> None:
         """Take random shards up to --max_rows."""
-        candidates, self._scans, self._manifests = [], False, list[Manifest]()
+        marked = {split: [shard for shard in each.shards() if shard.marker] for split, each in inventories.items()}
+        markers = {(split, each.stem): each.marker for split in marked for each in marked[split] if each.marker}
+        self.shard_sizes = {"/".join(filter(None, name)): marker.successes for name, marker in markers.items()}
+        drawn = random.Random(self._options.seed).sample(list(markers), len(markers))
+        rows_before = itertools.accumulate((markers[name].count for name in drawn), initial=0)
+        chosen = {name for name, rows in zip(drawn, rows_before, strict=False) if rows < self._options.max_rows}
+        self._manifests = list[Manifest]()
         for split, inventory in inventories.items():
-            marked = [shard for shard in inventory.shards() if shard.marker]
-            self._manifests.append(manifest := make_manifest(inventory, marked))
-            self.problems += manifest.sidecars.gaps()
-            for shard, marker in enumerate(filter(None, (each.marker for each in marked))):
-                self.shard_sizes["/".join(filter(None, (split, manifest.stem(shard))))] = marker.successes
-                self._scans |= manifest.job.format.has_ranges and (marker.foreign or marker.adopted)
-                if manifest.job.format.suffix is not None:
-                    candidates.append((Place(split, manifest, shard), marker.count))
-        random.Random(self._options.seed).shuffle(candidates)
-        rows_before = itertools.accumulate((count for _, count in candidates), initial=0)
-        self._places += (
-            place for (place, _), rows in zip(candidates, rows_before, strict=False) if rows < self._options.max_rows
+            shards = [each for each in marked[split] if (split, each.stem) in chosen]
+            self._manifests.append(
+                manifest := make_manifest(inventory, shards if inventory.job.format.suffix is not None else [])
+            )
+            self._places += (Place(split, manifest, shard) for shard in manifest.shards)
+            self.problems += make_manifest(inventory, marked[split]).sidecars.gaps()
+        self._scans = self._manifests[0].job.format.has_ranges and any(
+            each.foreign or each.adopted for each in markers.values()
         )
 
     def _load(self) -> None:
@@ -210,7 +210,8 @@ class Findings:
         return dict(zip(starts, np.histogram(values, [*starts.values(), np.inf])[0].tolist(), strict=True))
 
     def samples(self) -> list[Example]:
-        few = f"_place IN (SELECT DISTINCT _place FROM shown ORDER BY 1 LIMIT {_MOST_SCANNED})"
+        order = f"hash(_place, {self._options.seed})"
+        few = f"_place IN (SELECT _place FROM shown GROUP BY 1 ORDER BY {order} LIMIT {_MOST_SCANNED})"
         return self._drawn(few if self._scans else "true", "_class", self._options.samples)
 
     def sides(self) -> dict[str, int]:
@@ -271,32 +272,41 @@ class Findings:
             bins = {f"{round(start, 2):,g}": start for start in starts}
             yield name, self._histogram(name, bins), list(itertools.starmap(self._example, picked))
 
-    def copies(self, distance: int) -> tuple[int, list[tuple[int, list[Example]]]]:
-        """How many samples --drop_near_duplicates would remove, and the groups that are worth a look."""
-        columns = "_place, _position, phash, concat(original_width, '×', original_height)"
-        rows = self._database.sql(f"SELECT {columns} FROM shown WHERE phash IS NOT NULL ORDER BY key").to_arrow_table()
-        hashes = hash_values(rows[_PHASH])
-        kept = group_numbers(hashes, distance)
-        bits, copies = np.bitwise_count(hashes ^ hashes[kept]), np.flatnonzero(kept != np.arange(len(kept)))
-        copies = copies[np.argsort(-bits[copies].astype(int), kind="stable")]
-        sizes, loosest = Counter(kept[copies].tolist()), dict.fromkeys(kept[copies].tolist())
-        chosen = dict.fromkeys([*dict(sizes.most_common(_MOST_EXAMPLES // 2)), *loosest])
+    def judged(self, run: RunOptions) -> dict[str, Any]:
+        """What --drop_near_duplicates and --drop_junk would remove. They look at the pictures as `reshard` does."""
+        query = "SELECT _place, _position, concat(original_width, '×', original_height), entropy IS NOT NULL AND _shown"
+        rows = self._database.sql(f"{query} FROM counted ORDER BY 1, 2").to_arrow_table()
+        measured = np.asarray(rows[3].fill_null(False))
+        try:
+            sources = Sources.of(self._manifests)
+            if sources.total != len(rows):  # A shard could not be read, which the page says.
+                return {}
+            pictures = Pictures(SampleTable(self._database, sources, self._observer), self._options.distance, run)
+            (copies, keepers), junk = pictures.near_duplicates(measured), pictures.junk(measured)
+        except DamageError as error:
+            self.problems.append(str(error))
+            return {}
+        chance = random.Random(self._options.seed)
 
-        def example(row: int, note: str = "") -> Example:
-            place, position, _, size = (column[row].as_py() for column in rows.columns)
-            return self._example(place, position, f"{size}, {note or f'{bits[row]} bit' + 's' * int(bits[row] != 1)}")
+        def examples(numbers: Sequence[int], most: int, note: str = "") -> list[Example]:
+            chosen = rows.take(sorted(chance.sample(numbers, min(most, len(numbers)))) or pa.nulls(0, pa.int64()))
+            return [
+                self._example(place, at, size + note)
+                for place, at, size, _ in zip(*chosen.to_pydict().values(), strict=True)
+            ]
 
-        return len(copies), [
-            (sizes[first] + 1, [example(first, "kept"), *map(example, copies[kept[copies] == first][:4])])
-            for first in itertools.islice(chosen, _MOST_EXAMPLES)
+        sizes = Counter(keepers.tolist())
+        shown = dict(sizes.most_common(_MOST_EXAMPLES // 2))
+        shown |= {kept: sizes[kept] for kept in chance.sample(list(sizes), min(len(sizes), _MOST_EXAMPLES // 2))}
+        groups = [
+            (size + 1, examples([kept], 1, ", kept") + examples(copies[keepers == kept].tolist(), 4))
+            for kept, size in shown.items()
         ]
-
-    def junk(self) -> Iterator[tuple[str, str, int, list[Example]]]:
-        """Each rule of --drop_junk, with the samples for which it is the first to hold."""
-        earlier = "false"
-        for name, rule in JUNK_RULES.items():
-            caught, earlier = f"({rule}) AND NOT coalesce({earlier}, false)", f"{earlier} OR ({rule})"
-            yield name, rule, self._one(f"SELECT count(*) FROM shown WHERE {caught}")[0], self._drawn(caught)
+        rules = [
+            (name, int(mask.sum()), examples(np.flatnonzero(mask).tolist(), _MOST_EXAMPLES))
+            for name, mask in junk.items()
+        ]
+        return {"copies": len(copies), "groups": groups, "junk": rules}
 
     def dropped(self) -> list[tuple[str, int, list[list[Example]]]]:
         """Each rule of the reshard that made the set, and some samples that it dropped, with any kept in their place.
@@ -306,24 +316,24 @@ class Findings:
         first, found = self._manifests[0], []
         if first.job.resharded is None:
             return []
-        with Stream(DROPPED_SCHEMA, lambda: dropped_rows(first)).registered(self._database, "dropped"):
+        with Stream(DROPPED_SCHEMA, lambda: read_dropped(first.folder, first.job)).registered(
+            self._database, "dropped"
+        ):
             rules = self._all(
-                "SELECT concat_ws(': ', rule, detail), count(*), min_by((source, key, url, hash, kept_key), "
-                f"hash(key, {self._options.seed}), {_MOST_EXAMPLES}) FROM dropped GROUP BY 1 ORDER BY 2 DESC, 1"
+                "SELECT concat_ws(': ', rule, detail), count(*), min_by((source, key, url, kept_key), "
+                f"hash(key, {self._options.seed}), {_MOST_EXAMPLES}) FROM dropped WHERE key IS NOT NULL "
+                "GROUP BY 1 ORDER BY 2 DESC, 1"
             )
         takedowns, locations = read_takedowns(first.folder), Provenance.decode(first.job.resharded, "").sources
         sources = cache(lambda source: self._source(locations[source].location))
         for rule, count, rows in rules:
             pairs = []
-            # What a user has asked to have removed is not shown again.
-            for source, key, url, digest, kept_key in () if rule in ("drop", "takedown") else rows:
-                if not (takedowns.has_url(url) or digest in takedowns.hashes) and (
-                    example := sources(source)(key, url)
-                ):
-                    kept = self._database.execute(
-                        "SELECT _place, _position, 'kept' FROM counted WHERE key = ?", [kept_key]
-                    )
-                    pairs.append([example, *itertools.starmap(self._example, kept.fetchall()[:1])])
+            for source, key, url, kept_key in () if rule in ("drop", "takedown") else rows:
+                query = "SELECT _place, _position, 'kept' FROM counted WHERE key = ? LIMIT 1"
+                kept = self._database.execute(query, [kept_key]).fetchall()
+                # After a takedown, only the copy of a sample that is still here is known to be another picture.
+                if (kept or not takedowns) and (example := sources(source)(key, url)):
+                    pairs.append([example, *itertools.starmap(self._example, kept)])
             found.append((rule, count, pairs))
         return found
 

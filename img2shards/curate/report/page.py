@@ -19,6 +19,7 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.locks import reading
 from img2shards.options.dataset import ReportOptions
+from img2shards.options.job import RunOptions
 from img2shards.reasons import REASONS
 from img2shards.redaction import redact
 from img2shards.storage import remote
@@ -85,7 +86,7 @@ def _location(folder: Folder, output: str | None) -> str:
 
 
 def run_report(
-    folder: Folder, options: ReportOptions, size_text: Callable[[float], str], observer: Observer
+    folder: Folder, options: ReportOptions, run: RunOptions, size_text: Callable[[float], str], observer: Observer
 ) -> ReportResult:
     with storage_errors(folder.name), ExitStack() as locks, connect(folder.options.work_dir) as database:
         # They are held until the page is saved, so that it cannot show what a takedown removes meanwhile.
@@ -97,8 +98,7 @@ def run_report(
             "dropped": found.dropped(),
         }
         if found.measured:
-            pictured |= {"measures": list(found.measures()), "junk": list(found.junk())}
-            pictured["copies"] = found.copies(options.distance)
+            pictured |= {"measures": list(found.measures())} | found.judged(run)
         found.read_pictures()
         # The page gets passed around, and the folder's last name says enough.
         name = folder.name.rstrip("/").rpartition("/")[2].strip(".") or "Shards"

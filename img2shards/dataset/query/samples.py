@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from img2shards.dataset.provenance import DROPPED, DROPPED_SCHEMA, read_dropped
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.condition import Condition
 from img2shards.dataset.query.database import Database, columns_read, connect, name_columns, user_errors
@@ -20,17 +20,13 @@ from img2shards.dataset.splits import SPLIT, set_of
 from img2shards.errors import OptionError
 from img2shards.folder.folder import Folder
 from img2shards.folder.shard.seal import failures_of
-from img2shards.formats.parquet import LOCATION_COLUMNS, damage_errors, read_metadata
+from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import IMAGE_EXTENSIONS
 from img2shards.records import URL, stored_url
 from img2shards.storage.retry import reread
 from img2shards.threads import ordered_map
 
 FAILURES = pa.schema(dict.fromkeys(("key", URL, "host", "reason", "message"), pa.string()))
-DROPPED = "dropped.pq"
-DROPPED_SCHEMA = pa.schema(
-    dict.fromkeys(("key", URL, "hash", "rule", "detail", "kept_key"), pa.string()) | {"source": pa.int32()}
-)
 _READERS = 4
 
 
@@ -127,14 +123,6 @@ def failure_rows(manifest: Manifest, shard: int) -> pa.Table:
     return pa.table([table["key"], shown, hosts_of(table[URL]), reasons, table["error_message"]], schema=FAILURES)
 
 
-def dropped_rows(manifest: Manifest) -> Iterator[pa.Table]:
-    """What the reshard that made a set left out, some rows at a time. Any of its splits gives the same."""
-    folder = set_of(manifest.folder, manifest.job)
-    with suppress(FileNotFoundError), folder.storage.open(DROPPED) as file, damage_errors(f"{folder.name}/{DROPPED}"):
-        for batch in pq.ParquetFile(file).iter_batches():
-            yield conform(pa.table(batch), DROPPED_SCHEMA)
-
-
 @contextmanager
 def run_query(
     folder: Folder, manifests: Mapping[str | None, Manifest], query: str
@@ -161,7 +149,7 @@ def run_query(
     if (made := first.job.resharded) and (
         set_of(first.folder, first.job).storage.exists(DROPPED) or not any((made.get("left_out") or {}).values())
     ):
-        tables["dropped"] = Stream(DROPPED_SCHEMA, lambda: dropped_rows(first))
+        tables["dropped"] = Stream(DROPPED_SCHEMA, lambda: read_dropped(first.folder, first.job))
     named = {name: table.schema for name, table in tables.items() if re.search(rf"(?i)\b{name}\b", query)}
     with connect(folder.options.work_dir) as database, ExitStack() as stack:
         for name, table in tables.items():

@@ -1,0 +1,203 @@
+"""Remove pictures in place, and for good."""
+
+import hashlib
+import itertools
+import shutil
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
+import pytest
+
+import img2shards
+from img2shards import DamageError, TemporaryError, UsageError
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import reading
+from img2shards.records import Failure
+from img2shards.storage.local import LocalStorage
+from tests.curate.scenes import COPIES, annotate, captions, download, saved, scene
+from tests.dataset.building import FORMATS, build_foreign, keys
+from tests.running import metadata, picture, run, serve_pictures, snapshot, write_list
+
+QUIET = {"log_format": "none", "processes_count": 1}
+SCENES = {f"scene {seed}": saved(scene(seed)) for seed in range(7)}
+# In shards of four, the picture and its copies are in the first and the third.
+IMAGES = SCENES | {
+    "gone": Failure("timeout", "timed out"),
+    "twin": SCENES["scene 1"],
+    "half": COPIES["halved"](scene(1)),
+}
+OTHERS = [name for name in SCENES if name != "scene 1"]
+URL = "http://images.test/scene-1"
+
+
+def takedown(folder, *lines, **options):
+    (file := folder.parent / "takedown.txt").write_text("\n".join(lines))
+    return img2shards.takedown(folder, file, **QUIET | options)
+
+
+def traces(folder, *pieces):
+    """The files that hold any of these bytes, also inside parquet."""
+
+    def contents(path):
+        is_table = path.suffix in (".parquet", ".pq")
+        return path.read_bytes() + (repr(pq.read_table(path).to_pylist()).encode() if is_table else b"")
+
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path.name for path in files if any(piece in contents(path) for piece in pieces)]
+
+
+def stored(folder, *names):
+    return [each["image"] for each in img2shards.open_dataset(folder) if each["caption"] in names]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_picture_and_its_copies_leave_no_trace_and_other_shards_are_untouched(tmp_path, format):
+    download(folder := tmp_path / "raw", IMAGES, {"note": [f"note on {name}" for name in IMAGES]}, output_format=format)
+    annotate(folder)
+    img2shards.report(folder, log_format="none")
+    pieces = [*stored(folder, "scene 1", "half"), b"scene 1", b"note on twin"]
+    (folder / "_img2shards/spools").mkdir(parents=True, exist_ok=True)
+    (folder / "_img2shards/spools/00000.spool").write_bytes(pieces[0])
+    before, kept = snapshot(folder), stored(folder, *OTHERS)
+    assert traces(folder, *pieces)
+
+    planned = takedown(folder, URL, dry_run=True)
+    assert snapshot(folder) == before
+    result = takedown(folder, URL)
+    assert result.samples == planned.samples
+    assert result.samples["url"].to_pylist() == [URL, "http://images.test/twin", "http://images.test/half"]
+    assert (result.samples["named"][0].as_py(), result.samples["named"][2].as_py()) == (True, False)
+    assert result.shards_written == 2
+    assert traces(folder, *pieces) == []
+    assert not (folder / "report.html").exists()
+    assert (captions(folder), stored(folder, *OTHERS)) == (OTHERS, kept)
+    assert all(snapshot(folder)[name] == before[name] for name in before if name.startswith("00001"))
+    assert img2shards.verify(folder, **QUIET).ok
+    assert img2shards.status(folder).reasons == {"taken_down": 3, "timeout": 1}
+    assert img2shards.query(folder, "FROM samples WHERE phash IS NOT NULL").rows == len(OTHERS)
+    assert takedown(folder, URL).shards_written == 0
+
+
+def test_no_later_run_brings_it_back(tmp_path, server):
+    urls = [*serve_pictures(server, 6), server.add("/busy.jpg", b"", 500), server.add("/late.jpg", b"", 500)]
+    folder, url_list = tmp_path / "raw", write_list(tmp_path / "list.tsv", urls)
+    options = {"caption_col": "caption", "number_sample_per_shard": 4, "retries": 0} | QUIET
+    img2shards.download(url_list, output_folder=folder, **options)
+    # One is a sample. The other has failed so far, and a third row turns out to have the same bytes.
+    takedown(folder, urls[1], urls[6])
+    server.add("/busy.jpg", picture(50))
+    server.add("/late.jpg", picture(1))
+    expected = [f"caption {number}" for number in (0, 2, 3, 4, 5)]
+
+    img2shards.retry(folder, reasons="all", **QUIET)
+    assert captions(folder) == expected
+    for path in folder.glob("00000*"):
+        path.unlink()
+    img2shards.verify(folder, repair=True, **QUIET)
+    assert captions(folder) == expected
+    write_list(url_list, [*urls, urls[1], server.add("/mirror.jpg", picture(1)), server.add("/new.jpg", picture(51))])
+    img2shards.download(url_list, output_folder=folder, **options)
+    img2shards.download(url_list, output_folder=tmp_path / "reused", reuse=folder, **options)
+    img2shards.download(url_list, output_folder=folder, incremental_mode="overwrite", **options)
+    for each in (folder, tmp_path / "reused"):
+        assert captions(each) == [*expected, "caption 10"]
+        assert {row["caption"] for row in metadata(each) if row["reason"] == "taken_down"} == {None}
+    assert (server.count("/1.jpg"), server.count("/busy.jpg")) == (1, 1)
+
+
+def test_a_url_that_was_dropped_as_a_duplicate_takes_down_the_copy_that_was_kept_in_any_split(tmp_path):
+    download(raw := tmp_path / "raw", IMAGES)
+    how = {"drop_near_duplicates": True, "split": "train=0.5,val=0.5"} | QUIET
+    img2shards.reshard(raw, clean := tmp_path / "clean", **how)
+    card, pieces = (clean / "README.md").read_text(), stored(raw, "scene 1")
+    (tmp_path / "file.txt").write_text("http://images.test/half\n")
+    text = run("takedown", clean, tmp_path / "file.txt").stdout
+    assert "Took down 1 sample" in text
+    assert f"The source {raw} still holds" in text
+
+    def left(folder):
+        return sorted(img2shards.query(folder, "SELECT caption FROM samples").table[0].to_pylist())
+
+    assert left(clean) == OTHERS
+    assert (clean / "README.md").read_text() != card
+    img2shards.report(clean, log_format="none")
+    assert traces(clean, *pieces, b"scene 1", b'title="half"', b'title="twin"') == []
+
+    for path in clean.glob("*/0*.tar"):
+        path.unlink()
+    assert img2shards.verify(clean, repair=True, **QUIET).ok
+    img2shards.reshard(raw, clean, **how)
+    assert left(clean) == OTHERS
+    img2shards.reshard([clean, raw], tmp_path / "merged", **QUIET)
+    assert left(tmp_path / "merged") == sorted(OTHERS * 2)
+    img2shards.share(clean, tmp_path / "shared", log_format="none")
+    assert traces(tmp_path / "shared", b"scene-1", b"twin") == []
+
+    takedown(raw, "http://images.test/half")
+    assert takedown(clean, "http://images.test/half").sources == []
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("format", ["webdataset", "files"])
+def test_a_takedown_that_is_killed_at_any_write_is_finished_by_the_next(tmp_path, format):
+    download(
+        whole := tmp_path / "whole",
+        {name: IMAGES[name] for name in ("scene 0", "scene 1", "scene 2")},
+        output_format=format,
+    )
+    annotate(whole)
+    pieces = [*stored(whole, "scene 1"), b"scene 1"]
+    for most in itertools.count():
+        writes = itertools.count()
+
+        def dying(real, writes=writes, most=most):
+            def write(*args, **options):
+                if next(writes) >= most:
+                    raise Killed
+                return real(*args, **options)
+
+            return write
+
+        shutil.copytree(whole, folder := tmp_path / str(most))
+        try:
+            with patch.multiple(LocalStorage, publish=dying(LocalStorage.publish), remove=dying(LocalStorage.remove)):
+                takedown(folder, URL)
+            break
+        except Killed:
+            takedown(folder, URL)
+        assert captions(folder) == ["scene 0", "scene 2"]
+        assert traces(folder, *pieces) == []
+        assert img2shards.verify(folder, **QUIET).ok
+        assert [pq.read_table(path).num_rows for path in folder.glob("*.pq")] == [2]
+    assert most > 8
+
+
+@pytest.mark.parametrize("format", ["webdataset", "parquet"])
+def test_it_works_on_a_folder_of_img2datasets_in_an_object_store(tmp_path, store, format):
+    samples = build_foreign(tmp_path / "raw", [3, 2], format)
+    (file := tmp_path / "file.txt").write_text(hashlib.sha256(samples[1]["image"]).hexdigest())
+    result = img2shards.takedown(f"store://{tmp_path}/raw", file, work_dir=tmp_path / "work", **QUIET)
+    assert "old versions" in result.notes[0]
+    assert keys(img2shards.open_dataset(tmp_path / "raw")) == keys([samples[0], *samples[2:]])
+    assert traces(tmp_path / "raw", samples[1]["image"], samples[1]["caption"].encode()[:-3]) == []
+    assert img2shards.verify(tmp_path / "raw", **QUIET).ok
+    assert img2shards.query(tmp_path / "raw", "FROM failures WHERE reason = 'taken_down'").rows == 1
+
+
+def test_what_cannot_be_done_safely_is_refused(tmp_path):
+    (tmp_path / "set").mkdir()
+    download(folder := tmp_path / "set" / "train", IMAGES)
+    download(tmp_path / "set" / "val", {"other": saved(scene(20))})
+    with pytest.raises(UsageError, match="in several splits"):
+        takedown(tmp_path / "set", "000000")
+    with pytest.raises(UsageError, match="nothing was taken down"):
+        takedown(folder, "http://images.test/typo")
+    with reading(Folder(folder)), pytest.raises(TemporaryError, match="being read"):
+        takedown(folder, URL)
+    assert len(captions(folder)) == 9
+    (folder / "00002_stats.json").unlink()
+    with pytest.raises(DamageError, match=r"Shard 00002 .* may still hold"):
+        takedown(folder, URL)
