@@ -8,8 +8,12 @@ MAY_HOLD_SECRET = r"(?i)@|signature=|sig="
 _MARK = "REDACTED"
 _MAY_HOLD_SECRET = re.compile(MAY_HOLD_SECRET)
 # In Azure's container@account.dfs.core.windows.net, what looks like a user is the container.
-_USER = re.compile(r"(?i)(\bhttps?:[/\\]*|^\s*//|(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(?<!az)://)[^/\\?#\s]*@")
-_QUERY = re.compile(r"(?<=\?)[^\s#\"<>]*[^\s#\"<>'.,:)]")
+_USER = re.compile(
+    r"(?i)(\bhttps?:[/\\]*|^\s*//|(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(?<!az)://)"
+    r"(?:[^/\\?#\s]*@|[^/\\?#\s:]*:[^/\\?#\s][^/\\?#\n]*@(?=[\w.:-]+/))"  # A password may hold a space.
+)
+# So may a parameter. The last one ends where the sentence around the URL goes on.
+_QUERY = re.compile(r"(?<=\?)(?:[^?#&\n]*&)*(?:[^\s?#\"<>]*[^\s?#\"<>'.,:)])?")
 _MARKED = re.compile(rf"[:/\\]{_MARK}@|(?i:sig|signature)={_MARK}")
 _SEPARATOR = re.compile(r"(&(?:amp;)*)")
 

@@ -169,6 +169,7 @@ class Requester:
             host=target.site.host,
             target=target,
             public_only=public_only,
+            fresh=False,
             seconds=hop.attempt.deadline - self._clock.now(),
             hosts=(*route.hosts, target.site.name),
             cookies=keep_cookies(route.cookies, redirect.cookies, route.url) if redirect.cookies else route.cookies,

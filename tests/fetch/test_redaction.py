@@ -7,6 +7,9 @@ AMZ = "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=KEY%2F1&X-Amz-Date=1&X-
 SECRETS = {
     "https://me:p@ss@a.test/x@2x.jpg": "https://REDACTED@a.test/x@2x.jpg",
     "HTTP:/token@a.test/x": "HTTP:/REDACTED@a.test/x",
+    "https://me:two words@a.test/x": "https://REDACTED@a.test/x",
+    'https://a.test/x?sv=1&rscd=inline; name="a b"&sig=ab': 'https://a.test/x?rscd=inline; name="a b"&sig=REDACTED',
+    "//a.test/?u=//b.test/?X-Amz-Signature=ab": "//a.test/?u=//b.test/?X-Amz-Signature=REDACTED",
     "//me:pw@a.test/x": "//REDACTED@a.test/x",
     "s3://key:secret@bucket/x": "s3://REDACTED@bucket/x",
     f"https://a.test/x?{AMZ}&X-Amz-Signature=ab&versionId=3": "https://a.test/x?versionId=3&X-Amz-Signature=REDACTED",
@@ -17,6 +20,7 @@ SECRETS = {
     "a.test/x?sp=r&se=2030-01-01T00:00:00Z&sv=2022&sr=b&sig=a%2B=&w=1": "a.test/x?w=1&sig=REDACTED",
 }
 HARMLESS = [
+    "See http://a.test: a photo by @me. Nice? Me & you, sig=nal.",
     "https://a.test/x@2x.jpg?to=me@a.test",
     "https://a.test/x?w=1&sig=ab&signature=cd",
     "https://a.test?from=me@b.test",

@@ -62,6 +62,8 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
+            # Bytes pile up only while the cap on bandwidth holds us back. Otherwise a pause is wasted work.
+            read_bufsize=64_000 if bandwidth else 1_000_000,
             max_line_size=MAX_HEAD,
             max_field_size=MAX_HEAD,
             max_headers=1024,

@@ -86,6 +86,9 @@ class Connector(aiohttp.TCPConnector):
             elif not replies.transport.is_closing():
                 self._idle[replies] = None
                 self.close_idle(leave=self._max_idle)
+            elif hop.attempt.keep_alive and replies.tls and not replies.tls.session_reused:
+                # Keeping a session costs most of what resuming it saves, so it must be sure to be needed.
+                self._contexts.sessions[hop.target.site.host, replies.tls.context] = replies.tls.session
 
     def close_idle(self, leave: int = 0) -> None:
         while len(self._idle) > leave:
@@ -123,22 +126,18 @@ class Connector(aiohttp.TCPConnector):
 
     async def _take(self, connection: Connection, hop: Hop) -> bool:
         """Make a connection ready for the hop. False if it needs another."""
-        transport, above = connection.transport, connection.protocol
-        if (
-            not transport
-            or above is None
-            or transport.is_closing()
-            or not (peer := transport.get_extra_info("peername"))
-        ):
+        transport = connection.transport
+        if not transport or transport.is_closing() or not (peer := transport.get_extra_info("peername")):
             raise aiohttp.ServerDisconnectedError
         hop.attempt.connected = True
         # The name may have had another address when this connection was opened.
         if not hop.proxy and (objection := addresses.objection(peer[0], hop.public_only)):
             raise RowError(objection)
-        if isinstance(replies := transport.get_protocol(), ReplyFilter):
+        above = cast(asyncio.Protocol, transport.get_protocol())
+        if isinstance(above, ReplyFilter):
             if hop.fresh:
                 return False
-            hop.attempt.reused = True
+            replies, hop.attempt.reused = above, True
         else:
             if hop.public and ":" not in peer[0]:
                 self._names.ipv4_works = True
@@ -152,13 +151,10 @@ class Connector(aiohttp.TCPConnector):
     async def _secure(self, replies: ReplyFilter, above: asyncio.Protocol, hop: Hop) -> bool:
         """Shake hands, unless aiohttp has. False if the host has turned down the one curve that it was offered."""
         site, name = hop.target.site, hop.target.site.name.rstrip(".")
-        if not (session := replies.transport.get_extra_info("ssl_object")):
-            context = self._contexts.for_host(site.host)
-            issuers, secure = (
-                self._contexts.issuers.get(site.host),
-                TlsTransport(replies.transport, replies, context, name),
-            )
-            above.connection_made(secure)
+        if not (established := replies.transport.get_extra_info("ssl_object")):
+            context, issuers = self._contexts.for_host(site.host), self._contexts.issuers.get(site.host)
+            session = self._contexts.sessions.get((site.host, context))
+            above.connection_made(secure := TlsTransport(replies.transport, replies, context, name, session))
             try:
                 await secure.handshake()
             except OSError as error:
@@ -169,9 +165,9 @@ class Connector(aiohttp.TCPConnector):
                     hop.incomplete_chain = secure.certificates(verified=False)
                 raise RowError(tls.failure_of_handshake(error)) from None
             # OpenSSL takes any self-signed certificate that it was given for a root, and a fetched one is none.
-            if issuers and secure.certificates(verified=True)[-1] in issuers:
+            if issuers and not secure.tls.session_reused and secure.certificates(verified=True)[-1] in issuers:
                 raise RowError(tls.UNKNOWN_AUTHORITY)
-            session = secure.tls
-        if not tls.is_for(session, name):
+            established = replies.tls = secure.tls
+        if not tls.is_for(established, name):
             raise RowError(tls.OTHER_NAME)
         return True

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import ssl
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -80,6 +81,7 @@ class ReplyFilter(asyncio.Protocol):
     def __init__(self, transport: asyncio.Transport, above: asyncio.Protocol, idle: "dict[ReplyFilter, None]") -> None:
         self.transport, self._above, self._idle = transport, above, idle
         self.hop: Hop | None = None
+        self.tls: ssl.SSLObject | None = None
         self._head: bytes | None = None
         self._last_bytes: bytes | None = None
         self._keep = True

@@ -19,7 +19,7 @@ _LEGACY_SERVER_CONNECT = 0x4  # Named in the ssl module from Python 3.12.
 
 _GROUPS, _KEY_SHARE = 10, 51
 _X25519, _COSTLY_CURVES = 29, (24, 25)  # P-384 and P-521.
-_HOSTS_REMEMBERED, _CONTEXTS = 1024, 24
+_HOSTS_REMEMBERED, _SESSIONS, _CONTEXTS = 1024, 256, 24
 """Each context has its own copy of the trust store, of about 1 MB."""
 
 _VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -62,6 +62,7 @@ class Contexts:
         self._prefer_x25519 = first in _COSTLY_CURVES and _X25519 in allowed
         self._make = functools.lru_cache(_CONTEXTS)(functools.partial(make_context, verify))
         self._refused_x25519: LRUCache[str, bool] = LRUCache(_HOSTS_REMEMBERED)
+        self.sessions: LRUCache[tuple[str, ssl.SSLContext], ssl.SSLSession | None] = LRUCache(_SESSIONS)
         self.issuers: LRUCache[str, tuple[bytes, ...]] = LRUCache(_HOSTS_REMEMBERED)
         """The intermediate certificates that each host leaves out. They never take part in another's handshake."""
 
@@ -84,8 +85,7 @@ def make_context(
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_ciphers(_CIPHERS)
     context.set_alpn_protocols(["http/1.1"])
-    # Sessions are not resumed. Keeping one costs twice the CPU that resuming saves, and most hosts get one connection.
-    context.options |= ssl.OP_NO_TICKET | _LEGACY_SERVER_CONNECT
+    context.options |= _LEGACY_SERVER_CONNECT
     context.check_hostname = verify and check_name
     context.verify_mode = ssl.CERT_REQUIRED if verify else ssl.CERT_NONE
     if x25519:

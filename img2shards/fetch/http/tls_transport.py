@@ -1,7 +1,7 @@
 """TLS over a plain transport, in little memory.
 
-A connection that has carried an image keeps 327 kB with uvloop's own TLS, 414 kB with asyncio's and 87 kB with this,
-which also takes a tenth less CPU (`python -m benchmarks.tls`). A worker holds thousands of them.
+A connection that has carried an image keeps a quarter of the memory that it does with uvloop's or asyncio's own TLS
+(`python -m benchmarks.tls`), and a worker holds thousands of them.
 """
 
 import asyncio
@@ -16,11 +16,18 @@ _FEED = 2 * _RECORD
 class TlsTransport(asyncio.Transport, asyncio.Protocol):
     """A protocol to the plain transport below, and a transport to the protocol above."""
 
-    def __init__(self, below: asyncio.Transport, above: asyncio.Protocol, context: ssl.SSLContext, name: str) -> None:
+    def __init__(
+        self,
+        below: asyncio.Transport,
+        above: asyncio.Protocol,
+        context: ssl.SSLContext,
+        name: str,
+        session: ssl.SSLSession | None = None,
+    ) -> None:
         super().__init__({"peername": below.get_extra_info("peername")})
         self._below, self._above = below, above
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self.tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=name)
+        self.tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=name, session=session)
         self._handshake: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._established = self._ended = False
         self._error: ssl.SSLError | None = None

@@ -5,10 +5,11 @@ from datetime import datetime
 import pytest
 
 from img2shards.fetch.http import tls
+from img2shards.fetch.http.connections import Connector, HopRequest
 from img2shards.fetch.http.proxies import Proxies
 from img2shards.fetch.urls import parse
 from img2shards.records import Failure
-from tests.fetch.driver import BODY, fetch, reasons
+from tests.fetch.driver import BODY, Driver, fetch, reasons, run
 from tests.servers.listener import Listener
 from tests.servers.proxy import ProxyServer
 from tests.servers.web import WebServer, reply_head, truncate
@@ -30,6 +31,51 @@ def test_https_works_with_the_authority_of_ssl_cert_file(secure, web, plain):
     outcomes = fetch(urls, plain=plain, retries=0)
     assert outcomes[:3] == [large, BODY, BODY]
     assert reasons(outcomes[3:]) == ["disconnected"]
+
+
+def test_an_aiohttp_that_does_the_handshake_itself_still_gets_https_verified(secure, monkeypatch):
+    monkeypatch.delattr(HopRequest, "is_ssl")
+    with WebServer(tls=True) as untrusted:
+        assert reasons(fetch([secure.url("/a")] * 3 + [untrusted.url("/a")], thread_count=1)) == ["ok"] * 3 + ["tls"]
+    assert secure.connections == 1
+
+
+def test_no_private_method_of_aiohttp_is_overridden():
+    for ours in (Connector, HopRequest):
+        overridden = {name for name in vars(ours) if hasattr(ours.__base__, name) and not name.endswith("__")}
+        assert overridden in ({"connect"}, {"is_ssl"})
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["uvloop", "asyncio"])
+def test_the_end_of_a_tls_stream_loses_nothing_that_a_cap_on_bandwidth_has_held_back(secure, plain):
+    def send_and_close(request):
+        chunk = b"%x\r\n%b\r\n" % (len(BODY), BODY)
+        request.send(reply_head(200, {"Transfer-Encoding": "chunked"}) + chunk * 200 + b"0\r\n\r\n")
+        request.close()
+        request.connection.unwrap()
+
+    url = secure.route("/chunks", send_and_close)
+    assert fetch([url] * 2, max_bandwidth=4_000_000, retries=0, plain=plain) == [BODY * 200] * 2
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_host_that_closes_each_connection_has_its_session_resumed_and_no_other_name_gets_it(secure, dns, version):
+    resumed = []
+
+    def answer(request):
+        resumed.append(request.connection.session_reused)
+        request.reply(BODY, headers={"Connection": "close"})
+
+    secure.context.maximum_version = version
+    secure.route("/a", answer)
+
+    async def main():
+        async with Driver(thread_count=1, dns_servers=dns.address) as driver:
+            assert await driver.fetch([secure.url("/a", "secure.test")] * 5) == [BODY] * 5
+            return await driver.fetch([secure.url("/a", "other.test")])
+
+    assert reasons(run(main())) == ["tls"]
+    assert resumed == [False] + [True] * 4
 
 
 def test_the_curves_on_offer_are_read_from_the_hello():
