@@ -9,7 +9,7 @@ _MARK = "REDACTED"
 _MAY_HOLD_SECRET = re.compile(MAY_HOLD_SECRET)
 # In Azure's container@account.dfs.core.windows.net, what looks like a user is the container.
 _USER = re.compile(
-    r"(?i)(\bhttps?:[/\\]*|^\s*//|(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(?<!az)://)"
+    r"(?i)(\bhttps?:[/\\]*|^\s*//|(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(?<!az)://|://(?=[^/@\s]*:))"
     r"(?:[^/\\?#\s]*@|[^/\\?#\s:]*:[^/\\?#\s][^/\\?#\n]*@(?=[\w.:-]+/))"  # A password may hold a space.
 )
 # So may a parameter. The last one ends where the sentence around the URL goes on.

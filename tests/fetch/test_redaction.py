@@ -11,6 +11,7 @@ SECRETS = {
     'https://a.test/x?sv=1&rscd=inline; name="a b"&sig=ab': 'https://a.test/x?rscd=inline; name="a b"&sig=REDACTED',
     "//a.test/?u=//b.test/?X-Amz-Signature=ab": "//a.test/?u=//b.test/?X-Amz-Signature=REDACTED",
     "//me:pw@a.test/x": "//REDACTED@a.test/x",
+    "abfs://me:secret@images/x": "abfs://REDACTED@images/x",
     "s3://key:secret@bucket/x": "s3://REDACTED@bucket/x",
     f"https://a.test/x?{AMZ}&X-Amz-Signature=ab&versionId=3": "https://a.test/x?versionId=3&X-Amz-Signature=REDACTED",
     "https://a.test/x?AWSAccessKeyId=K&amp;Expires=1&amp;Signature=a%3D": "https://a.test/x?Signature=REDACTED",
