@@ -4,6 +4,7 @@ import argparse
 import json
 import shutil
 import statistics
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -17,6 +18,8 @@ from PIL import Image, ImageEnhance
 import img2shards
 from benchmarks.measure import IMG2SHARDS, measure
 from benchmarks.site import Site
+from img2shards.curate.near_duplicates import group_numbers
+from tests.curate.pictures import COPIES, available_kinds, garment, saved
 
 _ROOT = Path(__file__).parents[1]
 _CLEANVISION = (_ROOT / ".venv-cleanvision/bin/python", _ROOT / "benchmarks/cleanvision_job.py")
@@ -87,7 +90,7 @@ def _hex(values: np.ndarray) -> pa.Array:
     return pa.array(np.frombuffer(values.astype(">u8").tobytes().hex().encode(), "S16")).cast(pa.string())
 
 
-def _write_metadata(folder: Path, rows: int) -> None:
+def _write_metadata(folder: Path, rows: int) -> np.ndarray:
     """A tenth share one hash, as blanks do, and a fifth are two bits from another. A dry run opens no tar."""
     chance = np.random.default_rng(0)
     hashes = chance.integers(2**64, size=rows, dtype=np.uint64)
@@ -103,21 +106,99 @@ def _write_metadata(folder: Path, rows: int) -> None:
         (folder / f"{shard:05d}.tar").write_bytes(bytes(1024))
         marker = {"count": _SHARD_ROWS, "successes": _SHARD_ROWS, "status_dict": {"success": _SHARD_ROWS}}
         (folder / f"{shard:05d}_stats.json").write_text(json.dumps(marker))
+    return hashes
 
 
 def many_hashes(site: Site, arguments: argparse.Namespace) -> None:
-    print("\n## Choosing among 1 and 10 million samples, with reshard --dry_run\n")
+    print("\n## Choosing among 1 and 10 million samples\n")
     folders = {rows: site.scratch / f"hashes-{rows}" for rows in (10**6, 10**7)}
     for rows, folder in folders.items():
-        _write_metadata(folder, rows)
-    for flag in ("--drop_near_duplicates", "--drop_duplicates"):
-        commands = (
-            (IMG2SHARDS, "reshard", each, site.scratch / "none", flag, "--dry_run") for each in folders.values()
-        )
-        small, large = (measure(site, command) for command in commands)
-        print(f"{flag}: {large.growth_from(small)}. {(site.scratch / 'command.log').read_text().splitlines()[-2]}")
+        hashes = _write_metadata(folder, rows)
+        print(f"The search for near hashes among {rows:,}: {_cpu_seconds(group_numbers, hashes, 4):.1f} s", flush=True)
+    flags = (site.scratch / "none", "--drop_duplicates", "--dry_run")
+    small, large = (measure(site, (IMG2SHARDS, "reshard", each, *flags)) for each in folders.values())
+    print(
+        f"--drop_duplicates: {large.growth_from(small)}. {(site.scratch / 'command.log').read_text().splitlines()[-2]}"
+    )
     for folder in folders.values():
         shutil.rmtree(folder)
 
 
-CHECKS: dict[str, Callable[[Site, argparse.Namespace], None]] = {"cleaning": cleaning, "many-hashes": many_hashes}
+def _cpu_seconds(function: Callable[..., object], *arguments: object) -> float:
+    start = time.process_time()
+    function(*arguments)
+    return time.process_time() - start
+
+
+def _all_pairs(hashes: np.ndarray) -> None:
+    for at, value in enumerate(hashes):
+        np.flatnonzero(np.bitwise_count(hashes[:at] ^ value) <= 4)
+
+
+def tight_cluster(site: Site, arguments: argparse.Namespace) -> None:
+    print("\n## 20,000 hashes in one cluster\n\n| Bits flipped | Search, against only comparing all pairs |\n|---|---|")
+    for flips in (3, 4, 6, 8, 12, 20):
+        hashes = np.bitwise_xor.reduce(
+            np.uint64(1) << np.random.default_rng(0).integers(64, size=(flips, 20_000), dtype=np.uint64)
+        )
+        ours, theirs = _cpu_seconds(group_numbers, hashes, 4), _cpu_seconds(_all_pairs, hashes)
+        print(f"| {flips} | {ours / theirs:.2f}× ({ours:.2f} s) |", flush=True)
+
+
+def _clean_pictures(site: Site, images: Iterable[tuple[str, bytes]], *rules: str) -> list[str]:
+    """The names of those that stay."""
+    files, tars, clean = (site.scratch / name for name in ("files", "tars", "clean"))
+    files.mkdir()
+    for name, data in images:
+        (files / f"{name}.jpg").write_bytes(data)
+    measure(
+        site,
+        (
+            IMG2SHARDS,
+            files,
+            "--output_folder",
+            tars,
+            "--allow_local_files",
+            "--measure",
+            "--number_sample_per_shard",
+            1000,
+        ),
+    )
+    measure(site, (IMG2SHARDS, "reshard", tars, clean, *rules))
+    names = [Path(url).stem for url in img2shards.open_dataset(clean).metadata(["url"])["url"].to_pylist()]
+    for folder in (files, tars, clean):
+        shutil.rmtree(folder)
+    return names
+
+
+def plain_pictures(site: Site, arguments: argparse.Namespace) -> None:
+    """Product shots, text cards, line drawings and small objects on white, which all hash much alike."""
+    count, kinds = 40, available_kinds()
+    print(f"\n## {count} pictures of each kind, each with five altered copies\n")
+    images = (
+        (f"{kind}_{number}_{version}", copy(image))
+        for kind, make in kinds.items()
+        for number, image in enumerate(map(make, range(count)))
+        for version, copy in enumerate([saved, *COPIES.values()])
+    )
+    kept = [name.split("_") for name in _clean_pictures(site, images, "--drop_junk", "--drop_near_duplicates")]
+    print("| Kind | Pictures lost | Copies found |\n|---|---|---|")
+    for kind in kinds:
+        numbers = [number for name, number, _ in kept if name == kind]
+        missed = (len(numbers) - len(set(numbers))) / (count * len(COPIES))
+        print(f"| {kind} | {count - len(set(numbers))} | {1 - missed:.1%} |", flush=True)
+
+
+def fashion(site: Site, arguments: argparse.Namespace) -> None:
+    images = ((str(number), saved(garment(number), "PNG")) for number in range(10_000))
+    dropped = 10_000 - len(_clean_pictures(site, images, "--drop_near_duplicates"))
+    print(f"\n## Fashion-MNIST\n\n--drop_near_duplicates drops {dropped:,} of its 10,000 test images.")
+
+
+CHECKS: dict[str, Callable[[Site, argparse.Namespace], None]] = {
+    "cleaning": cleaning,
+    "plain-pictures": plain_pictures,
+    "fashion": fashion,
+    "tight-cluster": tight_cluster,
+    "many-hashes": many_hashes,
+}

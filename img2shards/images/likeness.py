@@ -21,11 +21,12 @@ Levels: TypeAlias = NDArray[np.float32]
 
 _resize = make_resizer()
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_ADOBE_TO_SRGB = np.array([[1.398, -0.398, 0], [0, 1, 0], [0, -0.043, 1.043]], np.float32)
 _SHARED_DETAIL = 0.7
 """Of the smaller picture's resolution. Finer detail depends on the filter that resized it."""
-_GAINS, _MOST_OFFSET = (0.85, 1.4), 40
+_GAINS, _MOST_OFFSET = (0.85, 1.3), 40
 """How far brightening goes. Beyond it lie the gray and the black version of one product."""
-_MOST_COLOR_ERROR, _MOST_SATURATION = 14, 1.35
+_MOST_COLOR_ERROR, _MOST_SATURATION = 14, 1.2
 _FLAT_DETAIL = 30
 """Errors are measured against the detail around them, plus this much, which stands for a plain area's noise."""
 _MOST_USUAL_ERROR, _MOST_ERROR = 0.07, 0.17
@@ -122,9 +123,23 @@ def _errors(first: Levels, second: Levels) -> tuple[float, float]:
     return float(np.median(errors[detail >= detail.max() / 4])), float(errors.max())
 
 
+def _from_adobe_rgb(picture: Shown) -> Shown:
+    linear = ((np.arange(256, dtype=np.float32) / 255) ** 2.2)[np.asarray(picture.image)] @ _ADOBE_TO_SRGB.T
+    return picture._replace(image=Image.fromarray((linear.clip(0, 1) ** (1 / 2.2) * 255 + 0.5).astype(np.uint8)))
+
+
 def are_copies(first: Shown, second: Shown) -> bool:
     if first.cropped != second.cropped:
         first, second = first.middle(), second.middle()
+    if _match(first, second):
+        return True
+    # Sites strip ICC profiles, and Adobe RGB, the usual one of cameras, then looks much paler.
+    chroma = [np.ptp(_levels(each.image, (16, 16)), axis=2).mean() for each in (first, second)]
+    pale, vivid = (first, second) if chroma[0] < chroma[1] else (second, first)
+    return bool(min(chroma) > max(1, max(chroma) / 2)) and _match(_from_adobe_rgb(pale), vivid, np.ptp(chroma))
+
+
+def _match(first: Shown, second: Shown, out_of_gamut: float = 0) -> bool:
     resolution = min(first.resolution, second.resolution)
     rough = (max(8, min(64, resolution // 2)),) * 2
     pairs = [(each.image, _levels(each.image, rough)) for each in (first, second)]
@@ -140,7 +155,7 @@ def are_copies(first: Shown, second: Shown) -> bool:
         return False
     width, height = (max(8, round(side * resolution * _SHARED_DETAIL / max(dark.size))) for side in dark.size)
     usual, largest = _errors(*(_levels(each, (width, height)) for each in (dark, bright)))
-    allowed = min(_MOST_ERROR, _LEAST_NOISE + _MOST_UNEVENNESS * usual) + clipped / 255
+    allowed = min(_MOST_ERROR, _LEAST_NOISE + _MOST_UNEVENNESS * usual) + clipped / 255 + out_of_gamut / 100
     return bool(usual <= _MOST_USUAL_ERROR + clipped / 1000 and largest <= allowed)
 
 

@@ -81,7 +81,7 @@ def available_kinds():
 
 def chain():
     """The middle one is a brightened copy of the first, as the last is of it. The ends are too far apart."""
-    gains = {"dark": 0.55, "middle": 0.72, "bright": 0.94}
+    gains = {"dark": 0.6, "middle": 0.73, "bright": 0.89}
     return {name: ImageEnhance.Brightness(scene(0)).enhance(gain) for name, gain in gains.items()}
 
 
