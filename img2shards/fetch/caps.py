@@ -2,20 +2,19 @@
 
 import asyncio
 import fcntl
-import hashlib
 import os
 import struct
 import time
-from collections import Counter
+import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from img2shards.errors import StorageError
-from img2shards.fetch.scheduling.driver import Wait
+from img2shards.fetch.scheduling.records import Wait
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 
-_SLOT_POLL = 0.02
+_POLL, _RANGE = 0.02, 1 << 16
 _STATE = struct.Struct("dd")
 
 
@@ -45,69 +44,41 @@ class Rate:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
 
-class HostSlots:
-    """A host's slots are the bytes of a range in an empty file, and taking one is locking it."""
-
-    def __init__(self, descriptor: int, per_host: int) -> None:
-        self._descriptor, self._per_host = descriptor, min(per_host, 1 << 16)
-        # A process can lock a byte twice, so it must remember its own.
-        self._held: set[int] = set()
-        self._awaited: Counter[str] = Counter()
-
-    def take(self, host: str) -> int | None:
-        return None if host in self._awaited else self._lock(host)
-
-    async def wait(self, host: str) -> int:
-        """Take a slot ahead of this process's rows."""
-        self._awaited[host] += 1
-        try:
-            while (slot := self._lock(host)) is None:
-                await asyncio.sleep(_SLOT_POLL)
-            return slot
-        finally:
-            self._awaited -= Counter([host])
-
-    def give_back(self, slot: int) -> None:
-        self._held.remove(slot)
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, slot)
-
-    def _lock(self, host: str) -> int | None:
-        first = int.from_bytes(hashlib.blake2b(host.encode(), digest_size=5).digest()) << 16
-        for slot in range(first, first + self._per_host):
-            if slot not in self._held:
-                try:
-                    fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
-                except (BlockingIOError, PermissionError):
-                    continue
-                self._held.add(slot)
-                return slot
-        return None
-
-
 class Caps:
+    """A host's places are the bytes of a range in an empty file, and taking one is locking it.
+
+    The first byte is the one place that processes take in turns. The rest are those of --max_per_host.
+    """
+
     def __init__(self, options: FetchOptions, shared: SharedState) -> None:
-        per_host, requests, bandwidth = options.max_per_host, options.max_requests_per_second, options.max_bandwidth
-        self._slots = HostSlots(shared.open("hosts"), per_host) if per_host else None
+        requests, bandwidth = options.max_requests_per_second, options.max_bandwidth
+        self._places, self._per_host = shared.open("hosts"), min(options.max_per_host or 0, _RANGE - 1)
         self._requests = Rate(shared.open("requests"), requests, 0.02) if requests else None
         self.bandwidth = Rate(shared.open("bandwidth"), bandwidth, 0.1) if bandwidth else None
+        # A process can lock a byte twice, so it must remember its own.
+        self._held: set[int] = set()
+        self._awaited: list[str] = []
 
-    def admit(self, host: str) -> Wait | int | None:
+    def admit(self, host: str, *, take_turns: bool) -> Wait | tuple[int, ...]:
         """Unless it gives a wait, a request is counted, and what it gives must go to `give_back` at its end."""
-        slot = None
-        if self._slots and (slot := self._slots.take(host)) is None:
-            return Wait(_SLOT_POLL, "max_per_host", host_only=True)
-        for rate, amount, flag in (
-            (self.bandwidth, 0, "max_bandwidth"),
-            (self._requests, 1, "max_requests_per_second"),
-        ):
-            if rate and (seconds := rate.take(amount, on_credit=False)):
-                self.give_back(slot)
-                return Wait(seconds, flag)
-        return slot
+        places: tuple[int, ...] = ()
+        if take_turns and not (places := self._lock(host, range(1))):
+            return Wait(_POLL, "host")
+        if self._per_host:
+            if host in self._awaited or not (place := self._lock(host, range(1, 1 + self._per_host))):
+                self.give_back(places)
+                return Wait(_POLL, "max_per_host")
+            places += place
+        for rate, count, flag in ((self.bandwidth, 0, "max_bandwidth"), (self._requests, 1, "max_requests_per_second")):
+            if rate and (seconds := rate.take(count, on_credit=False)):
+                self.give_back(places)
+                return Wait(seconds, flag, whole_machine=True)
+        return places
 
-    def give_back(self, slot: int | None) -> None:
-        if self._slots and slot is not None:
-            self._slots.give_back(slot)
+    def give_back(self, places: tuple[int, ...]) -> None:
+        for place in places:
+            self._held.remove(place)
+            fcntl.lockf(self._places, fcntl.LOCK_UN, 1, place)
 
     async def wait_turn(self) -> None:
         """Count a request that is not a row's, ahead of the rows."""
@@ -116,10 +87,24 @@ class Caps:
 
     @asynccontextmanager
     async def turn(self, host: str) -> AsyncIterator[None]:
-        """The same, with one of its host's slots."""
-        slot = await self._slots.wait(host) if self._slots else None
+        """Do the same, with one of its host's places."""
+        places: tuple[int, ...] = ()
+        self._awaited.append(host)
         try:
+            while self._per_host and not (places := self._lock(host, range(1, 1 + self._per_host))):
+                await asyncio.sleep(_POLL)
             await self.wait_turn()
             yield
         finally:
-            self.give_back(slot)
+            self._awaited.remove(host)
+            self.give_back(places)
+
+    def _lock(self, host: str, offsets: range) -> tuple[int, ...]:
+        first = zlib.crc32(host.encode()) * _RANGE
+        for place in (first + offset for offset in offsets):
+            if place not in self._held:
+                with suppress(BlockingIOError, PermissionError):
+                    fcntl.lockf(self._places, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                    self._held.add(place)
+                    return (place,)
+        return ()

@@ -6,20 +6,20 @@ import math
 import random
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from img2shards.bottlenecks import Bottleneck
-from img2shards.fetch import urls
 from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.budget import MemoryBudget
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.clock import TICK, Clock
 from img2shards.fetch.descriptors import Descriptors
-from img2shards.fetch.requester import Callbacks, Requester
-from img2shards.fetch.scheduling.driver import Rules
+from img2shards.fetch.request import Requester, Route
+from img2shards.fetch.scheduling import constants
+from img2shards.fetch.scheduling.records import Attempt, QueuedRow, Rules
 from img2shards.fetch.scheduling.scheduler import Scheduler
-from img2shards.fetch.scheduling.work import KnownUrl, QueuedRow
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
@@ -27,6 +27,7 @@ from img2shards.records import Failure
 T = TypeVar("T")
 
 _BUSY_LOOP = 0.7
+"""An event loop that works, or waits for a core, for this share of the time is limited by the CPU."""
 
 
 class Fetcher(Generic[T]):
@@ -48,79 +49,69 @@ class Fetcher(Generic[T]):
         reserved_files: int = 48,
     ) -> None:
         """`workers` run on this machine, and meet in `shared_dir`. `check_start` is a `StartCheck` with a ticket."""
-        self._options, self._on_outcome, self._wants_more = options, deliver, wants_more
+        self._options, self._deliver, self._wants_more, self._check_start = options, deliver, wants_more, check_start
         self._loop, self._clock = asyncio.get_running_loop(), Clock()
-        budget = MemoryBudget.of(options.max_memory, workers)
-        self.bodies = BodyStore(budget.bodies, spill_dir, workers)
-        self._shared = SharedState(shared_dir)
-        self._requester = requester = Requester(
-            options,
-            self._clock,
-            self.bodies,
-            Caps(options, self._shared),
-            Descriptors(reserved_files, options.outage_patience),
-            budget.connections,
-            Callbacks(self._deliver, notify, self._spawn, self._wake, check_start),
-            storage_options,
-        )
+        self._budget = MemoryBudget.of(options.max_memory, workers)
+        self.bodies = BodyStore(self._budget.bodies, spill_dir, workers)
+        self._shared = SharedState(shared_dir, rests_file)
+        self._caps = caps = Caps(options, self._shared)
+        self._descriptors = Descriptors(reserved_files, options.outage_patience)
+        self._requester = Requester(options, self._clock, self.bodies, caps, self._descriptors, storage_options)
+        self.admit, self.give_back, self.notify = caps.admit, caps.give_back, notify
+        self.forget_connections = self._requester.reset
+        patience = options.outage_patience
         rules = Rules(
-            options.timeout, options.attempt_seconds, options.retries, options.outage_patience, options.thread_count
+            options.timeout, options.attempt_seconds, options.retries, patience, options.thread_count, workers
         )
-        self.scheduler = requester.scheduler = Scheduler(rules, requester, self._shared, random.Random())
-        self.outage = self.scheduler.outage
+        self._scheduler = Scheduler(rules, self, self._shared, random.Random())
+        self._scheduler.judge.waited_for = self._shared.waited_for(longer_than=patience)
+        self.outage = self._scheduler.outage
         self._tasks: set[asyncio.Task[None]] = set()
         self._fault: asyncio.Future[BaseException] = self._loop.create_future()
-        self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self._woken, self._was_hungry = False, True
         self._loop_busy = 0.0
 
     def submit(self, url: str, ticket: T, *, first: bool = False) -> None:
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
-        self.scheduler.add(url, ticket, self._clock.now())
+        self._scheduler.queue.add(url, ticket, first=first)
         self._was_hungry = False
         self._wake()
 
     def refused(self, url: str, ticket: T) -> None:
-        """The body for this URL was the host's way of refusing. One more `deliver` follows."""
-        self._loop.call_later(0.5, self.submit, url, ticket)
+        """Say that the body for this URL was its host's way of refusing. One more `deliver` follows."""
+        if isinstance(route := self._requester.route(url), Route):
+            self._scheduler.stood_in(route.host, self._clock.now())
+        self._loop.call_later(constants.FIRST_BACKOFF, self.submit, url, ticket)
 
     def release(self, body: Body) -> None:
-        """A delivered body has been dealt with."""
-        self.scheduler.cpu.remove(body.size)
+        """Say that a delivered body has been dealt with."""
+        self._scheduler.link.hold(-1, -body.size)
         body.close()
         self._wake()
 
+    def add_saved_urls(self, saved: Iterable[str]) -> None:
+        """Take URLs that gave a sample in an earlier run. They can show an outage, or that a host has blocked us."""
+        routes = ((self._requester.route(url), url) for url in saved)
+        by_host = {route.host: url for route, url in routes if isinstance(route, Route) and route.host}
+        self._scheduler.add_served_earlier(by_host, self._clock.now())
+
     @property
     def hungry(self) -> bool:
-        """More rows would be used."""
-        return self.scheduler.wants_rows(self._clock.now())
+        """Whether more rows would be used."""
+        return self._scheduler.wants_rows(self._clock.now())
 
     @property
     def bottleneck(self) -> Bottleneck | None:
-        scheduler = self.scheduler
-        kind = "cpu" if self._loop_busy > _BUSY_LOOP or scheduler.cpu.pressure >= 0.5 else scheduler.limited_by
-        if kind in ("link", "host", None) and scheduler.link.full:
-            kind = "max_bandwidth" if self._options.max_bandwidth else "link"
-        elif kind == "host" and (host := scheduler.slowest_host()) and host.key:
-            capped = self._options.max_per_host and host.can_start(self._clock.now())
-            return Bottleneck("max_per_host") if capped else Bottleneck("host", host.key)
-        elif kind in ("link", "host", "ramp_up"):
-            return None
-        kind = kind or ("slow_replies" if scheduler.in_flight else None)
-        return Bottleneck(kind) if kind else None
+        kind, host = ("cpu", "") if self._loop_busy > _BUSY_LOOP else self._scheduler.bottleneck()
+        kind = "max_bandwidth" if kind == "link" and self._options.max_bandwidth else kind
+        return Bottleneck(kind, host) if kind else None
 
     @property
     def long_wait(self) -> tuple[str, float] | None:
         """A host and its seconds, if all that is left is to wait for longer than the patience, as it has asked."""
-        now = self._clock.now()
-        host = self.scheduler.waits_in_vain(now)
-        return (host.key, host.not_before - now) if host else None
-
-    def add_saved_urls(self, saved: Iterable[str]) -> None:
-        """URLs that gave a sample in an earlier run. They can show an outage, or that a host has blocked us."""
-        by_host = {target.site.host: KnownUrl(url) for url in saved if (target := urls.parse(url))}
-        self.scheduler.add_served_earlier(by_host)
+        host = self._scheduler.long_wait(self._clock.now())
+        return (host.key, host.told_until - self._clock.now()) if host else None
 
     async def run(self) -> None:
         """Serve until cancelled. Raises NetworkError if our own network stays down, and whatever a callback raises."""
@@ -128,14 +119,88 @@ class Fetcher(Generic[T]):
         try:
             raise await asyncio.shield(self._fault)
         finally:
-            self._fail(asyncio.CancelledError())
-            if self._timer:
-                self._timer.cancel()
+            self._stop(asyncio.CancelledError())
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             with contextlib.closing(self._shared):
                 await self._requester.close()
+
+    # The scheduler's `Driver`
+
+    def route(self, row: QueuedRow) -> str | Failure:
+        route = row.route = row.route or self._requester.route(row.url)
+        return route if isinstance(route, Failure) else route.host
+
+    def room(self, in_flight: int) -> tuple[int, str]:
+        if self.bodies.disk_full:
+            return 0, "disk"
+        if self._requester.congested:
+            return 0, "dns"
+        files = self._descriptors.allowed(self._clock.now()) - self.bodies.files
+        return min((files - in_flight, "files"), (self._budget.connections - in_flight, "memory"))
+
+    def start(self, row: QueuedRow, attempt: Attempt) -> None:
+        self._spawn(self._request(row, attempt))
+
+    def probe(self, url: str) -> None:
+        self._spawn(self._probe(url))
+
+    def fail(self, row: QueuedRow, failure: Failure) -> None:
+        if not self._fault.done():
+            self._deliver(row.ticket, failure)
+
+    # The event loop
+
+    async def _request(self, row: QueuedRow, attempt: Attempt) -> None:
+        route, scheduler, is_row = row.route, self._scheduler, row.ticket is not None
+        attempt.connected = route.target is None
+        check_start = partial(self._check_start, row.ticket) if self._check_start and is_row else None
+        result = await self._requester.request(route, attempt, check_start)
+        now = self._clock.now()
+        if attempt.short:
+            self._descriptors.ran_short(len(scheduler.in_flight) - 1 + self.bodies.files, now)
+            self._requester.reset()
+            result = route
+        else:
+            self._descriptors.sufficed()
+        if isinstance(result, Route):
+            row.route = result
+            scheduler.finished(attempt, None, now, again=True)
+        elif isinstance(result, Failure):
+            scheduler.finished(attempt, result, now)
+        else:
+            if route.host and not attempt.status:  # An object store's client shows no status.
+                attempt.status, attempt.replied = 200, now
+            scheduler.finished(attempt, None, now)
+            if is_row and not self._fault.done():
+                scheduler.link.hold(1, result.size)
+                self._deliver(row.ticket, result)
+            else:
+                result.close()
+        self._wake()
+
+    async def _probe(self, url: str) -> None:
+        route, attempt, host = self._requester.route(url), Attempt(self._clock.now(), probe=True), ""
+        if isinstance(route, Route) and not self._shared.get_wait(host := route.host):
+            async with self._caps.turn(host):
+                attempt.started = attempt.heard = self._clock.now()
+                if isinstance(result := await self._requester.request(route, attempt), Body):
+                    result.close()
+        self.outage.probed(attempt, host, url, self._clock.now())
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            began, worked = time.monotonic(), time.thread_time()
+            await asyncio.sleep(TICK)
+            took = time.monotonic() - began
+            self._loop_busy += 0.2 * (max(time.thread_time() - worked, took - TICK) / took - self._loop_busy)
+            if self._clock.tick() > max(1.0, self._options.timeout / 4):
+                # The clock stood still meanwhile, but the servers' clocks did not.
+                self._scheduler.judge.our_fault_until = self._clock.now()
+            await self._requester.tick()
+            self._scheduler.tick(self._clock.now())
+            self._wake()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
@@ -145,35 +210,11 @@ class Fetcher(Generic[T]):
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if error := RuntimeError("A request was cancelled from outside.") if task.cancelled() else task.exception():
-            self._fail(error)
+            self._stop(error)
 
-    def _fail(self, error: BaseException) -> None:
+    def _stop(self, error: BaseException) -> None:
         if not self._fault.done():
             self._fault.set_result(error)
-
-    def _deliver(self, row: QueuedRow, outcome: Body | Failure) -> None:
-        if isinstance(outcome, Body):
-            self.scheduler.cpu.add(outcome.size)
-        if not self._fault.done():
-            self._on_outcome(row.ticket, outcome)
-
-    async def _keep_ticking(self) -> None:
-        requests = self._requester.requests
-        while True:
-            began, worked = time.monotonic(), time.thread_time()
-            await asyncio.sleep(TICK)
-            # Time on the CPU, and time spent waiting for one.
-            took = time.monotonic() - began
-            self._loop_busy += 0.2 * (max(time.thread_time() - worked, took - TICK) / took - self._loop_busy)
-            if self._clock.tick() > max(1.0, self._options.timeout / 4):
-                # The clock stood still meanwhile, but the servers' clocks did not.
-                self.scheduler.blame.stalled_at = self._clock.now()
-            requests.sweep()
-            await requests.resolver.tick()
-            if self.outage.holds_any:
-                self.outage.resolver_worked_at = requests.resolver_worked_at(self.outage.answered.values())
-            self.scheduler.tick(self._clock.now())
-            self._wake()
 
     def _wake(self) -> None:
         if not self._woken:
@@ -186,21 +227,17 @@ class Fetcher(Generic[T]):
             return
         try:
             now = self._clock.now()
-            if self.scheduler.start_rows(now):
+            if self._scheduler.start_rows(now):
                 self._wake()
-            self._set_timer(self.scheduler.next_wakeup(now), now)
-            if not self._was_hungry and not self.scheduler.queue.any_ready and self.hungry:
+            if (due := self._scheduler.next_wakeup) < min(now + TICK, self._timer_due):
+                self._timer_due = due
+                self._loop.call_later(max(due - now, 0.001), self._ring)
+            if not self._was_hungry and self._scheduler.wants_rows(now):
                 self._was_hungry = True
                 self._wants_more()
         except Exception as error:  # It would otherwise only be logged, and the run would stand still.
-            self._fail(error)
+            self._stop(error)
 
-    def _set_timer(self, due: float, now: float) -> None:
-        if due < now + TICK and (due < self._timer_due or self._timer_due <= now):
-            if self._timer:
-                self._timer.cancel()
-            self._timer, self._timer_due = self._loop.call_later(max(due - now, 0.001), self._end_timer), due
-
-    def _end_timer(self) -> None:
+    def _ring(self) -> None:
         self._timer_due = math.inf
         self._wake()

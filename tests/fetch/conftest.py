@@ -1,6 +1,6 @@
 import pytest
 
-from img2shards.fetch.scheduling import retries
+from img2shards.fetch.scheduling import constants
 from tests.servers.dns import DnsServer
 from tests.servers.web import WebServer
 
@@ -14,7 +14,7 @@ def _plain_environment(monkeypatch):
 
 @pytest.fixture
 def quick_backoff(monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr(constants, "FIRST_BACKOFF", 0.01)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ class Driver:
         self.submitted = 0
         self.releasing = release
         named = {"shared_dir": shared_dir, "reserved_files": reserved_files, "check_start": check_start}
-        self._settings = FetchOptions(**options), named
+        self._settings = FetchOptions(**{"public_only": False, **options}), named
 
     async def __aenter__(self):
         options, named = self._settings

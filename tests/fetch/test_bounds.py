@@ -1,15 +1,14 @@
 import asyncio
 import errno
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import aiohappyeyeballs
 import pytest
 
-from img2shards.fetch.http import connector
-from img2shards.fetch.scheduling import host_queue
+from img2shards.fetch.scheduling import constants
 from img2shards.fetch.shared_state import remove_if_unused
 from tests.fetch.driver import BODY, Driver, fetch, reasons, run
 from tests.servers.web import Crowded, endless, raw, reply_head, stall
@@ -110,16 +109,14 @@ def test_it_is_hungry_only_when_its_waiting_rows_cannot_use_the_free_slots(web, 
 
 
 def test_idle_connections_and_host_states_are_bounded(web, dns, monkeypatch):
-    monkeypatch.setattr(host_queue, "IDLE_HOSTS", 20)
+    monkeypatch.setattr(constants, "IDLE_HOSTS", 20)
     web.add("/a", BODY)
 
     async def main():
         async with Driver(dns_servers=dns.address, thread_count=16) as driver:
             assert await driver.fetch(web.url("/a", f"h{n}.test") for n in range(200)) == [BODY] * 200
             await driver.until(lambda: len(web._open) <= 32)
-            rows = driver.fetcher.scheduler.queue
-            assert len(rows._hosts) + len(rows._idle) == 20
-            assert len(driver.fetcher._requester.requests.connector._conns) <= 32
+            assert len(driver.fetcher._scheduler.queue.hosts) == 20
 
     run(main())
 
@@ -127,16 +124,14 @@ def test_idle_connections_and_host_states_are_bounded(web, dns, monkeypatch):
 def test_running_out_of_descriptors_fails_no_row(web, monkeypatch):
     calls = iter(range(10**6))
 
-    class Scarce:
-        AF_INET = socket.AF_INET
+    connect = aiohappyeyeballs.start_connection
 
-        @staticmethod
-        def socket(*arguments):
-            if next(calls) < 12:
-                raise OSError(errno.EMFILE, "Too many open files")
-            return socket.socket(*arguments)
+    async def scarce(**named):
+        if next(calls) < 12:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return await connect(**named)
 
-    monkeypatch.setattr(connector, "socket", Scarce)
+    monkeypatch.setattr(aiohappyeyeballs, "start_connection", scarce)
     assert fetch([web.add("/a", BODY)] * 50, retries=0) == [BODY] * 50
 
 

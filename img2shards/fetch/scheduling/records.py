@@ -2,17 +2,56 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from img2shards.fetch.scheduling.window import Window
+from img2shards.records import Failure
+
+
+class Rules(NamedTuple):
+    """What the user has set."""
+
+    timeout: float
+    total_timeout: float
+    retries: int
+    patience: float
+    thread_count: int | None = None
+    processes: int = 1
+
+
+@dataclass(slots=True, eq=False)
+class QueuedRow:
+    """A URL that has no outcome yet."""
+
+    url: str
+    ticket: Any
+    """None for a URL that is asked for only to see whether its host still serves it."""
+    number: int
+    route: Any = None
+    """The driver's note of where redirects have led. A retry clears it, since a redirect's target may expire."""
+    trial_of: str | None = None
+    """The host that is on trial with this request."""
+    refusals: int = 0
+    failures: int = 0
+    """The refusals that have been counted against it."""
+    risk: float = 0.0
+    """The highest chance so far that our load caused one of them."""
+    excuses: int = 0
+    doubted: Window | None = None
+    """The window that learns from its next try whether our load caused its refusal."""
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """One request. The scheduler sets the first group of fields, and whoever makes the request keeps the second."""
+    """One request. The scheduler sets the first and last groups of fields, and the driver keeps the second current."""
 
     started: float
     probe: bool = False
     """Send HEAD, on a new connection and after a new lookup, to show that our own network works."""
     keep_alive: bool = False
     """More rows wait for this host, so the connection is worth keeping."""
+    close: bool = False
+    """The host takes few connections, and another process may be waiting for this one to end."""
 
     deadline: float = math.inf
     heard: float = 0.0
@@ -34,3 +73,69 @@ class Attempt:
     """The size that the reply declared."""
     received: int = 0
     retry_after: float | None = None
+
+    dropped: bool = False
+    overdue: bool = False
+    """It has been silent for so long that it probably uses nothing but a socket."""
+    counted: int = 0
+    """The bytes that are already in the link's rate."""
+    succeeded: bool = False
+    """The windows have been widened for it."""
+
+
+class Wait(NamedTuple):
+    """Something that the machine's processes share allows no request now."""
+
+    seconds: float
+    limit: str
+    whole_machine: bool = False
+
+
+class Driver(Protocol):
+    """What the scheduler needs from the event loop, or from the simulator."""
+
+    def route(self, row: QueuedRow) -> str | Failure:
+        """Give the host to ask, which is empty if none is needed, or why none may be asked."""
+
+    def room(self, in_flight: int) -> tuple[int, str]:
+        """Give the number of further requests that the machine can hold, and what sets that number."""
+
+    def admit(self, host: str, *, take_turns: bool) -> Wait | tuple[int, ...]:
+        """Count a request against what the machine's processes share. The places must go to `give_back`."""
+
+    def give_back(self, places: tuple[int, ...]) -> None:
+        """Free the places."""
+
+    def start(self, row: QueuedRow, attempt: Attempt) -> None:
+        """Begin a request, and report its end to `Scheduler.finished`."""
+
+    def probe(self, url: str) -> None:
+        """Ask for any reply on a new connection, and report the end to `Outage.probed`."""
+
+    def fail(self, row: QueuedRow, failure: Failure) -> None:
+        """Deliver the row's outcome."""
+
+    def forget_connections(self) -> None:
+        """Drop idle connections and known addresses, since the network may have changed."""
+
+    def notify(self, text: str, /) -> None:
+        """Tell the user."""
+
+
+class Peers(Protocol):
+    """What the processes of a job on one machine share."""
+
+    def add_up(self, rate: float, transfers: float) -> tuple[float, float]:
+        """Publish this process's bytes a second and transfers, and give the machine's."""
+
+    def put(self, key: str, text: str) -> None:
+        """Leave a note for the others. It may be lost."""
+
+    def get(self, key: str, *, any_run: bool = False) -> tuple[str, float] | None:
+        """Give a note and its age."""
+
+    def put_wait(self, host: str, seconds: float) -> None:
+        """Record a Retry-After, for the others and for later runs."""
+
+    def get_wait(self, host: str) -> float:
+        """Give the seconds that are left of it."""

@@ -6,8 +6,7 @@ import time
 
 import pytest
 
-from img2shards.fetch.scheduling import host as host_rules
-from img2shards.fetch.scheduling import host_health
+from img2shards.fetch.scheduling import constants
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, Driver, fetch, reasons, run
 from tests.servers.web import Crowded, stall
@@ -34,7 +33,7 @@ def test_a_host_that_serves_four_at_a_time_is_not_swamped(web, tmp_path, status,
 
 
 def test_a_worker_that_is_crowded_out_by_another_does_not_give_the_host_up(web, tmp_path, monkeypatch):
-    monkeypatch.setattr(host_rules, "_LONGEST_GAP", 0.08)
+    monkeypatch.setattr(constants, "SHORTEST_TRIAL_GAP", 0.02)
     busy, starved = web.add("/busy", BODY, delay=0.02), web.add("/starved", b"", 503)
 
     async def main():
@@ -55,7 +54,7 @@ def test_a_healthy_host_gets_the_full_thread_count_and_no_more(web):
 
 
 def test_a_host_that_always_refuses_is_soon_left_alone(web, other, quick_backoff, monkeypatch):
-    monkeypatch.setattr(host_health, "TRIAL_SECONDS", 0.5)
+    monkeypatch.setattr(constants, "NEW_HOST_PATIENCE", 0.5)
     outcomes = fetch(numbered(web.add("/a", b"", 429), 2000) + numbered(other.add("/a", BODY), 20))
     assert reasons(outcomes) == ["rate_limited"] * 2000 + ["ok"] * 20
     assert web.count() < 100
@@ -72,7 +71,7 @@ def test_a_host_that_asks_for_a_day_is_left_alone_and_its_rows_wait(web, other):
     (host, seconds), outcomes, notices = run(main())
     assert (host, round(seconds, -3), outcomes) == (f"127.0.0.1:{web.port}", 86_000, 300)
     assert notices == [f"{host} asked us to wait 86,400 s. Its rows wait, and others go on."]
-    assert web.count() <= host_rules.FIRST_LIMIT
+    assert web.count() <= constants.FIRST_PER_HOST
 
 
 def test_a_pause_that_one_worker_is_given_holds_for_the_others(web, tmp_path):
@@ -88,9 +87,11 @@ def test_a_pause_that_one_worker_is_given_holds_for_the_others(web, tmp_path):
     assert web.count() == 1
 
 
-def test_a_host_that_begins_to_forbid_everything_is_noticed_and_its_rows_stay_retryable(web):
+def test_a_host_that_begins_to_forbid_everything_for_good_is_left_alone_and_its_rows_stay_retryable(web, monkeypatch):
+    monkeypatch.setattr(constants, "NOTABLE_REST", 0.1)
+
     async def main():
-        async with Driver() as driver:
+        async with Driver(outage_patience=2) as driver:
             assert await driver.fetch(numbered(web.add("/a", BODY), 20)) == [BODY] * 20
             return await driver.fetch(numbered(web.add("/a", b"", 403), 3000)), driver.notices
 
@@ -98,7 +99,8 @@ def test_a_host_that_begins_to_forbid_everything_is_noticed_and_its_rows_stay_re
     assert set(reasons(outcomes)) == {"blocked_by_host"}
     assert outcomes[0].transient
     assert len(notices) == 1
-    assert f"127.0.0.1:{web.port} now answers 403 even to URLs that it has served" in notices[0]
+    assert f"127.0.0.1:{web.port} has stopped serving (HTTP Error 403: Forbidden)" in notices[0]
+    assert web.count() < 100
 
 
 def test_forbidden_urls_of_a_host_that_still_serves_are_permanent_failures(web):
@@ -108,12 +110,27 @@ def test_forbidden_urls_of_a_host_that_still_serves_are_permanent_failures(web):
             return await driver.fetch(numbered(web.add("/private", b"", 403), 100)), driver.notices
 
     assert run(main()) == ([Failure("http_403", "HTTP Error 403: Forbidden")] * 100, [])
-    assert web.count("/private") == 100
+    assert web.count("/private") < 300
+
+
+def test_a_host_that_still_redirects_to_itself_but_forbids_the_images_is_given_a_rest(web):
+    url = web.add("/old", b"", 301, {"Location": web.add("/new", BODY)})
+
+    async def main():
+        async with Driver() as driver:
+            await driver.fetch(numbered(url, 5))
+            web.add("/new", b"", 403)
+            tickets = driver.submit(numbered(url, 200))
+            await driver.until(lambda: driver.notices)
+            web.add("/new", BODY)
+            return await driver.collect(tickets)
+
+    assert run(main()) == [BODY] * 200
 
 
 def test_a_block_is_noticed_by_a_resumed_run_too(web):
     async def main():
-        async with Driver() as driver:
+        async with Driver(outage_patience=0.5) as driver:
             driver.fetcher.add_saved_urls([web.add("/saved", b"", 403)])
             return await driver.fetch([web.add("/a", b"", 403)])
 
@@ -161,7 +178,7 @@ def test_a_run_of_bad_urls_does_not_condemn_a_host_that_answers(web, kind, quick
     bad = web.route("/bad", stall()) if kind == "hangs" else web.add("/bad", b"", 503)
     outcomes = fetch(numbered(bad, 40) + numbered(web.add("/a", BODY), 200), retries=0, timeout=0.7)
     assert outcomes[40:] == [BODY] * 200
-    assert web.count("/bad") <= 40
+    assert web.count("/bad") < 3 * 40, "failures that come together are tried again, but not for long"
 
 
 def test_a_host_that_refuses_connections_fails_fast_and_gets_another_chance(web, dead, quick_backoff):

@@ -22,7 +22,6 @@ def test_a_dead_link_is_confirmed_by_a_probe_of_a_url_that_answered(web, dead):
     assert (web.requests[-1].method, web.requests[-1].target) == ("HEAD", "/a")
     assert web.requests[-1].connection_number not in [request.connection_number for request in web.requests[:2]]
     assert driver.fetcher.outage.has_reply
-    assert list(driver.fetcher.outage.answered.values()) == [web.url("/a")]
     assert driver.notices == []
 
 
@@ -101,7 +100,7 @@ def test_the_run_stops_when_its_patience_ends(web):
 
 def test_the_death_of_the_only_host_that_answered_is_no_outage_if_other_hosts_answer(web, other):
     async def main():
-        async with Driver(retries=0, thread_count=2, timeout=1) as driver:
+        async with Driver(retries=0, thread_count=2, timeout=1, outage_patience=4) as driver:
             await driver.fetch([web.add("/a", BODY)])
             web.stop()
             lost = driver.submit([web.url("/a")] * 5)

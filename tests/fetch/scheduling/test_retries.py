@@ -1,6 +1,5 @@
 import asyncio
 import functools
-import random
 import time
 from email.utils import formatdate
 from unittest.mock import Mock
@@ -11,9 +10,6 @@ import pytest
 from aioresponses import aioresponses as mocked_responses
 
 from img2shards.fetch.http.client import retry_after
-from img2shards.fetch.scheduling import retries
-from img2shards.fetch.scheduling.work import FailedAttempt, QueuedRow
-from img2shards.records import Failure
 from tests.fetch.driver import fetch, reasons
 
 URL = "http://images.test/a.jpg"
@@ -73,17 +69,6 @@ def test_a_retry_starts_again_from_the_lists_url(mocked):
     assert fetch([URL]) == [b"image"]
 
 
-@pytest.mark.parametrize(
-    ("spent", "wait", "least", "most"), [(0, 0, 0.25, 0.5), (1, 0, 0.5, 1), (1, 7, 7, 7), (8, 0, 4, 8)]
-)
-def test_backoff_doubles_with_jitter_up_to_a_cap_unless_the_wait_is_longer(spent, wait, least, most):
-    queue = retries.RetryQueue(10, random.Random(0))
-    for number in range(50):
-        queue.add(FailedAttempt(QueuedRow(URL, None, number, failures=spent), None, Failure("http_500", ""), 0), wait)
-    assert list(queue.due(least - 0.001)) == []
-    assert len(list(queue.due(most))) == 50
-
-
 def test_a_row_that_alone_is_told_to_wait_a_day_is_given_up(mocked):
     mocked.get(URL, status=500, headers={"Retry-After": "86400"}, repeat=True)
     assert reasons(fetch([URL], retries=10)) == ["http_500"]
@@ -106,6 +91,6 @@ def test_a_row_in_backoff_holds_no_slot(mocked):
         await asyncio.sleep(0)
 
     mocked.get(URL, status=500, headers={"Retry-After": "0.5"}, repeat=True, callback=note)
-    mocked.get("http://images.test/b.jpg", body=b"image", callback=note)
+    mocked.get("http://images.test/b.jpg", body=b"image", repeat=True, callback=note)
     fetch([URL, "http://images.test/b.jpg"], thread_count=1, retries=1)
-    assert order == ["/a.jpg", "/b.jpg", "/a.jpg"]
+    assert order[:3] == ["/a.jpg", "/b.jpg", "/a.jpg"]

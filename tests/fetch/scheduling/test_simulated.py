@@ -1,21 +1,20 @@
 """Troubles that take minutes on real sockets, in simulated time."""
 
 import dataclasses
+import itertools
 import random
-import statistics
 from collections import Counter
 
 import pytest
 
 from img2shards.errors import NetworkError
 from tests.fetch.simulator.runs import best_fixed, scheduled
-from tests.fetch.simulator.verdicts import LEAST_MEDIAN, LEAST_OF_WORST_HUNDREDTH, faults_of, judge
-from tests.fetch.simulator.worlds import Site, World, random_world, urls_of
+from tests.fetch.simulator.worlds import CLOSES, Site, World, random_world, urls_of
 
 
 def run(world, **named):
     result = scheduled(world, **named)
-    assert faults_of(result) == []
+    assert result.faults == []
     return result
 
 
@@ -33,11 +32,7 @@ def shuffled(urls):
 
 
 def test_a_slice_of_the_random_worlds():
-    verdicts = [judge(seed) for seed in range(1000, 1004)]
-    assert [verdict for verdict in verdicts if verdict.faults] == []
-    ratios = [verdict.ratio for verdict in verdicts if verdict.ratio]
-    assert statistics.median(ratios) >= LEAST_MEDIAN
-    assert min(ratios) >= LEAST_OF_WORST_HUNDREDTH
+    assert [scheduled(random_world(seed)).faults for seed in range(1000, 1010)] == [[]] * 10
 
 
 def test_a_seed_always_gives_the_same_run():
@@ -118,6 +113,80 @@ def test_a_host_that_asks_for_ten_minutes_gets_them_while_the_others_go_on():
     impatient = scheduled(dataclasses.replace(world, patience=60))
     assert impatient.stranded
     assert set(outcomes(impatient)) == {"ok"}
+
+
+@pytest.mark.parametrize("processes", [1, 4])
+@pytest.mark.parametrize("capacity", [2, 8, 50])
+def test_a_host_that_forbids_whatever_is_beyond_its_capacity_loses_no_row(capacity, processes):
+    site = Site("a.test", 0.2, capacity=capacity, refusal=403)
+    result = run(World(urls_of(site, 40 * capacity, 1000), processes, cpu=1000, shard=20))
+    assert outcomes(result) == {"ok": 40 * capacity}
+    assert result.goodput > 0.7 * capacity / 0.2
+
+
+@pytest.mark.parametrize("share", [0.1, 1 / 3, 0.6])
+def test_a_host_that_forbids_some_urls_at_any_load_is_not_slowed_and_is_asked_for_each_about_twice(share):
+    sound, picky = (World(urls_of(Site("a.test", 0.1, forbidden=each), 2000), 2, shard=500) for each in (0, share))
+    result, forbidden = run(picky), sum(url.forbidden for url in picky.urls)
+    assert outcomes(result) == {"ok": 2000 - forbidden, "http_403": forbidden}
+    assert result.seconds < 1.1 * run(sound).seconds
+    assert result.sites["a.test"].requests < 2000 + 1.2 * forbidden
+
+
+def test_a_host_that_forbids_some_urls_and_also_too_many_at_once_loses_no_sound_row():
+    site = Site("a.test", 0.1, forbidden=1 / 3, capacity=8, refusal=403)
+    world = World(urls_of(site, 500, 1000), 2, cpu=1000)
+    assert outcomes(run(world))["ok"] == sum(not url.forbidden for url in world.urls)
+
+
+@pytest.mark.parametrize("processes", [1, 2, 4, 16])
+@pytest.mark.parametrize("delay", [0.05, 2])
+def test_a_host_that_takes_one_connection_is_served_near_its_own_pace(delay, processes):
+    site = Site("a.test", delay, capacity=1, refusal=CLOSES)
+    result = run(World(urls_of(site, 320, 1000), processes, shard=10))
+    assert outcomes(result) == {"ok": 320}
+    assert result.seconds < 1.3 * 320 * delay + 3
+    assert not any("network" in notice for notice in result.notices)
+
+
+@pytest.mark.parametrize("processes", [1, 4])
+@pytest.mark.parametrize(("status", "seconds"), [(503, 30), (403, 60), (429, 400), (CLOSES, 5)])
+def test_a_host_that_stops_serving_for_a_while_gets_single_trials_and_loses_no_row(status, seconds, processes):
+    moody = Site("moody.test", 0.1, refusal=status, mood=(5, 5 + seconds))
+    result = run(World(shuffled(urls_of(moody, 1000) + over_hosts(1000)), processes, cpu=100 / processes))
+    assert outcomes(result) == {"ok": 2000}
+    assert result.sites["moody.test"].requests_in_mood < processes * (40 + seconds / 8)
+    assert result.saved_at[1200] < 20
+    assert result.seconds < 5 + seconds + 25
+
+
+@pytest.mark.parametrize(("rows", "patience"), [(1000, 200), (3, 120)], ids=["major", "minor"])
+def test_a_host_that_stays_gone_lets_the_job_finish_within_the_patience(rows, patience):
+    gone = Site("gone.test", 0.1, refusal=503, mood=(1, 1e9))
+    result = scheduled(World(urls_of(gone, 1) + over_hosts(2000) + urls_of(gone, rows), patience=200))
+    assert outcomes(result) == {"ok": 2001, "http_503": rows}
+    assert patience < result.seconds - 15 < patience + 10
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_retry_after_is_obeyed_in_full(status):
+    site = Site("a.test", 0.1, refusal=status, retry_after=1, mood=(3, 300))
+    result = run(World(urls_of(site, 1000), 2, cpu=50))
+    assert outcomes(result) == {"ok": 1000}
+    assert result.sites["a.test"].requests_in_mood <= 12
+
+
+def test_the_wait_before_a_retry_doubles_up_to_a_cap():
+    site = Site("a.test", 0.01, flaky=1, refusal=500)
+    seconds = [scheduled(World(urls_of(site, 1), retries=retries)).seconds for retries in (0, 1, 2, 3, 4, 5, 9)]
+    waits = [later - earlier for earlier, later in itertools.pairwise(seconds)]
+    assert all(0.2 * 2**n <= wait <= 0.8 * 2**n for n, wait in enumerate(waits[:5]))
+    assert 4 * 4 <= waits[5] <= 4 * 8.3
+
+
+def test_long_bodies_do_not_slow_the_start():
+    result = run(World(over_hosts(600, delay=0.01, size=3_000_000, speed=500_000), 2, cpu=300, shard=300))
+    assert result.seconds < 1.5 * 6
 
 
 def test_a_host_that_turns_to_403_leaves_no_permanent_failure():

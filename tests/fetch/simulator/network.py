@@ -6,9 +6,10 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from img2shards.fetch.scheduling.work import Attempt
+from img2shards.fetch.scheduling.records import Attempt
 from img2shards.reasons import reason_for_status
 from img2shards.records import Failure
+from tests.fetch.simulator.worlds import CLOSES
 
 STEP = 0.1
 TIMEOUT, TOTAL_TIMEOUT = 10.0, 60.0
@@ -16,14 +17,13 @@ _STARVING = 12_000
 _QUICK = 0.02
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Request(Attempt):
+@dataclass(slots=True, eq=False)
+class Request:
     url: object
-    on_head: object
+    attempt: Attempt
     on_end: object
-    head_only: bool = False
     stalled_until: float = 0.0
-    connected: bool = False
+    routed: bool = False
     admitted: bool = False
     crowded: bool = False
     """It suffered from our own load."""
@@ -38,6 +38,7 @@ class SiteState:
     free_at: list = field(default_factory=list)
     requests: int = 0
     overloads: int = 0
+    requests_in_mood: int = 0
 
 
 class Network:
@@ -54,11 +55,11 @@ class Network:
         self._count += 1
         heapq.heappush(self._events, (when, self._count, call, arguments))
 
-    def request(self, url, on_head, on_end, *, head_only=False):
-        now, state = self.now, self.sites[url.site.name]
-        times = {"started": now, "deadline": now + TOTAL_TIMEOUT, "heard": now}
-        request = Request(url=url, on_head=on_head, on_end=on_end, head_only=head_only, **times)
+    def request(self, url, attempt, on_end):
+        now, state, request = self.now, self.sites[url.site.name], Request(url, attempt, on_end)
+        attempt.heard, attempt.deadline = now, now + TOTAL_TIMEOUT
         state.requests += 1
+        state.requests_in_mood += url.site.mood[0] <= now < url.site.mood[1]
         self._connect(request, 1.0)
         self.at(now + TIMEOUT + 1e-6, self._check_silence, request)
         return request
@@ -84,15 +85,19 @@ class Network:
         if request.ended or self._down() or dead == "timeout":
             return
         if dead and dead != "http_403":
+            request.attempt.connected = dead in ("tls", "disconnected")
             self.at(now + _QUICK, self._end, request, Failure(dead, dead))
         elif self.connections >= self.world.router:
             request.crowded = True
             self.at(now + backoff, self._connect, request, 2 * backoff)
         else:
             self.connections += 1
-            request.connected = True
-            if dead:
+            request.routed, request.attempt.connected, request.attempt.heard = True, True, now
+            if dead or url.forbidden:
                 self.at(now + _QUICK, self._reply, request, 403)
+            elif site.mood[0] <= now < site.mood[1]:
+                request.crowded = True
+                self._refuse(request, site.mood[1] - now if site.retry_after else None)
             elif not url.hangs:
                 self._serve(request, site, state)
 
@@ -101,9 +106,9 @@ class Network:
         state.tokens = min(max(2, site.rate), state.tokens + (now - state.filled_at + 1e-9) * site.rate)
         state.filled_at = now
         if state.active >= site.capacity or state.tokens < 1:
-            request.crowded, request.retry_after = True, site.retry_after
+            request.crowded = True
             state.overloads += 1
-            self.at(now + _QUICK, self._reply, request, site.refusal)
+            self._refuse(request, site.retry_after)
             return
         state.tokens -= 1
         state.active += 1
@@ -119,6 +124,10 @@ class Network:
         flaky = self._chance.random() < site.flaky
         self.at(ready, self._reply, request, site.refusal if flaky else 404 if request.url.missing else 200)
 
+    def _refuse(self, request, retry_after):
+        request.attempt.retry_after = retry_after
+        self.at(self.now + _QUICK, self._reply, request, request.url.site.refusal)
+
     def _stall(self):
         """Each further lost retransmission doubles the wait."""
         seconds, loss = 0.3, 0.7 * (1 - self._share / _STARVING)
@@ -129,15 +138,18 @@ class Network:
     def _reply(self, request, status):
         if request.ended or self._down():
             return
-        request.status, request.heard, request.received = status, self.now, 200
-        request.expected = request.url.size if status == 200 else 0
-        request.on_head(request)
+        if status == CLOSES:
+            self._end(request, Failure("disconnected", "closed"))
+            return
+        attempt = request.attempt
+        attempt.status, attempt.heard, attempt.replied, attempt.received = status, self.now, self.now, 200
+        attempt.expected = request.url.size if status == 200 else 0
         if status != 200:
             self._end(request, Failure(reason_for_status(status), str(status)))
-        elif request.head_only:
+        elif attempt.probe:
             self._end(request, None)
         elif self.world.link == request.url.site.uplink == math.inf and request.url.size < STEP * request.url.speed:
-            request.received = request.url.size
+            request.attempt.received = request.url.size
             self.at(self.now + request.url.size / request.url.speed, self._end, request, None)
         else:
             self._transfers[request] = None
@@ -149,7 +161,7 @@ class Network:
         for request in flowing:
             per_site[request.url.site.name] += 1
         wants = [
-            min(url.speed, url.site.uplink / per_site[url.site.name], (url.size - request.received) / STEP + 1)
+            min(url.speed, url.site.uplink / per_site[url.site.name], (url.size - request.attempt.received) / STEP + 1)
             for request in flowing
             for url in (request.url,)
         ]
@@ -164,11 +176,11 @@ class Network:
                 left -= want
         for request, want in zip(flowing, wants, strict=True):
             speed = min(want, level)
-            request.received += math.ceil(speed * STEP)
-            request.heard = now
-            if request.received >= request.url.size:
+            request.attempt.received += math.ceil(speed * STEP)
+            request.attempt.heard = now
+            if request.attempt.received >= request.url.size:
                 self._end(request, None)
-            elif now > request.deadline:
+            elif now > request.attempt.deadline:
                 request.crowded = True
                 self._end(request, Failure("timeout", "too slow"))
             elif self._share < _STARVING and self._chance.random() < STEP:
@@ -177,15 +189,15 @@ class Network:
     def _check_silence(self, request):
         if request.ended:
             return
-        if self.now - request.heard > TIMEOUT:
+        if self.now - request.attempt.heard > TIMEOUT:
             self._end(request, Failure("timeout", "silent"))
         else:
-            self.at(request.heard + TIMEOUT + 1e-6, self._check_silence, request)
+            self.at(request.attempt.heard + TIMEOUT + 1e-6, self._check_silence, request)
 
     def _end(self, request, failure):
         if not request.ended:
             request.ended = True
             self._transfers.pop(request, None)
-            self.connections -= request.connected
+            self.connections -= request.routed
             self.sites[request.url.site.name].active -= request.admitted
             request.on_end(request, failure)

@@ -1,17 +1,19 @@
 """Download a world's list: with the real scheduler, or with a fixed number of requests at a time."""
 
+import math
 import random
+import statistics
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from img2shards.fetch.scheduling.driver import Room, Rules
-from img2shards.fetch.scheduling.host import FIRST_LIMIT, MOST_PER_HOST
-from img2shards.fetch.scheduling.peers import Note
+from img2shards.fetch.scheduling.constants import FIRST_PER_HOST, MOST_PER_HOST
+from img2shards.fetch.scheduling.records import Attempt, Rules, Wait
 from img2shards.fetch.scheduling.scheduler import Scheduler
-from img2shards.fetch.scheduling.work import KnownUrl
 from tests.fetch.simulator.network import TIMEOUT, TOTAL_TIMEOUT, Network
+from tests.fetch.simulator.worlds import CLOSES, Url, random_world
 
-LONGEST_RUN = 20_000
+LONGEST_RUN = 40_000
 
 
 @dataclass
@@ -24,9 +26,14 @@ class Result:
     seconds: float = 0.0
     notices: list = field(default_factory=list)
     rudeness: list = field(default_factory=list)
-    limited_by: Counter = field(default_factory=Counter)
     stranded: bool = False
     sites: dict = field(default_factory=dict)
+
+    @property
+    def faults(self):
+        """What must hold in every world, and did not."""
+        lost = [f"{len(self.lost)} rows were lost to our own load"] if self.lost else []
+        return [*lost, *self.rudeness[:1], *["the run did not finish"] * self.stranded]
 
     @property
     def goodput(self):
@@ -41,6 +48,7 @@ class _Run:
         rows = range(len(world.urls))
         self.shards = deque(rows[start : start + world.shard] for start in rows[:: world.shard])
         self.last_attempt = {}
+        self.roots = {url.site.name: Url(url.site, 1, 1, missing=True) for url in world.urls}
 
     def record(self, row, failure=None):
         assert row not in self.result.outcomes
@@ -48,7 +56,7 @@ class _Run:
         url, attempt = self.world.urls[row], self.last_attempt.get(row)
         if failure is None:
             self.result.saved_at.append(self.network.now)
-        elif not (url.hangs or url.missing or url.site.dead) and (attempt is None or attempt.crowded):
+        elif not (url.hangs or url.missing or url.forbidden or url.site.dead) and (attempt is None or attempt.crowded):
             self.result.lost.append(row)
 
     def finish(self, processes, give_up=lambda result, now: False):
@@ -72,22 +80,33 @@ class _Process:
         self.network.at(self._cpu_free_at, done)
 
 
+class _Machine:
+    """What the processes share."""
+
+    def __init__(self, network):
+        self.network, self.reports, self.notes, self.waits, self.turns = network, {}, {}, {}, set()
+
+
 class _Peers:
-    def __init__(self, network, reports, notes, index):
-        self._network, self._reports, self._notes, self._index = network, reports, notes, index
+    def __init__(self, machine):
+        self._machine, self._network = machine, machine.network
 
-    def exchange(self, report):
-        self._reports[self._index] = report
-        return list(self._reports.values()), self._index == 0
+    def add_up(self, rate, transfers):
+        self._machine.reports[self] = rate, transfers
+        return tuple(map(sum, zip(*self._machine.reports.values(), strict=True)))
 
-    def put(self, key, value):
-        self._notes[key] = value, self._network.now
+    def put(self, key, text):
+        self._machine.notes[key] = text, self._network.now
 
-    def get(self, key):
-        if key in self._notes:
-            value, when = self._notes[key]
-            return Note(value, self._network.now - when, this_run=when >= 0)
-        return None
+    def get(self, key, *, any_run=False):
+        note = self._machine.notes.get(key)
+        return note and (note[0], self._network.now - note[1])
+
+    def put_wait(self, host, seconds):
+        self._machine.waits[host] = self._network.now + seconds
+
+    def get_wait(self, host):
+        return max(0, self._machine.waits.get(host, 0) - self._network.now)
 
 
 class _Manners:
@@ -95,45 +114,49 @@ class _Manners:
 
     def __init__(self, complaints):
         self._complaints = complaints
-        self._in_flight, self._away_until = Counter(), {}
+        self._in_flight, self._away_until = defaultdict(set), {}
         self._loads = defaultdict(lambda: deque(maxlen=32))
         self._objections, self._objected_to = Counter(), {}
 
-    def starting(self, site, now):
-        self._in_flight[site.name] += 1
-        load = self._in_flight[site.name]
+    def starting(self, site, attempt, now):
+        others = self._in_flight[site.name]
+        load = len(others) + 1
         if now < self._away_until.get(site.name, 0) - 1e-6:
             self._complaints.append(f"{site.name} was asked at {now:.1f} s, during its Retry-After")
         if load > MOST_PER_HOST:
             self._complaints.append(f"{site.name} had {load} requests at once")
-        if self._objections[site.name] >= 4 and load > self._objected_to[site.name]:
-            self._complaints.append(f"{site.name} had {load} requests at {now:.1f} s, more than it was objecting to")
+        if self._objections[site.name] >= 4:
+            if any(other.status == 200 and now - other.replied < 0.5 for other in others):
+                self._objections[site.name] = 0
+            elif load > self._objected_to[site.name]:
+                self._complaints.append(f"{site.name} had {load} requests at {now:.1f} s, more than it objected to")
+        others.add(attempt)
         self._loads[site.name].append(load)
 
     def ended(self, request, now):
-        site = request.url.site
-        self._in_flight[site.name] -= 1
-        if request.crowded and request.status == site.refusal:
+        site, attempt = request.url.site, request.attempt
+        self._in_flight[site.name].remove(attempt)
+        if request.crowded and attempt.status == site.refusal != CLOSES:
             self._objections[site.name] += 1
             if self._objections[site.name] <= 4:
-                self._objected_to[site.name] = max(*self._loads[site.name], FIRST_LIMIT)
-        elif request.status:
+                self._objected_to[site.name] = max(*self._loads[site.name], FIRST_PER_HOST)
+        elif attempt.status:
             self._objections[site.name] = 0
-        if request.retry_after and request.status == 429:
-            self._away_until[site.name] = now + request.retry_after
+        if attempt.retry_after and attempt.status == 429:
+            self._away_until[site.name] = now + attempt.retry_after
 
 
 class _Scheduled(_Process):
     """The scheduler's driver."""
 
-    def __init__(self, run, peers, index):
+    def __init__(self, run, machine, index):
         super().__init__(run)
         world = run.world
-        rules = Rules(TIMEOUT, TOTAL_TIMEOUT, world.retries, world.patience)
-        self.scheduler = Scheduler(rules, self, peers, random.Random(world.seed * 100 + index))
+        rules = Rules(TIMEOUT, TOTAL_TIMEOUT, world.retries, world.patience, processes=world.processes)
+        self.scheduler = Scheduler(rules, self, _Peers(machine), random.Random(world.seed * 100 + index))
         self.scheduler.outage.sample_complete = False
         self._manners = _Manners(run.result.rudeness)
-        self._waiting = 0
+        self._waiting, self._wakeup, self._turns = 0, None, machine.turns
 
     def step(self):
         now, scheduler, run = self.network.now, self.scheduler, self.run
@@ -144,15 +167,14 @@ class _Scheduled(_Process):
         if run.shards and self._waiting < 50_000 and not idle_peer and (not self._waiting or scheduler.wants_rows(now)):
             for row in run.shards.popleft():
                 self._waiting += 1
-                scheduler.add(self._url(row), row, now)
+                scheduler.queue.add(self._url(row), row)
         if scheduler.outage.wants_sample:
             rows = range(len(self.urls) - 1, -1, -100)
             sample = {self.urls[row].site.name: self._url(row) for row in rows}
             scheduler.outage.add_sample(list(sample.values())[:256], complete=True)
-        if not run.shards and all(not p._waiting or p.scheduler.waits_in_vain(now) for p in run.processes):
+        if not run.shards and all(not p._waiting or p.scheduler.long_wait(now) for p in run.processes):
             run.result.stranded = any(process._waiting for process in run.processes)
         self._start_rows()
-        run.result.limited_by[scheduler.limited_by] += 1
 
     def _url(self, row):
         return f"http://{self.urls[row].site.name}/{row}"
@@ -161,55 +183,54 @@ class _Scheduled(_Process):
         now = self.network.now
         while self.scheduler.start_rows(now):
             pass
-        if (when := self.scheduler.next_wakeup(now)) < now + 0.1 and when != getattr(self, "_wakeup", None):
+        if (when := self.scheduler.next_wakeup) < now + 0.1 and when != self._wakeup:
             self._wakeup = when
             self.network.at(when + 1e-9, self._start_rows)
 
-    def _ask(self, url, on_end, **named):
-        site_name, _, row = url[7:].partition("/")
-        target = self.urls[int(row)] if row else next(each for each in self.urls if each.site.name == site_name)
+    def _target(self, url):
+        name, _, row = url[7:].partition("/")
+        return self.urls[int(row)] if row else self.run.roots[name]
 
-        def on_head(request):
-            self.scheduler.replied(request, site_name, url, self.network.now)
-
-        return self.network.request(target, on_head, on_end, **named)
-
-    def host_of(self, row):
-        return self.urls[row.ticket].site.name
+    def route(self, row):
+        return row.url[7:].partition("/")[0]
 
     def room(self, in_flight):
-        return Room(10**6, "memory")
+        return 10**6, "memory"
 
-    def admit(self, host):
-        return None
+    def admit(self, host, *, take_turns):
+        if take_turns and host in self._turns:
+            return Wait(0.02, "host")
+        places = (host,) if take_turns else ()
+        self._turns.update(places)
+        return places
 
-    def start(self, row, host, *, fresh):
+    def give_back(self, places):
+        self._turns.difference_update(places)
+
+    def start(self, row, attempt):
         def on_end(request, failure):
             self._manners.ended(request, self.network.now)
-            self.scheduler.finished(request, failure, self.network.now, None if failure else KnownUrl(row.url))
-            if failure is None:
-                self.scheduler.cpu.add(request.url.size)
+            self.scheduler.finished(attempt, failure, self.network.now)
+            if failure is None and row.ticket is not None:
+                self.scheduler.link.hold(1, request.url.size)
                 self.decode(lambda: self._decoded(row.ticket))
             self._start_rows()
 
-        self._manners.starting(self.urls[row.ticket].site, self.network.now)
-        request = self.run.last_attempt[row.ticket] = self._ask(row.url, on_end)
-        return request
+        target = self._target(row.url)
+        self._manners.starting(target.site, attempt, self.network.now)
+        self.run.last_attempt[row.ticket] = self.network.request(target, attempt, on_end)
 
     def _decoded(self, row):
-        self.scheduler.cpu.remove(self.urls[row].size)
+        self.scheduler.link.hold(-1, -self.urls[row].size)
         self._waiting -= 1
         self.run.record(row)
         self._start_rows()
 
     def probe(self, url):
-        self._ask(url, lambda *_: self.scheduler.outage.probe_ended(url), head_only=True)
+        def on_end(request, _):
+            self.scheduler.outage.probed(request.attempt, request.url.site.name, url, self.network.now)
 
-    def recheck(self, host, url):
-        def on_end(request, failure):
-            self.scheduler.outcomes.rechecked(host, request, failure, self.network.now)
-
-        self._ask(url.url, on_end, head_only=True)
+        self.network.request(self._target(url), Attempt(self.network.now, probe=True), on_end)
 
     def fail(self, row, failure):
         self._waiting -= 1
@@ -246,7 +267,7 @@ class _Fixed(_Process):
             self._free -= 1
             self._per_host[name] += 1
             self.run.last_attempt[row] = self.network.request(
-                self.urls[row], lambda _: None, lambda _, failure, row=row: self._ended(row, failure)
+                self.urls[row], Attempt(self.network.now), lambda _, failure, row=row: self._ended(row, failure)
             )
 
     def _ended(self, row, failure):
@@ -271,25 +292,52 @@ class _Fixed(_Process):
         self._start_rows()
 
 
-def scheduled(world, notes=None, watch=None):
-    """`notes` are what the processes leave for each other, and for a later run."""
-    run, reports, notes = _Run(world), {}, {} if notes is None else notes
-    peers = [_Peers(run.network, reports, notes, index) for index in range(world.processes)]
-    run.processes = [_Scheduled(run, each, index) for index, each in enumerate(peers)]
+def scheduled(world, watch=None):
+    run = _Run(world)
+    machine = _Machine(run.network)
+    run.processes = [_Scheduled(run, machine, index) for index in range(world.processes)]
     return run.finish([*run.processes, *([watch(run)] if watch else [])])
 
 
+def _fixed_goodput(world, count, longest):
+    run, too_many = _Run(world), 0.01 * len(world.urls)
+    processes = [_Fixed(run, count) for _ in range(world.processes)]
+    result = run.finish(processes, lambda result, now: now > longest or len(result.lost) >= too_many)
+    return result.goodput if len(result.outcomes) == len(world.urls) and len(result.lost) < too_many else 0.0
+
+
 def best_fixed(world):
-    """The goodput of the best count, of the powers of two, that loses under 1% of the rows to its own load, or 0."""
-    best, longest, too_many = 0.0, LONGEST_RUN - 1, 0.01 * len(world.urls)
-    for count in (2**power for power in range(10, -1, -1)):
-        run = _Run(world)
-        processes = [_Fixed(run, count) for _ in range(world.processes)]
-        result = run.finish(processes, lambda result, now, end=longest: now > end or len(result.lost) >= too_many)
-        if len(result.lost) >= too_many:
-            continue
-        if len(result.outcomes) < len(world.urls) or result.goodput < 0.85 * best:
-            break
-        if result.goodput > best:
-            best, longest = result.goodput, 1.2 * result.seconds
+    """Give the goodput of the best count, of the powers of two, that loses under 1% of the rows to its load, or 0.
+
+    The search starts at the count that would just keep the machine busy, and goes each way for as long as it gains.
+    """
+    size = statistics.fmean(url.size for url in world.urls)
+    seconds = statistics.fmean(
+        TIMEOUT if url.hangs or url.site.dead == "timeout" else url.site.delay + url.size / url.speed
+        for url in world.urls
+    )
+    busy = min(world.router, seconds * min(world.cpu * world.processes, world.link / size)) / world.processes
+    first, best = min(10, max(0, math.ceil(math.log2(busy)) + 1)), 0.0
+    for powers in (range(first, -1, -1), range(first + 1, 11)):
+        for power in powers:
+            longest = 3 * len(world.urls) / best + 100 if best else LONGEST_RUN - 1
+            goodput = _fixed_goodput(world, 2**power, longest)
+            gained, best = goodput > 1.01 * best, max(best, goodput)
+            if not gained and (best or power > first):
+                break
     return best
+
+
+class Verdict(NamedTuple):
+    seed: int
+    traits: list[str]
+    rows: int
+    faults: list[str]
+    ratio: float | None
+    """Of our goodput to that of the best fixed concurrency. None if each of those lost rows to its own load."""
+
+
+def judge(seed, seconds=None):
+    world = random_world(seed, seconds)
+    result, best = scheduled(world), best_fixed(world)
+    return Verdict(seed, world.traits, len(world.urls), result.faults, result.goodput / best if best else None)

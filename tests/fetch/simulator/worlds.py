@@ -4,6 +4,9 @@ import math
 import random
 from dataclasses import dataclass, field
 
+CLOSES = 0
+"""In place of a status: the host closes the connection."""
+
 
 @dataclass
 class Site:
@@ -25,6 +28,10 @@ class Site:
     """The share of requests that it refuses whatever the load."""
     hanging: float = 0.0
     """The share of its URLs that never answer."""
+    forbidden: float = 0.0
+    """The share of its URLs that get 403 whatever the load."""
+    mood: tuple[float, float] = (0, 0)
+    """From when to when it refuses everything. With `retry_after`, it says when that ends."""
     dead: str | None = None
     """How it fails: connect, timeout, disconnected, tls, dns_not_found or http_403."""
     dies_at: float = 0.0
@@ -37,6 +44,7 @@ class Url:
     speed: float
     hangs: bool = False
     missing: bool = False
+    forbidden: bool = False
 
 
 @dataclass
@@ -59,7 +67,10 @@ class World:
 
 def urls_of(site, count, size=100_000, chance=None):
     chance = chance or random.Random(0)
-    return [Url(site, size, site.speed, hangs=chance.random() < site.hanging) for _ in range(count)]
+    return [
+        Url(site, size, site.speed, hangs=chance.random() < site.hanging, forbidden=chance.random() < site.forbidden)
+        for _ in range(count)
+    ]
 
 
 def _between(chance, low, high):
@@ -71,10 +82,21 @@ def _give_fault(site, chance, rows_per_second, size, may_die):
     rate = rows_per_second * _between(chance, 0.3, 1.5)
     at_once = max(1, round(rate * (site.delay + size / site.speed)))
     site.refusal = chance.choice([429, 503])
-    kind = chance.choice(["capacity", "rate", "queue", "uplink", "flaky", "hanging", *["dead"] * may_die])
+    kinds = ["capacity", "rate", "queue", "uplink", "flaky", "hanging", "one connection", "forbidden", "mood"]
+    kind = chance.choice([*kinds, *["dead"] * may_die])
     match kind:
         case "capacity":
-            site.capacity = at_once
+            site.capacity, site.refusal = at_once, chance.choice([429, 503, 403, CLOSES])
+        case "one connection":
+            site.capacity, site.refusal = 1, CLOSES
+            # It must not take so long over its share that nothing else matters.
+            site.delay, site.speed = min(site.delay, 0.5 / rate), max(site.speed, 2 * size * rate)
+        case "forbidden":
+            site.forbidden = _between(chance, 0.05, 0.6)
+        case "mood":
+            begins = chance.uniform(15, 30)
+            site.mood, site.refusal = (begins, begins + _between(chance, 3, 90)), chance.choice([429, 503, 403])
+            site.retry_after = chance.choice([None, 1.0]) if site.refusal != 403 else None
         case "rate":
             site.rate, site.retry_after = rate, chance.choice([None, None, 1.0])
         case "queue":
@@ -91,7 +113,8 @@ def _give_fault(site, chance, rows_per_second, size, may_die):
     return kind
 
 
-def random_world(seed):
+def random_world(seed, seconds=None):
+    """Make a world with about a minute of work, or with as many seconds as are given."""
     chance = random.Random(seed)
     processes = chance.choice([1, 1, 2, 2, 4, 8])
     size, delay, speed = _between(chance, 20e3, 3e6), _between(chance, 0.03, 1.5), _between(chance, 2e5, 2e7)
@@ -104,9 +127,9 @@ def random_world(seed):
         world.link = rows_per_second * size
     elif limit == "router":
         world.router = max(40, rows_per_second * (delay + size / speed))
-    # About a minute of work, and a few dozen requests one after another.
-    rows = round(rows_per_second * min(120, max(50, 25 * (delay + size / speed))))
-    world.shard = max(10, rows // (processes * chance.choice([4, 8, 16])))
+    # It has time for a few dozen requests one after another.
+    rows = round(rows_per_second * (seconds or min(120, max(50, 25 * (delay + size / speed)))))
+    world.shard = min(10_000, max(10, rows // (processes * chance.choice([4, 8, 16]))))
     shape = chance.choice(["one host", "few hosts", "web", "web", "old list"])
     hosts = {"one host": 1, "few hosts": chance.randint(2, 12), "web": rows * 45 // 100, "old list": rows}[shape]
     sites = [
@@ -130,5 +153,6 @@ def random_world(seed):
     for site in chosen:
         length = min(size * chance.lognormvariate(-spread * spread / 2, spread), 20 * site.speed)
         pace = length / 15 if chance.random() < slow_share else site.speed
-        world.urls.append(Url(site, int(length) + 1, pace, chance.random() < site.hanging, chance.random() < rot / 2))
+        faults = (chance.random() < share for share in (site.hanging, rot / 2, site.forbidden))
+        world.urls.append(Url(site, int(length) + 1, pace, *faults))
     return world

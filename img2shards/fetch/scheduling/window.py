@@ -1,0 +1,79 @@
+"""How many requests a host, or our own network, may have at once."""
+
+import math
+
+from img2shards.fetch.scheduling import constants
+
+
+class Window:
+    """It widens with each success and narrows with each refusal, so it settles where the two balance.
+
+    A window that stands still is at a limit. Its gain then fades, so that few requests are wasted on finding the same
+    limit again. One that keeps moving has met no limit, as when refusals come at random, and its gain grows. Refusals
+    that repeat on a second try belong to their URLs, so the more of them do, the less a refusal narrows it.
+    """
+
+    __slots__ = ("_answered", "_gain", "_lost", "_mark", "_mended", "_most", "_prior", "_retried", "crowded_at", "size")
+
+    def __init__(self, size: float, most: float) -> None:
+        self.size = self._mark = min(size, most)
+        self.crowded_at = -math.inf
+        """When many requests last failed together."""
+        self._most, self._gain = most, constants.FIRST_GAIN
+        self._answered = self._prior = 1.0
+        self._retried = self._mended = self._lost = 0.0
+
+    @property
+    def blame(self) -> float:
+        """The share of refusals that are due to our load. They all are, until second tries show otherwise."""
+        return min(1.0, (self._mended + self._prior) / (self._retried * self._answered + self._prior))
+
+    @property
+    def risk(self) -> float:
+        """The chance that a sound URL is refused, as far as second tries have shown it."""
+        return (1 - self._answered) * min(1.0, self._mended / (self._retried * self._answered + 1))
+
+    def succeeded(self, load: int, share: float = 1.0) -> None:
+        self._answered += (1 - self._answered) * constants.SMOOTHING
+        # Places that are not used prove nothing.
+        if 2 * load >= self.size < self._most:
+            self.size = min(self._most, self.size + share * self._gain * min(1, self.size / constants.SMALL_WINDOW))
+
+    def refused(self, load: int, least: float, now: float, repeats: int = 0) -> float:
+        """Narrow, and give the refusal's weight. A repeat weighs little unless most first tries fail too."""
+        weight, before, blame = (1 - self._answered) ** repeats, self.size, self.blame
+        self._answered -= self._answered * constants.SMOOTHING * weight
+        if self._answered < constants.CROWDED:
+            self.crowded_at = now
+        self.narrow(weight * blame, least)
+        self._lost += weight * blame
+        if self._lost > constants.ROUND_REFUSALS + self.size / 2:
+            self._end_round(at_limit=load + 2 >= before and not self.size == least < 1)
+        return weight
+
+    def narrow(self, places: float, least: float) -> None:
+        self.size = max(min(least, self.size), self.size - places * min(1, self.size / constants.SMALL_WINDOW))
+
+    def retried(self, *, mended: bool) -> None:
+        """Learn from a later try of a URL that was refused."""
+        kept = 1 - constants.SMOOTHING / 2
+        self._retried, self._mended = self._retried * kept + 1, self._mended * kept + mended
+        self._prior *= 1 - constants.SMOOTHING
+        if self.blame < constants.LITTLE_BLAME:
+            self._gain = max(self._gain, constants.FIRST_GAIN)
+
+    def _end_round(self, *, at_limit: bool) -> None:
+        # Processes trade a few places all the time, which is no movement.
+        slack = constants.SMALL_WINDOW * (self.size >= 1)
+        moved = abs(math.log((self.size + slack) / (self._mark + slack))) > math.log(constants.FAR)
+        if at_limit and not moved and self.size < self._most - 2:
+            self._gain = max(constants.LEAST_GAIN, self._gain * constants.FADING)
+        else:
+            self._gain = min(constants.MOST_GAIN, self._gain / constants.FADING**2)
+        self._mark, self._lost = self.size, 0.0
+
+
+def towards_median(estimate: float, seconds: float) -> float:
+    """Keep a running median in one number. It steps towards each value, however far off that is."""
+    step = 1 + 2 * constants.SMOOTHING
+    return max(constants.SHORTEST_TURN, min(max(seconds, estimate / step), estimate * step) if estimate else seconds)
