@@ -156,14 +156,13 @@ def _keep_consent(folder: Folder, settings: Settings, named: Container[str]) -> 
 
 
 def _has_stand_ins(inventory: Inventory, stand_ins: StandIns, shard: Shard) -> bool:
-    job, storage = inventory.job, inventory.folder.storage
+    job, storage, hash_name = inventory.job, inventory.folder.storage, inventory.job.setting("compute_hash")
     with suppress(DamageError, FileNotFoundError):  # Repair looks for them too.
-        if hash_name := job.setting("compute_hash"):
-            rows = read_metadata(storage, shard.stem, (URL, SERVED_URL, hash_name)).to_pylist()
-            samples = [(row, row.get(hash_name) or "") for row in rows]
-        else:
+        rows = read_metadata(storage, shard.stem, (URL, SERVED_URL, "reason", hash_name)).to_pylist()
+        samples = [(row, row.get(hash_name) or row.get("reason") or "") for row in rows]
+        if not hash_name:
             stored = job.format.read(storage, shard.stem, ignore_damage)
-            samples = [(each.fields() or {}, picture_id(None, each.image or b"")) for each in stored]
+            samples += [(each.fields() or {}, picture_id(None, each.image or b"")) for each in stored]
         return bool(stand_ins.among((row.get(SERVED_URL) or row.get(URL) or "", each) for row, each in samples))
     return False
 
@@ -319,14 +318,7 @@ def run_repair(
         _keep_consent(folder, settings, values)
         refetch.run(counts, tally, min(sound, default=None), rebuild=True)
         finish(engine, settings, tally)
-    # Only a shard that still had its metadata can name the samples that it has lost.
-    named = {int(key) // 10**inventory.job.naming.row_digits for key, _ in tally.lost}
-    short = {
-        shard.stem: fewer
-        for shard in broken
-        if shard.marker and shard.number in tally.written and shard.number not in named
-        if (fewer := shard.marker.successes - tally.written[shard.number].successes) > 0
-    }
+    short = {inventory.job.naming.stem(shard): count for shard, count in sorted(tally.short.items())}
     repaired = [shard.stem for shard in broken if shard.number not in refetch.rowless]
     rowless = [shard.stem for shard in broken if shard.number in refetch.rowless]
     return RepairResult(found, repaired, rowless, sorted(tally.lost), short, sorted(tally.altered))

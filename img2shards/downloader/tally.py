@@ -102,6 +102,7 @@ class Tally:
     recovered: int = 0
     withheld: int = 0
     lost: list[tuple[str, str]] = field(default_factory=list)
+    short: dict[int, int] = field(default_factory=dict)
     altered: list[str] = field(default_factory=list)
     workers: WorkerStatuses = field(default_factory=WorkerStatuses)
     if_none_saved: str | None = None
@@ -218,6 +219,7 @@ class Tally:
         self.recovered += result.recovered
         self.withheld += result.withheld
         self.lost += result.lost
+        self.short |= {result.number: result.short} if result.short else {}
         self.altered += result.altered
         if result.written:
             self.written[result.number] = marker

@@ -59,13 +59,6 @@ class Naming:
         first, digits = shard * 10**self.row_digits, self.shard_digits + self.row_digits
         return [f"{number:0{digits}d}" for number in range(first, first + count)]
 
-    def index(self, shard: int, key: object) -> int | None:
-        """The row that a key stands for, or None if it is no key of this shard."""
-        if not (isinstance(key, str) and key.isascii() and key.isdigit()):
-            return None
-        index: int = int(key) - shard * 10**self.row_digits
-        return index if 0 <= index < 10**self.row_digits and self.key(shard, index) == key else None
-
     def shards(self, names: Iterable[str], *suffixes: str) -> set[int]:
         """The shards that have a file with one of these suffixes among the names."""
         stems = (name.removesuffix(suffix) for name in names for suffix in suffixes if name.endswith(suffix))

@@ -21,11 +21,12 @@ def _load(path: str) -> dict[str, Any]:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise OptionError("It is over 1 MiB, which no file of options is. A list goes in --url_list.")
-        return tomllib.loads(io.StringIO("".join(decode_blocks([data], None)), newline=None).read())
+        text = "".join(decode_blocks([data], None)).removeprefix("\ufeff")
+        return tomllib.loads(io.StringIO(text, newline=None).read())
     except OSError as error:
         raise OptionError(f"Cannot read it: {error.strerror}.") from None
     except UnicodeError:
-        raise OptionError("It is not text. Save it as UTF-8.") from None
+        raise OptionError("Its encoding cannot be told. Save it as UTF-8.") from None
     except RecursionError:
         raise OptionError("Its values are nested too deeply.") from None
     except tomllib.TOMLDecodeError as error:

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import img2shards
-from tests.running import fingerprints, metadata, picture, run, snapshot
+from img2shards.folder.folder import Folder
+from img2shards.folder.locks import read_progress
+from tests.running import fingerprints, metadata, picture, run, snapshot, started, wait_until
 
 
 @pytest.fixture
@@ -68,6 +70,22 @@ def test_repair_says_what_it_could_not_restore(finished):
     assert "whose rows are lost: 00002. Pass the list with --url_list" in text
     run("verify", "--repair", out, url_list=moved)
     assert "119 samples" in run("verify", out).stdout
+
+
+def test_repair_never_counts_a_lost_sample_as_saved(finished):
+    (finished.out / "00000.tar").unlink()
+    finished.hold_after(5)
+    with started("verify", "--repair", finished.out):
+        live = wait_until(lambda: (now := read_progress(Folder(finished.out))) and now.rows and now)
+    assert live.saved == live.rows <= 5
+
+
+def test_repair_counts_the_samples_that_were_lost_with_their_rows(finished):
+    for name in ("00001.tar", "00001.parquet"):
+        (finished.out / name).unlink()
+    finished.server.add("/30.jpg", b"", status=404)
+    result = img2shards.verify(finished.out, repair=True, log_format="none")
+    assert (result.short, result.lost, result.ok) == ({"00001": 1}, [], False)
 
 
 def test_repair_with_no_network_changes_nothing(finished):

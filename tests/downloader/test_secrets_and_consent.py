@@ -1,14 +1,20 @@
 """What a job must not store, and what it must go on refusing."""
 
 import base64
+import hashlib
+import io
 import json
+import shutil
 
 import pyarrow as pa
 import pytest
+from PIL import ExifTags, Image
 
 import img2shards
+from img2shards.execution.engine import Engine
 from img2shards.folder.folder import Folder
 from img2shards.folder.locks import reading, rewriting, run_lock
+from img2shards.folder.takedowns import Takedowns, add_takedowns
 from img2shards.records import Failure
 from tests.inline import Inline
 from tests.running import fingerprints, metadata, picture, serve_pictures, snapshot, write_list
@@ -127,6 +133,55 @@ def test_reuse_takes_no_image_that_came_through_a_blocked_host(server, tmp_path)
     options = USUAL | {"reuse": tmp_path / "copy", "blocked_domains": domains}
     assert img2shards.download(urls, output_folder=tmp_path / "new", **options).reused == 2
     assert reasons(tmp_path / "new") == [None, "blocked_domain", None]
+
+
+def test_no_run_brings_back_a_picture_that_was_taken_down(tmp_path):
+    urls, old = [f"http://127.0.0.1/{number}" for number in range(5)], tmp_path / "old"
+    inline = Inline(
+        dict(zip(urls, [picture(0), Failure("http_500", ""), picture(2), picture(9), picture(4)], strict=True))
+    )
+    listed = write_list(tmp_path / "list.tsv", urls[:3])
+    inline.download(url_list=listed, output_folder=old)
+    gone = Takedowns(frozenset([urls[0]]), frozenset([hashlib.sha256(picture(9)).hexdigest()]))
+    add_takedowns(Folder(old), gone)
+    inline.replies[urls[1]], inline.asked = picture(9), []
+    inline.retry(old)
+    inline.download(url_list=write_list(listed, [*urls, urls[0]]), output_folder=old)
+    (old / "00000.parquet").unlink()
+    inline.repair(old)
+    expected = ["taken_down", "taken_down", None, "taken_down", None, "taken_down"]
+    assert (reasons(old), urls[0] in inline.asked) == (expected, False)
+    assert [row["caption"] for row in metadata(old)] == [None, None, "caption 2", None, "caption 4", None]
+    inline.download(url_list=listed, output_folder=tmp_path / "new", reuse=old)
+    assert (reasons(tmp_path / "new"), urls[0] in inline.asked) == (expected, False)
+
+
+def test_reuse_leaves_private_exif_behind_unless_it_is_asked_for(tmp_path):
+    exif, url, body = Image.Exif(), "http://127.0.0.1:1/a.jpg", io.BytesIO()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.BodySerialNumber], exif[ExifTags.Base.Artist] = "sesame", "Anon"
+    Image.open(io.BytesIO(picture(0))).save(body, "JPEG", exif=exif)
+    Inline({url: body.getvalue()}).download(url_list=[url], output_folder=tmp_path / "old", keep_private_exif=True)
+    assert b"sesame" in stored_bytes(tmp_path / "old")
+    assert img2shards.download([url], output_folder=tmp_path / "new", reuse=tmp_path / "old", **QUIET).reused == 1
+    assert (b"Anon" in stored_bytes(tmp_path / "new"), b"sesame" in stored_bytes(tmp_path / "new")) == (True, False)
+    with pytest.raises(img2shards.UsageError, match="--keep_private_exif was False"):
+        img2shards.download([url], output_folder=tmp_path / "last", reuse=tmp_path / "new", keep_private_exif=True)
+
+
+def test_reuse_stops_at_a_shard_that_was_replaced_in_spite_of_the_lock(tmp_path, monkeypatch):
+    urls, old = [f"http://127.0.0.1:1/{number}" for number in range(2)], tmp_path / "old"
+    inline = Inline({urls[0]: Failure("http_500", ""), urls[1]: picture(1)})
+    inline.download(url_list=urls, output_folder=old)
+    inline.replies[urls[0]] = picture(0)
+    inline.retry(retried := shutil.copytree(old, tmp_path / "retried"))
+
+    def replace_shard(self, text):
+        if "samples to reuse" in text:
+            shutil.copytree(retried, old, dirs_exist_ok=True)
+
+    monkeypatch.setattr(Engine, "notice", replace_shard)
+    with pytest.raises(img2shards.TemporaryError, match="was replaced while --reuse read it"):
+        img2shards.download(urls, output_folder=tmp_path / "new", reuse=old, **QUIET)
 
 
 def test_a_folder_is_not_rewritten_under_its_reader_nor_read_under_a_rewrite(tmp_path):

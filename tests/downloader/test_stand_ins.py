@@ -12,7 +12,7 @@ from img2shards.downloader.worker.stand_ins import impossible_url
 from tests.inline import Inline
 from tests.running import assert_whole, fingerprints, metadata, picture, run, write_list
 
-STAND_IN = picture(10_000)
+STAND_IN = picture(10_000, (40, 40))
 USUAL = {"image_size": 32, "processes_count": 1, "log_format": "none", "caption_col": "caption"}
 
 
@@ -35,8 +35,8 @@ def own_hashes(rows):
     return [hashlib.sha256(picture(number)).hexdigest() for number in range(rows)]
 
 
-@pytest.mark.parametrize(("processes", "shard_size"), [(1, 1000), (2, 20)])
-def test_a_busy_hosts_stand_in_is_replaced_by_each_rows_own_picture(server, tmp_path, processes, shard_size):
+@pytest.mark.parametrize(("processes", "shard_size", "least"), [(1, 1000, 0), (2, 20, 0), (1, 20, 50)])
+def test_a_busy_hosts_stand_in_is_replaced_by_each_rows_own_picture(server, tmp_path, processes, shard_size, least):
     places = threading.Semaphore(3)
 
     def answer(request, number):
@@ -46,7 +46,7 @@ def test_a_busy_hosts_stand_in_is_replaced_by_each_rows_own_picture(server, tmp_
         places.release()
         return request.reply(b"", 404) if number is None else request.reply(picture(number))
 
-    options = USUAL | {"processes_count": processes, "number_sample_per_shard": shard_size}
+    options = USUAL | {"processes_count": processes, "number_sample_per_shard": shard_size, "min_image_size": least}
     summary = img2shards.download(site(server, tmp_path, 120, answer), output_folder=tmp_path / "out", **options)
     assert hashes(tmp_path / "out") == own_hashes(120)
     assert (summary.rows, summary.saved, summary.repeats) == (120, 120, ())

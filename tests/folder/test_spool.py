@@ -32,8 +32,7 @@ def write(path, outcomes):
 
 def read(path, job="job", header=HEADER):
     with closing(Spool(path, job, header)) as spool:
-        found = {row: spool.outcome(row) for row in range(10) if row in spool}
-        assert len(found) == len(spool)
+        found = {row: spool.outcome(row) for row in spool}
         return {
             row: replace(each, picture=replace(each.picture, data=spool.image(row)))
             if isinstance(each, Sample)

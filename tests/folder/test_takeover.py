@@ -107,7 +107,7 @@ def test_a_taken_over_folder_keeps_its_format_and_can_be_retried(theirs, tmp_pat
         ({"resize_mode": "no"}, "--resize_mode no does not give"),
         ({"output_format": "parquet"}, "--output_format was webdataset"),
         ({"encode_format": "png"}, "--encode_format was jpg"),
-        ({"caption_col": None}, "they have captions"),
+        ({"caption_col": ""}, "they have captions"),
         ({"save_additional_columns": None}, "--save_additional_columns was"),
         ({"compute_hash": "md5"}, "--compute_hash was sha256"),
         ({"number_sample_per_shard": 100}, "keys have 1 digits"),

@@ -24,7 +24,7 @@ client_kwargs = { endpoint_url = "http://127.0.0.1:1" }
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_holds_every_kind_of_value_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "job.toml").write_text(TEXT, encoding, newline=newline)
@@ -34,6 +34,14 @@ def test_a_file_holds_every_kind_of_value_however_it_was_saved(tmp_path, encodin
     assert (settings.fetch.max_bandwidth, settings.fetch.header) == (3_000_000, ("A: 1, 2",))
     assert settings.hashes.compute_hash is None
     assert settings.storage.storage_options == {"timeout": 5, "client_kwargs": {"endpoint_url": "http://127.0.0.1:1"}}
+
+
+def test_a_file_in_a_doubtful_encoding_is_read_right_or_refused(tmp_path):
+    (tmp_path / "job.toml").write_text(TEXT, "cp1252")
+    with pytest.raises(img2shards.UsageError, match="Save it as UTF-8"):
+        read_config([tmp_path / "job.toml"], "download")
+    (tmp_path / "job.toml").write_text('caption_col = "légende"', "cp1252")
+    assert read_config([tmp_path / "job.toml"], "download") == {"caption_col": "légende"}
 
 
 def test_another_command_takes_its_part_of_a_jobs_file(tmp_path):

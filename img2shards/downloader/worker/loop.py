@@ -28,7 +28,7 @@ from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.local import local_path
 from img2shards.folder.folder import Folder
 from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
-from img2shards.folder.stand_ins import StandIn, fingerprint, picture_id, read_stand_ins, updating_stand_ins
+from img2shards.folder.stand_ins import FILTERED, StandIn, fingerprint, picture_id, read_stand_ins, updating_stand_ins
 from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
 
@@ -280,8 +280,10 @@ class DownloadWorker:
 
     def _check_start(self, ticket: _Ticket, start: bytes) -> Failure | bool:
         waiting, url = ticket
-        rows = waiting.requested[url] if isinstance(waiting, _ShardProgress) else [Row(0, url)]
-        return self._process.check_start(rows, start)
+        if isinstance(waiting, _ShardProgress):
+            return self._process.check_start(waiting.requested[url], start)
+        verdict = self._process.check_start([Row(0, url)], start)
+        return (isinstance(verdict, Failure) and verdict.reason == FILTERED) or verdict
 
     def _fetched(self, ticket: _Ticket, result: Body | Failure) -> None:
         owned, url = ticket
@@ -300,6 +302,10 @@ class DownloadWorker:
         if isinstance(result, Body):
             self._fetcher.release(result)
 
+    def _note(self, owned: _ShardProgress, url: str, picture: str, body: Body) -> None:
+        if inquiry := self._stand_ins.note(url, picture, body):
+            owned.inquiries.append(self._spawn(inquiry))
+
     async def _probe(self, url: str) -> str | None:
         reply: asyncio.Future[str | None] = self._loop.create_future()
         self._fetcher.submit(url, (reply, url), first=True)
@@ -311,6 +317,10 @@ class DownloadWorker:
         self._stand_ins.learn((await self._in_thread(pool, partial(read_stand_ins, self._folder))).found)
 
     async def _record_stand_in(self, stand_in: StandIn) -> None:
+        # A row that was filtered for a missing image's stand-in has failed rightly, and needs no second look.
+        if stand_in.busy and stand_in.picture.startswith(FILTERED):
+            stand_in = stand_in._replace(picture=FILTERED)
+
         def add() -> None:
             with updating_stand_ins(self._folder) as record:
                 record.found += {stand_in}.difference(record.found)
@@ -356,11 +366,11 @@ class DownloadWorker:
     def _collect(self) -> None:
         while self._spooled:
             fetched, steps = self._spooled.popleft()
-            owned, sample = self._owned[fetched.shard], steps[0]
-            if isinstance(sample, Sample):
-                picture = picture_id(sample.hash, sample.picture.data)
-                if inquiry := self._stand_ins.note(fetched.rows[0].url, picture, fetched.body):
-                    owned.inquiries.append(self._spawn(inquiry))
+            owned, step, body = self._owned[fetched.shard], steps[0], fetched.body
+            if isinstance(step, Sample):
+                self._note(owned, fetched.rows[0].url, picture_id(step.hash, step.picture.data), body)
+            elif isinstance(step, Failure) and step.reason == FILTERED:
+                self._note(owned, fetched.rows[0].url, f"{FILTERED} {fingerprint(body.read())}", body)
             if fetched.later:
                 self._decoders.submit(fetched._replace(rows=fetched.later.pop()))
             else:

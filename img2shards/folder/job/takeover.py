@@ -70,7 +70,7 @@ def _check_metadata(folder: Folder, job: Job, records: list[dict[str, Any]]) -> 
     if (CAPTION in there) != (CAPTION in here):
         raise _refuse(
             folder,
-            "they have captions, and there is no --caption_col"
+            "they have captions, and this run saves none"
             if CAPTION in there
             else "they have no captions, and there is a --caption_col",
         )
@@ -114,9 +114,9 @@ def _check_captions(folder: Folder, job: Job, part: ShardRows) -> None:
     """img2dataset's parser alters a caption now and then. Another column alters most."""
     if CAPTION not in part.rows.column_names:
         return
-    listed, naming = part.rows[CAPTION].to_pylist(), job.naming
-    stored = read_metadata(folder.storage, naming.stem(part.shard), ("key", CAPTION)).to_pylist()
-    pairs = [(row.get(CAPTION), listed[naming.index(part.shard, row["key"]) or 0] or "") for row in stored]
+    listed = dict(zip(job.keys(part.shard, part.rows), part.rows[CAPTION].to_pylist(), strict=True))
+    stored = read_metadata(folder.storage, job.naming.stem(part.shard), ("key", CAPTION)).to_pylist()
+    pairs = [(row.get(CAPTION), listed[row["key"]] or "") for row in stored]
     texts = [(theirs, ours) for theirs, ours in pairs if isinstance(theirs, str)]
     differing = [(theirs, ours) for theirs, ours in texts if theirs.strip('" ') != ours.strip('" ')]
     if 2 * len(differing) > len(texts):

@@ -20,7 +20,7 @@ from img2shards.folder.shard.rows import digest_rows, has_digest, pack_rows, red
 from img2shards.folder.shard.seal import count_outcomes, measure, metadata_table, seal, second_writer
 from img2shards.folder.shard.soundness import Depth, RecordedOutcomes, count_faults, read_recorded, sound_samples
 from img2shards.folder.shard.spool import Spool, SpoolHeader, read_header
-from img2shards.folder.stand_ins import commonest_repeats, picture_id, read_stand_ins
+from img2shards.folder.stand_ins import FILTERED, commonest_repeats, picture_id, read_stand_ins
 from img2shards.folder.takedowns import MESSAGE, TAKEN_DOWN, read_takedowns
 from img2shards.reasons import UNANSWERED
 from img2shards.records import PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample
@@ -82,6 +82,8 @@ class ShardResult:
     """Rows that were failures and now are samples."""
     lost: tuple[tuple[str, str], ...] = ()
     """The key of each sample that could not be had again, with the reason."""
+    short: int = 0
+    """Samples that were lost together with the record of which rows they were."""
     altered: tuple[str, ...] = ()
     """The keys of samples that were fetched again and came back different."""
     withheld: int = 0
@@ -279,8 +281,11 @@ class OpenShard:
             (each.served_url or urls[index], each.hash or picture_id(None, spool.image(index) or b""))
             for index, each in samples.items()
         ]
-        rows = list(samples)
-        if stand_ins := {rows[at] for at in read_stand_ins(self._folder).among(pictures)} - self._replaced:
+        filtered = [
+            index for index, each in enumerate(outcomes) if isinstance(each, Failure) and each.reason == FILTERED
+        ]
+        rows, shown = [*samples, *filtered], [*pictures, *((urls[index], FILTERED) for index in filtered)]
+        if stand_ins := {rows[at] for at in read_stand_ins(self._folder).among(shown)} - self._replaced:
             self._replaced |= stand_ins
             for index in stand_ins:
                 spool.forget(index)
@@ -327,6 +332,7 @@ class OpenShard:
             written=True,
             recovered=len(self._open_spool.samples & before.failures.keys()),
             lost=tuple((keys[index], now.failures[index].reason) for index in refetched if index in now.failures),
+            short=max(0, self._marker.successes - marker.successes) if self._marker and not before.samples else 0,
             altered=tuple(keys[index] for index in refetched if is_altered(index)),
         )
 

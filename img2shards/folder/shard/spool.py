@@ -140,9 +140,6 @@ class Spool:
     def __iter__(self) -> Iterator[int]:
         return iter(self._records)
 
-    def __len__(self) -> int:
-        return len(self._records)
-
     def append(self, row: int, outcome: Outcome) -> None:
         note: dict[str, Any]
         if isinstance(outcome, Failure):
