@@ -91,10 +91,11 @@ def _near_pairs(hashes: Hashes, distance: int) -> Pairs:
     if len(hashes) < 2 or distance == 0:
         return
     budget = len(hashes) ** 2 / 2 / _DIRECT_GAIN
-    for mask in _key_masks(hashes, distance):
+    for mask in (masks := _key_masks(hashes, distance)):
         for order, sizes in _buckets(hashes & np.uint64(mask)):
-            budget -= (sizes.astype(float) ** 2).sum() / 2 + _SORT_COST * len(order)
-            if budget < 0:
+            budget -= (cost := (sizes.astype(float) ** 2).sum() / 2 + _SORT_COST * len(order))
+            # The first sort shows what the others will cost.
+            if budget < cost * (len(masks) - 1) * (mask == masks[0]):
                 yield _flooded(hashes, distance), np.arange(len(hashes))
                 return
             yield from _pairs_in_buckets(hashes, order, sizes, distance)
@@ -102,14 +103,16 @@ def _near_pairs(hashes: Hashes, distance: int) -> Pairs:
 
 def _flooded(hashes: Hashes, distance: int) -> Indexes:
     """For each hash, one that it is linked to. Each is compared only with those that nothing has reached yet."""
-    links, unreached, values, reached = np.arange(len(hashes)), np.arange(len(hashes)), hashes, list[int]()
-    while len(unreached):
+    links, unreached, values = np.arange(len(hashes)), np.arange(len(hashes)), hashes.copy()
+    count, reached = len(hashes), list[int]()
+    while count:
         if not reached:
-            reached, unreached, values = [unreached[0]], unreached[1:], values[1:]
-        if (near := np.bitwise_count(values ^ hashes[current := reached.pop()]) <= distance).any():
-            links[found := unreached[near]] = links[current]
-            reached += found.tolist()
-            unreached, values = unreached[~near], values[~near]
+            reached.append(unreached[count := count - 1])
+        near = (np.bitwise_count(values[:count] ^ hashes[current := reached.pop()]) <= distance).nonzero()[0]
+        for place in near[::-1].tolist():
+            links[unreached[place]], count = links[current], count - 1
+            reached.append(unreached[place])
+            unreached[place], values[place] = unreached[count], values[count]
     return links
 
 

@@ -68,7 +68,8 @@ def lay_out_sides(
     """--shard_count and --multiple_of are for the largest side of a split. The others get shards of about that size."""
     for side in (side for side, count in counts.items() if not count):
         raise OptionError(
-            f"--split leaves {side} without any of the {sum(counts.values()):,} samples. Give it a larger share."
+            f"--split leaves {side} without any of the {sum(counts.values()):,} samples. Give it a larger share, or "
+            "to take only some sides of a split set, name their folders as the sources."
         )
     largest = max(counts, key=counts.__getitem__)
     main = _lay_out(counts[largest], source_shards, options)

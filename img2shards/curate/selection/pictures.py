@@ -21,12 +21,12 @@ from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import conform
 from img2shards.errors import DamageError
 from img2shards.execution.engine import open_engine
-from img2shards.folder.job.record import Job
 from img2shards.folder.shard.rows import pack_rows, unpack_rows
 from img2shards.images import likeness
 from img2shards.images.measures import measure
 from img2shards.options.job import RunOptions
 from img2shards.records import CAPTION, HASH_NAMES
+from img2shards.storage.disk import storage_errors
 
 NONE = -1
 """In place of a sample's number."""
@@ -45,20 +45,29 @@ _NO_CAPTION = (
 )
 """It is empty, or the name of a file."""
 
-Show = Callable[[bytes], likeness.Shown | None]
+
+class Framing(NamedTuple):
+    """What it takes to see the picture in a stored image."""
+
+    width: int
+    """As it was downloaded, or 0 if that is not recorded."""
+    height: int
+    may_have_padding: bool
+    upright: bool
+
+    def show(self, image: bytes) -> likeness.Shown | None:
+        original = (self.width, self.height) if self.width and self.height else None
+        return likeness.show(image, original, may_have_padding=self.may_have_padding, upright=self.upright)
 
 
-def _shower(job: Job, width: int | None, height: int | None) -> Show:
-    padded, upright = job.setting("resize_mode") != "center_crop", job.setting("apply_exif_orientation")
-    return partial(
-        likeness.show, original=(width, height) if width and height else None, may_have_padding=padded, upright=upright
-    )
-
-
-def _stored(manifest: Manifest, shard: int, rows: pa.Table, excused: Mask) -> Iterator[tuple[bytes, Show]]:
-    """Each row's image, which is empty if it is damaged and excused, and the function that decodes it."""
+def _stored(manifest: Manifest, shard: int, rows: pa.Table, excused: Mask) -> Iterator[tuple[bytes, Framing]]:
+    """Each row's image, which is empty if it is damaged and excused."""
     entries, images = list(entries_of(rows)), None
-    for row, size in enumerate(zip(*(rows[name].to_pylist() for name in _SIZES), strict=True)):
+    padded, upright = (
+        manifest.job.setting("resize_mode") != "center_crop",
+        manifest.job.setting("apply_exif_orientation"),
+    )
+    for row, (width, height) in enumerate(zip(*(rows[name].to_pylist() for name in _SIZES), strict=True)):
         images = images or images_of(read_samples(manifest, shard, entries[row:]))
         try:
             image = next(images)
@@ -66,12 +75,12 @@ def _stored(manifest: Manifest, shard: int, rows: pa.Table, excused: Mask) -> It
             if not excused[row]:
                 raise
             image, images = b"", None
-        yield image, _shower(manifest.job, *size)
+        yield image, Framing(width or 0, height or 0, padded, upright)
 
 
 def _look(sources: Sources, describe: Callable[[likeness.Shown], Any], task: tuple[int, bytearray, Mask]) -> list[Any]:
     shard, rows, excused = task
-    pictures = (show(image) for image, show in _stored(*sources.locate(shard), unpack_rows(rows), excused))
+    pictures = (framing.show(image) for image, framing in _stored(*sources.locate(shard), unpack_rows(rows), excused))
     return [picture and describe(picture) for picture in pictures]
 
 
@@ -79,21 +88,19 @@ def _phash(middles: bool, picture: likeness.Shown) -> str:
     return measure((picture.middle() if middles else picture).image).phash
 
 
-class Member(NamedTuple):
-    offset: int
-    """Of its image, in the file that holds those of all crowds."""
-    size: int
-    show: Show
-
-
 class Crowd:
     """Pictures that a chain of near hashes links. They are known by their places in it."""
 
-    def __init__(self, file: int, members: Sequence[Member], hashes: Hashes, distance: int, middles: bool) -> None:
+    def __init__(self, file: int, members: NDArray[np.int64], hashes: Hashes, distance: int, middles: bool) -> None:
+        """A member is the offset and the size of its image in the file, and then its Framing."""
         self._hashes, self._distance, self._middles = hashes, distance, middles
-        self._picture = lru_cache(256)(
-            lambda at: members[at].show(os.pread(file, members[at].size, members[at].offset))
-        )
+
+        @lru_cache(256)
+        def picture(member: int) -> likeness.Shown | None:
+            offset, size, *framing = members[member].tolist()
+            return Framing(*framing).show(os.pread(file, size, offset))
+
+        self._picture = picture
 
     @cached_property
     def _sketches(self) -> likeness.Levels:
@@ -101,15 +108,18 @@ class Crowd:
         sketches = [each and likeness.sketch(each.middle() if self._middles else each) for each in pictures]
         return np.stack(np.broadcast_arrays(*(np.float32(0) if each is None else each for each in sketches)))
 
+    def _candidates(self, member: int, among: Indexes) -> Iterator[int]:
+        near = among[np.bitwise_count(self._hashes[among] ^ self._hashes[member]) <= self._distance]
+        # Where a crowd is all copies of one picture, the first will do.
+        yield from near[: _LOOKS if len(near) <= _LOOKS else 1].tolist()
+        if len(near) > _LOOKS:
+            products = self._sketches[near[1:]] @ self._sketches[member]
+            yield from near[1:][np.argsort(-products, kind="stable")[: _LOOKS - 1]].tolist()
+
     def original_of(self, member: int, among: Indexes) -> int:
         """One of these members of which this one is a copy, or NONE."""
-        near = among[np.bitwise_count(self._hashes[among] ^ self._hashes[member]) <= self._distance]
-        if not len(near) or not (picture := self._picture(member)):
-            return NONE
-        if len(near) > _LOOKS:
-            near = near[np.argsort(-(self._sketches[near] @ self._sketches[member]), kind="stable")[:_LOOKS]]
-        others = ((at, self._picture(at)) for at in near.tolist())
-        return next((at for at, other in others if other and likeness.are_copies(picture, other)), NONE)
+        pairs = ((at, self._picture(member), self._picture(at)) for at in self._candidates(member, among))
+        return next((at for at, own, other in pairs if own and other and likeness.are_copies(own, other)), NONE)
 
 
 Judge = Callable[[Crowd, NDArray[Any]], NDArray[Any]]
@@ -125,7 +135,7 @@ class _Judging:
     distance: int
     middles: bool
 
-    def __call__(self, crowds: list[tuple[list[Member], Hashes, NDArray[Any]]]) -> NDArray[Any]:
+    def __call__(self, crowds: list[tuple[NDArray[np.int64], Hashes, NDArray[Any]]]) -> NDArray[Any]:
         with open(self.path, "rb") as file:
             crowd = partial(Crowd, file.fileno(), distance=self.distance, middles=self.middles)
             return np.concatenate([self.judge(crowd(members, hashes), values) for members, hashes, values in crowds])
@@ -232,24 +242,21 @@ class Pictures:
 
     def _judge_crowds(self, numbers: Indexes, groups: Indexes, values: NDArray[Any], judge: Judge) -> NDArray[Any]:
         """The images are first copied to one file, since a crowd's lie all over the shards."""
-        table, sources, ascending = self._table, self._table.sources, np.sort(numbers)
-        work_dir = sources.manifests[0].folder.options.work_dir
-        with tempfile.NamedTemporaryFile(
-            prefix="img2shards-copies-", dir=work_dir and os.path.expanduser(work_dir)
-        ) as file:
-            members = [
-                Member(file.tell(), file.write(image), show)
+        table, sources = self._table, self._table.sources
+        work_dir = os.path.expanduser(sources.manifests[0].folder.options.work_dir or tempfile.gettempdir())
+        # It has no name, so not even a killed run leaves it behind. Workers open it through /proc.
+        with storage_errors(work_dir), tempfile.TemporaryFile(dir=work_dir) as file:
+            written = (
+                (file.tell(), file.write(image), *framing)
                 for shard, rows in table.scan(_SIZES, self._mask(numbers))
-                for image, show in _stored(*sources.locate(shard), rows, self.excused[np.asarray(rows[NUMBER])])
-            ]
+                for image, framing in _stored(*sources.locate(shard), rows, self.excused[np.asarray(rows[NUMBER])])
+            )
+            members = np.fromiter(written, (np.int64, 2 + len(Framing._fields)))[np.sort(numbers).searchsorted(numbers)]
             file.flush()
             crowds = np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(groups)) + 1)
             batches = [list(batch) for _, batch in itertools.groupby(crowds, lambda crowd: crowd[0] // _BATCH)]
-            found = ascending.searchsorted(numbers)
-            tasks = (
-                [([members[at] for at in found[c]], self._hashes[numbers[c]], values[c]) for c in b] for b in batches
-            )
-            judging = _Judging(file.name, judge, self._distance, self._middles)
+            tasks = ([(members[at], self._hashes[numbers[at]], values[at]) for at in batch] for batch in batches)
+            judging = _Judging(f"/proc/{os.getpid()}/fd/{file.fileno()}", judge, self._distance, self._middles)
             return np.concatenate(self._map(judging, tasks, len(batches), len(numbers), "Comparing"))
 
     def _mask(self, numbers: Indexes) -> Mask:

@@ -11,15 +11,14 @@ from img2shards.curate.selection.files import Matches
 from img2shards.curate.selection.join import Join
 from img2shards.curate.selection.named import Listed
 from img2shards.curate.selection.pictures import NONE, Pictures
-from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, Sources, free_name, spelled
+from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, free_name, spelled
 from img2shards.curate.selection.split import given_sides, split
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
-from img2shards.dataset.query.database import columns_read, connect, name_columns, user_errors
+from img2shards.dataset.query.database import columns_read, name_columns, user_errors
 from img2shards.dataset.query.samples import Stream
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.splits import SPLIT
 from img2shards.errors import OptionError, UsageError
-from img2shards.execution.engine import Observer
 from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
 from img2shards.records import CAPTION, HASH_NAMES, LABEL, SERVED_URL, URL
@@ -67,7 +66,7 @@ def _digest(mask: Mask) -> str:
     return hashlib.sha256(np.packbits(mask)).hexdigest()[:32]
 
 
-class Where:
+class SetCondition:
     """A condition that sees all the samples that are left at once, as the table `samples`. Making one checks it."""
 
     def __init__(self, table: SampleTable, text: str) -> None:
@@ -149,7 +148,7 @@ def select(table: SampleTable, options: ReshardOptions, run: RunOptions, referen
         if name:
             joined = spelled(name, list(saved_as))
             table.use_as(role, saved_as[joined] if joined else table.column(name, f"{role}_col"))
-    where = Where(table, options.where) if options.where else None
+    where = SetCondition(table, options.where) if options.where else None
     files = {flag: Listed(table, flag, options) for flag in ("keep", "drop") if getattr(options, flag)}
     for file in files.values():
         file.require_hashes()
@@ -212,15 +211,3 @@ def select(table: SampleTable, options: ReshardOptions, run: RunOptions, referen
         why = "Keys of different folders may clash" if sources.merged else f"{sources.name} repeats keys"
         notice(f"{why}, so the samples get new ones. The old ones are in the column source_key.")
     return found
-
-
-def named_pictures(
-    sources: Sources, options: ReshardOptions, run: RunOptions, observer: Observer
-) -> tuple[Mask, Mask, list[str]]:
-    """For a takedown: the samples that `options.drop` names, those with their copies, and the file's entries."""
-    with connect(sources.manifests[0].folder.options.work_dir) as database:
-        table = SampleTable(database, sources, observer)
-        (file := Listed(table, "drop", options)).require_hashes()
-        pictures = Pictures(table, options.distance, run)
-        named = pictures.excused = file.find(must_match=False)[0]
-        return named, pictures.with_copies(named, ~named), file.entries()

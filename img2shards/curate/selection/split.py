@@ -5,7 +5,7 @@ its side. Samples that the rules leave out count too, so that other rules move n
 """
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
@@ -32,26 +32,29 @@ Sides: TypeAlias = NDArray[np.int8]
 
 def _recorded_splits(sources: Sources) -> set[str]:
     """The --split with which each split set among the sources was made."""
-    pairs = zip(sources.manifests, sources.splits, strict=True)
-    return {each.job.resharded["options"].get("split") for each, split in pairs if split and each.job.resharded} - {
-        None
-    }
+    records = (each.job.resharded for each, split in zip(sources.manifests, sources.splits, strict=True) if split)
+    return {record["options"]["split"] for record in records if record and record.get("side")}
 
 
 def inherited_split(sources: Sources) -> str | None:
     """Without --split, a split set stays as it is split, and other sources are split like it."""
     if len(recorded := _recorded_splits(sources)) > 1:
         raise OptionError(f"{sources.name} are split as {' and as '.join(sorted(recorded))}. Choose one with --split.")
-    return min(recorded, default=None)
+    counts = Counter[str]()
+    for manifest, split in zip(sources.manifests, sources.splits, strict=True):
+        counts += Counter({split: manifest.total} if split else {})
+    # A set that was split in some other way has only its sizes to go by.
+    found = ",".join(f"{split}={count / counts.total()}" for split, count in counts.items())
+    return min(recorded, default=found if len(counts) > 1 else None)
 
 
 def given_sides(table: SampleTable, options: ReshardOptions) -> Sides:
     """The sides that samples have already, if the sources are split by the same names, and not in other shares."""
     names, sides, seen = list(options.shares), np.full(table.sources.total, NONE, np.int8), set()
     recorded = _recorded_splits(table.sources)
-    for _, rows in (
-        table.scan([SPLIT]) if SPLIT in table.schema.names and (not recorded or options.split in recorded) else ()
-    ):
+    if SPLIT not in table.schema.names or (recorded and options.split not in recorded):
+        return sides
+    for _, rows in table.scan([SPLIT]):
         column = rows[SPLIT].cast(pa.string())
         sides[np.asarray(rows[NUMBER])] = np.asarray(pc.index_in(column, pa.array(names)).fill_null(NONE))
         seen.update(pc.unique(column.drop_null()).to_pylist())

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
+import img2shards
 from img2shards import open_dataset
 from img2shards.curate.near_duplicates import group_numbers, hash_values
 from img2shards.folder.folder import Folder
@@ -78,6 +79,13 @@ def test_garments_that_hash_alike_stay(tmp_path):
     hashes = hash_values(pa.array([row["phash"] for row in rows(tmp_path / "old")]))
     assert len(set(group_numbers(hashes, 4))) < 1470
     assert reshard(tmp_path / "old", tmp_path / "new", drop_near_duplicates=True, dry_run=True).samples > 1500 * 0.995
+
+
+def test_worker_processes_come_to_the_same_choice(plain_things, tmp_path, monkeypatch):
+    folder, flags = plain_things[0], {"drop_near_duplicates": True, "split": "a=0.5,b=0.5"}
+    reshard(folder, tmp_path, **flags)
+    monkeypatch.setattr("img2shards.curate.selection.pictures._BATCH", 20)
+    assert img2shards.reshard(folder, tmp_path, processes_count=2, log_format="none", **flags).written == 0
 
 
 def test_a_sample_is_dropped_only_as_a_copy_of_one_that_is_kept(tmp_path):

@@ -93,6 +93,16 @@ def test_a_split_set_as_a_source_keeps_its_sides_and_keys_wherever_it_stands(tmp
     assert reshard([clean / "a", clean / "b"], tmp_path / "joined").splits == {}
 
 
+def test_a_set_of_downloads_stays_split(tmp_path):
+    (tmp_path / "set").mkdir()
+    download(tmp_path / "set/a", {f"a{n}": picture(n) for n in range(2)})
+    download(tmp_path / "set/b", {f"b{n}": picture(n) for n in range(2, 7)})
+    for path in tmp_path.glob("set/*.parquet"):
+        path.unlink()
+    reshard(tmp_path / "set", new := tmp_path / "new")
+    assert [caption[0] == side for caption, side in sides(new).items()] == [True] * 7
+
+
 @pytest.mark.parametrize("split", ["train=0.9", "train=0.9,val=0.2", "../up=0.5,val=0.5", "a=0.5,A=0.5"])
 def test_a_split_needs_plain_names_and_shares_that_add_up(tmp_path, split):
     with pytest.raises(UsageError, match="shares that add up to 1"):
