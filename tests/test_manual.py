@@ -1,73 +1,86 @@
-"""The manual's commands run as they are printed, and its links lead somewhere."""
+"""Each flag, file name and link in the manual exists. tests/slow/test_guides.py runs its commands and programs."""
 
-import os
 import re
-import subprocess
-from pathlib import Path
+from functools import cache
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
-from img2shards.curate.junk import JUNK_RULES
-from tests.curate.scenes import COPIES, captions, saved, scene
-from tests.running import COMMAND, environment, fingerprints, metadata, picture, run, serve_pictures, write_list
+from img2shards.cli.main import COMMANDS, load_command
+from tests.manual import ROOT, blocks, steps, take
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("dataset_examples/*.md"))]
-
-
-def commands(page, heading):
-    """The first shell block under a heading."""
-    return re.search(rf"(?ms)^#+ {heading}\n.*?^```sh\n(.*?)^```", (ROOT / page).read_text())[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("dataset_examples/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+OTHER_PROGRAMS_FLAGS = {"flag", "cpus", "env", "init", "user", "dataset_config", "train_data_dir"}
+FILE_NAME = r"[\w./<>…-]*\.(?:json|jsonl|txt|html|md|log|py|toml|sh|yaml|pq|state|idx|csv)"
 
 
-def shell(script, cwd):
-    env = environment({"PATH": f"{Path(COMMAND).parent}:{os.environ['PATH']}"})
-    return subprocess.run(["sh", "-ec", script], cwd=cwd, env=env, capture_output=True, text=True, check=False)
+@cache
+def source():
+    return "".join(path.read_text() for path in ROOT.glob("img2shards/**/*.py"))
 
 
-def test_three_commands_lead_from_a_raw_list_to_clean_train_and_validation_sets(server, tmp_path):
-    wanted = {f"scene {seed}": saved(scene(seed, (160, 120))) for seed in range(150)}
-    unwanted = {name: copy(scene(0, (160, 120))) for name, copy in COPIES.items()}
-    unwanted |= {"blank": saved(Image.new("RGB", (300, 300))), "banner": saved(scene(900, (468, 60))), "page": b"<p>"}
-    rows = [(server.add(f"/{n}", body), name, 0.5) for n, (name, body) in enumerate((wanted | unwanted).items())]
-    rows += [(rows[1][0], "the same URL", 0.5), (server.add("/unlike", saved(scene(901))), "unlike", 0.1)]
-    pq.write_table(pa.table(list(zip(*rows, strict=True)), ["url", "caption", "similarity"]), tmp_path / "list.parquet")
-    script = commands("docs/curating.md", "From a list to a clean set")
-    assert len(script.splitlines()) <= 4
-    assert (done := shell(script, tmp_path)).returncode == 0, done.stderr
-    assert sorted(captions(tmp_path / "clean/train") + captions(tmp_path / "clean/val")) == sorted(wanted)
-    assert server.count() == len(wanted | unwanted)
+def flags_of(*commands):
+    return {flag.name for name in commands for flag in load_command(name).flags} | {"help", "help_all", "version"}
 
 
-def test_the_junk_rules_in_the_manual_are_those_in_use():
-    table = (ROOT / "docs/curating.md").read_text().partition("| Junk | SQL |")[2].partition("\n\n")[0]
-    assert dict(re.findall(r"\| (\w+) \| `(.*)` \|", table)) == JUNK_RULES
+def unknown_flags(text):
+    """Those of a command of ours must be that command's, and those that stand alone must be some command's."""
+    benchmark_flags = re.findall(r'add_argument\("--(\w+)', (ROOT / "benchmarks/__main__.py").read_text())
+    calls = re.findall(r"(?<![\w/-])(?<!--tag )img2shards ((?:\\\n|[^`\n|#])*)", text)
+    uses = [
+        (words, flags_of(first if (first := words.partition(" ")[0]) in COMMANDS else "download")) for words in calls
+    ]
+    anyones = flags_of(*COMMANDS) | OTHER_PROGRAMS_FLAGS | set(benchmark_flags)
+    uses += [(span, anyones) for span in re.findall(r"`((?:\w+ )?--[^`]*)`", text) if not span.startswith("img2shards")]
+    named = ((name, known) for words, known in uses for name in re.findall(r"(?<![\w-])--([a-z][\w-]*)", words))
+    return {name for name, known in named if name.replace("-", "_") not in known}
 
 
-def test_a_copy_without_images_is_rebuilt_and_names_the_rows_that_have_changed_or_died(server, tmp_path):
-    urls = [*serve_pictures(server, 8), server.url("/never.jpg")]
-    url_list = write_list(tmp_path / "list.tsv", urls)
-    run(url_list, output_folder=tmp_path / "shards", number_sample_per_shard=5, caption_col="caption")
-    url_list.unlink()
-    server.requests.clear()
-    server.add("/5.jpg", picture(99))
-    server.add("/6.jpg", b"", 410)
-    done = shell(commands("docs/jobs.md", "Sharing a dataset without its images"), tmp_path)
-    assert done.returncode == 1, done.stderr
-    assert fingerprints(tmp_path / "copy")["00000.tar"] == fingerprints(tmp_path / "shards")["00000.tar"]
-    assert "another image for 1 sample: 000010." in done.stdout
-    assert "now recorded as failed: 000011 (http_410)." in done.stdout
-    assert [row["reason"] for row in metadata(tmp_path / "copy")] == [*[None] * 6, "http_410", None, "http_404"]
-    assert "/never.jpg" not in {request.path for request in server.requests}
+def unknown_files(text):
+    """A name must be a file of the project, one that the code reads or writes, or one of the page's own examples."""
+    examples = "".join(re.findall(r"(?ms)^```.*?^```|^    [^\n]*", text))
+
+    def is_known(name):
+        fixed_part = re.sub(r"^.*[/>]|^\d+", "", name)
+        return any(ROOT.glob(name)) or any(ROOT.glob(f"[a-z]*/**/{name}")) or fixed_part in source() + examples
+
+    return {name for name in re.findall(rf"`({FILE_NAME})`", text) if not is_known(name)}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_every_link_within_the_manual_leads_to_a_file_and_a_heading(page):
+@every_page
+def test_every_flag_exists(page):
+    assert not unknown_flags(page.read_text())
+
+
+@every_page
+def test_every_file_name_exists(page):
+    assert not unknown_files(page.read_text())
+
+
+def test_a_wrong_flag_or_file_name_is_found():
+    text = (
+        "    img2shards status x --json --shuffle\n`--no_such` `--shuffle` `classes.json` `classes.txt` `tests/no.py`"
+    )
+    assert unknown_flags(text) == {"shuffle", "no_such"}
+    assert unknown_files(text) == {"classes.json", "tests/no.py"}
+
+
+@every_page
+def test_every_link_leads_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
         assert not anchor or anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text()))
+    assert linked == {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")}
+
+
+def test_the_run_that_the_readme_shows_is_real(tmp_path):
+    """Of its other blocks, test_packaging.py runs `make demo`, CI `make test`, and curate/test_recipes.py the rest."""
+    assert "make test\n" in blocks("README.md")[1][1]
+    assert "\nmake test\n" in (ROOT / ".ci/run").read_text()
+    take(next(steps("README.md")), tmp_path)

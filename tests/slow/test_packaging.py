@@ -17,18 +17,19 @@ def call(*command, cwd, expect=0, env=None):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "clone"])
 def test_the_demo_runs_from_an_installed_copy(tmp_path, source):
-    call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/img2shards"
+    pip, command = tmp_path / ".venv-demo/bin/pip", tmp_path / ".venv-demo/bin/img2shards"
     if source == "wheel":
+        call(sys.executable, "-m", "venv", ".venv-demo", cwd=tmp_path)
         call(pip, "wheel", "--no-deps", ROOT, cwd=tmp_path)
         call(pip, "install", *tmp_path.glob("img2shards-*.whl"), cwd=tmp_path)
+        assert list(tmp_path.glob(".venv-demo/lib/*/site-packages/img2shards/py.typed"))
     else:
-        call(pip, "install", f"git+file://{ROOT}", cwd=tmp_path)
+        call("git", "clone", ROOT, ".", cwd=tmp_path)
+        assert "Saved 303 of 309 rows" in call("make", "demo", f"PYTHON={sys.executable}", cwd=tmp_path)
         # As on a platform for which they have no wheels.
         call(pip, "uninstall", "-y", "uvloop", "cykooz-resizer", cwd=tmp_path)
-    assert list(tmp_path.glob("env/lib/*/site-packages/img2shards/py.typed"))
 
     def img2shards(*words, expect=0):
         return call(command, *words, cwd=tmp_path, expect=expect, env=environment())
