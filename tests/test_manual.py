@@ -11,7 +11,7 @@ from tests.manual import ROOT, blocks, steps, take
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("dataset_examples/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 OTHER_PROGRAMS_FLAGS = {"flag", "cpus", "env", "init", "user", "dataset_config", "train_data_dir"}
-FILE_NAME = r"[\w./<>…-]*\.(?:json|jsonl|txt|html|md|log|py|toml|sh|yaml|pq|state|idx|csv)"
+FILE_NAME = r"(?!/)[\w./<>…-]*\.(?:json|jsonl|txt|html|md|log|py|toml|sh|yaml|pq|idx|csv)"
 
 
 @cache

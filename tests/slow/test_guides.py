@@ -1,4 +1,4 @@
-"""The tutorial, each guide and the page on troubleshooting are followed to the letter, on the files that they assume."""
+"""The tutorial, the guides and troubleshooting are followed to the letter, on the files that they assume."""
 
 import re
 import shlex
@@ -68,7 +68,7 @@ def test_the_fine_tuning_guide(tmp_path):
     assert "[(1216, 832), (1216, 832)]" in printed
     captions = sorted(path.read_text() for path in tmp_path.glob("kohya/00000/*.txt"))
     assert captions == [f"sks, a view {n}" for n in range(4)]
-    assert (tmp_path / "diffusers/metadata.jsonl").read_text().count("sks, a view") == 4
+    assert (tmp_path / "diffusers/metadata.jsonl").read_text().count('"text": "sks, a view') == 4
 
 
 def test_the_classifier_guide(tmp_path):
