@@ -22,10 +22,12 @@ SHARD_LIMIT = 500_000_000
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 
 
-def to_table(batch: RowBatch, reader: ListReader, chosen: ChosenColumns, schema: pa.Schema) -> pa.Table:
-    """The rows without their URLs and problems. `batch` holds the columns of `chosen.names`."""
+def to_table(
+    batch: RowBatch, reader: ListReader, chosen: ChosenColumns, extras: Sequence[str], schema: pa.Schema
+) -> pa.Table:
+    """`batch` holds the columns of `chosen.names`, and `extras` is this file's name for each extra column."""
     columns = dict(zip(chosen.names, batch.columns, strict=True))
-    arrays = [_typed(columns[name], own.type, name, reader) for name, own in zip(chosen.extras, schema, strict=False)]
+    arrays = [_typed(columns[name], own.type, name, reader) for name, own in zip(extras, schema, strict=False)]
     for name, convert in ((chosen.caption, text_array), (chosen.label, _class_names), (chosen.hash, _hashes)):
         arrays += [convert(columns[name])] if name else []
     arrays.append(text_array(columns[chosen.url]))

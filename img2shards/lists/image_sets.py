@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from img2shards.errors import ListError
 from img2shards.lists.columns import default_caption
-from img2shards.lists.files.source import LocalFile, reading
+from img2shards.lists.files.source import ByteSource, LocalFile, reading
 from img2shards.lists.files.text import CELL_LIMIT
 from img2shards.lists.inference import infer_types, typed_array
 from img2shards.lists.readers.arrays import string_array, texts_of
@@ -31,8 +31,8 @@ _FILE_NAME = "file_name"
 """As Hugging Face's imagefolder has them."""
 
 
-def side_file_test() -> Callable[[str], bool]:
-    """A test of whether a file has the name of an image beside it, as a caption has. Such a file is no list."""
+def side_file_test() -> Callable[[ByteSource], bool]:
+    """A test of whether a file has the name of an image beside it, as a caption has."""
 
     @cache
     def stems(folder: str) -> set[str]:
@@ -40,7 +40,7 @@ def side_file_test() -> Callable[[str], bool]:
             images = list(filter(is_image_path, os.listdir(folder)))
         return {*images, *(os.path.splitext(name)[0] for name in images)}
 
-    return lambda path: os.path.splitext(os.path.basename(path))[0] in stems(os.path.dirname(path))
+    return lambda file: Path(file.location).stem in stems(os.path.dirname(file.location) or ".")
 
 
 def metadata_reader(path: str, options: ListOptions) -> ListReader | None:

@@ -146,6 +146,7 @@ class UrlList:
         if reader.rows == 0:
             return
         chosen, location = select(reader, self.options, self._chosen.hash), self.files[file_index].location
+        extras = [find(reader, name, "save_additional_columns") for name in self._chosen.extras]
         on_split = None if self.options.split_urls is False else partial(self._notify, _SPLIT_NOTICE)
         working_folder = self._working_folder if location.startswith("/") else None
         place = partial(beside_list, os.path.dirname(location), working_folder) if working_folder else None
@@ -161,7 +162,7 @@ class UrlList:
                     raise ListClosed(f"{reader.label} was closed while it was being read.")
                 position += len(batch.numbers)
                 if batch.columns:
-                    table = to_table(batch, reader, chosen, self.schema)
+                    table = to_table(batch, reader, chosen, extras, self.schema)
                     yield from row_for_each_url(table, batch, reader.unit, on_split, place)
                 else:
                     yield pa.table([pa.nulls(len(batch.numbers))], ["unread"])
@@ -278,12 +279,13 @@ def _find(
     """The files of the list, or else the reader of a folder of images with the options that it implies."""
     if not (location := os.fsdecode(options.url_list)):
         raise ListError("No list was given. Name a file of image URLs with --url_list.")
-    path, label, is_side_file = remote.local_path(location), remote.redact(location), side_file_test()
-    sources = locate(
-        location, options.given_format, storage_options, lambda n: skip(n) or bool(path and is_side_file(n))
-    )
+    path, label = remote.local_path(location), remote.redact(location)
+    sources = locate(location, options.given_format, storage_options, skip)
     is_folder = path and location != "-" and (os.path.isdir(path) or not os.path.lexists(path))
-    lists = choose_lists(sources, label, options, notify) if is_folder or len(sources) > 1 else sources
+    # Files that are named like an image are captions, of which there may be a million, unless the folder has lists.
+    captions = set(filter(side_file_test(), sources) if is_folder else ())
+    others = [each for at, each in enumerate(sources) if each not in captions or (at < 3 and not local_files)]
+    lists = choose_lists(others, label, options, notify) if is_folder or len(sources) > 1 else sources
 
     def describes_images(source: ByteSource) -> bool:
         is_begun = source.identity.fingerprint in history.fingerprints
@@ -293,15 +295,16 @@ def _find(
         if not local_files:
             raise ListError(f"{label} has images but no list. To make shards of them, pass --allow_local_files True.")
         names = images.column_names
-        others = [name for name in names if name not in (URL, default_caption(names)) and history.allows(name)]
+        extras = [name for name in names if name not in (URL, default_caption(names)) and history.allows(name)]
         has_classes = SPLIT in names and any(images[SUBFOLDER].to_pylist()) and history.allows(LABEL)
         return read_table(images, label, f"a folder of {len(images):,} images"), replace(
             options,
-            save_additional_columns=options.save_additional_columns or tuple(others),
+            save_additional_columns=options.save_additional_columns or tuple(extras),
             label_col=options.label_col or (SUBFOLDER if has_classes else None),
         )
     if not sources:
         raise no_list_in(label)
+    lists = choose_lists(sources, label, options, notify) if lists and captions else lists
     return with_archives_unpacked(lists or sources, options, notify), options
 
 

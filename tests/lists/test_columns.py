@@ -195,3 +195,9 @@ def test_the_other_columns_that_look_like_images_are_named_the_likeliest_first(t
     for given in (write(tmp_path / "list.jsonl", json.dumps(record)), pa.Table.from_pylist([record])):
         assert opened(given).other_image_columns() == ["image_url", "thumbnail", "big.u", "photo"]
     assert opened(write(tmp_path / "list.txt", A)).other_image_columns() == []
+
+
+def test_the_url_as_an_additional_column_shifts_no_other_in_a_file_that_spells_it_differently(tmp_path):
+    write(tmp_path / "1.csv", f"url,id\n{A},1\n")
+    write(tmp_path / "2.csv", f"URL,id\n{B},2\n")
+    assert read(tmp_path, save_additional_columns="url,id") == [("1", A), ("2", B)]

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -99,3 +100,11 @@ def test_a_rank_notices_a_change_within_its_own_rows(download):
     changed = [url.replace("host", "HOST") if number == 3050 else url for number, url in enumerate(urls(6000))]
     with pytest.raises(img2shards.UsageError, match="another list"):
         download(changed, rank=30, world_size=60)
+
+
+def test_a_rank_decodes_only_its_share_of_a_file_in_a_bucket(tmp_path, monkeypatch):
+    with fsspec.open(url := f"memory://{tmp_path.name}.parquet", "wb") as file:
+        pq.write_table(TABLE, file, data_page_size=10_000)
+    own, count, converted = shards(url, lambda shard: shard == 40, monkeypatch)
+    fsspec.filesystem("memory").rm(url)
+    assert (own[40]["caption"].to_pylist(), count, converted) == (TABLE["caption"][28_000:28_700].to_pylist(), 43, 700)

@@ -68,7 +68,7 @@ class Condition:
             *(start + w for w in words for start in ("", "get_", "current_")),
         }
         found = sorted(varying.intersection(names)) + ["a sample"] * any(values_under(plan, "sample_options"))
-        found += ["the time"] * (plan != again or bool(_AGE_TODAY.search(self._text)))
+        found += ["the time"] * (plan != again or ("age" in names and bool(_AGE_TODAY.search(self._text))))
         if found:
             raise OptionError(
                 f"{self._subject} uses {found[0]}, so a resumed run or another rank would choose other rows. For a "

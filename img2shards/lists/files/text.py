@@ -34,7 +34,7 @@ class TextFile:
         encoding: str | None = None,
         notify: Callable[[str], None] = lambda text: None,
     ) -> None:
-        self.source, self.label, self._notify, self._encoding = source, source.label, notify, encoding
+        self.source, self.label, self.notify, self._encoding = source, source.label, notify, encoding
         self._compression = compression or detect_compression(source)
         self.traits = [trait for trait in (self._compression, encoding) if trait not in (None, "none", "utf-8")]
         """What is unusual about the file, for the description."""
@@ -80,7 +80,7 @@ class TextFile:
                 texts = decode_blocks(self._not_mostly_empty(pieces), self._encoding, self._detected)
                 for number, text in enumerate(filter(None, texts)):
                     if "\ufffd" in text:
-                        self._notify(f"{self.label} has damaged characters, which are saved as \ufffd.")
+                        self.notify("The list has damaged characters, which are saved as \ufffd.")
                     yield text if number else text.lstrip("\ufeff")
             except UnicodeError as error:
                 raise ListError(
@@ -92,7 +92,7 @@ class TextFile:
         """Empty lines give no row, so nothing else would bound the time that a few kB of zstd can take."""
         lines = filled = 0
         for piece in pieces:
-            lines += max(piece.count(b"\n"), piece.count(b"\r"))
+            lines += piece.count(b"\n") or piece.count(b"\r")
             filled += len(piece.translate(None, b'\0 \t\r\n,;|"#/`')) if filled < 2 * lines else 0
             if lines - filled > _MOST_EMPTY_LINES:
                 raise ListError(f"{self.label} has over {_MOST_EMPTY_LINES:,} empty lines, the limit. Remove them.")
@@ -101,7 +101,7 @@ class TextFile:
     def _detected(self, encoding: str) -> None:
         self.traits += [encoding] * (encoding not in ("utf-8", "utf-8-sig", *self.traits))
         if not encoding.startswith("utf"):
-            self._notify(f"The list is not UTF-8, so it is read as {encoding}. If that is wrong, pass --encoding.")
+            self.notify(f"The list is not UTF-8, so it is read as {encoding}. If that is wrong, pass --encoding.")
 
     def lines(self, skipped: int = 0) -> Generator[list[str], None, None]:
         """A batch of lines for each block. Those of a CRLF file keep their CR, which a quoted field may need."""

@@ -147,9 +147,6 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
             f"{len(layout.rows[0][1])}. Name the columns with --columns, or check --separator and --quoting."
         )
 
-    def is_one_row(line: str) -> bool:
-        return "://" in line and not line.startswith(COMMENT_STARTS) and (dialect.quoting == "off" or '"' not in line)
-
     def batch(splitter: Splitter, indexes: Sequence[int]) -> RowBatch:
         rows: list[Sequence[str | None]] = []
         numbers, problems = list[int](), dict[int, str]()
@@ -175,7 +172,7 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
         with closing(text.lines(layout.skipped)) as blocks:
             splitter, indexes = Splitter(dialect, blocks, layout.skipped), list(map(all_names.index, names))
             while lines := splitter.upcoming():
-                unread = not wanted(len(lines)) and all(map(is_one_row, lines))
+                unread = not wanted(len(lines)) and splitter.has_a_row_a_line()
                 yield RowBatch([], splitter.pass_over()) if unread else batch(splitter, indexes)
 
     traits = [

@@ -12,9 +12,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
+from operator import contains
 from typing import Literal
 
-from img2shards.lists.files.text import CELL_LIMIT
+from img2shards.lists.files.text import CELL_LIMIT, COMMENT_STARTS
 from img2shards.lists.urls import is_address
 
 _MOST_LINES = 2000
@@ -66,6 +68,13 @@ class Splitter:
             self._ahead.extend(self._prepared(next(self._batches, ())))
         return self._ahead
 
+    def has_a_row_a_line(self) -> bool:
+        """Whether that is sure of the upcoming lines unparsed: each has a URL, and none is a comment or has a quote."""
+        lines = self._ahead
+        is_quoted = self._dialect.quoting != "off" and '"' in "".join(lines)
+        has_comment = any(map(str.startswith, lines, repeat(COMMENT_STARTS)))
+        return not (is_quoted or has_comment) and all(map(contains, lines, repeat("://")))
+
     def pass_over(self) -> range:
         """Drop the upcoming lines, and give their numbers."""
         start, self._number = self._number, self._number + len(self._ahead)
@@ -93,7 +102,7 @@ class Splitter:
         """A run of spaces is one separator, and the comma and semicolons that start a data: URL are none."""
         if self._separator == " ":
             return (" ".join(line.split()) for line in lines)
-        return (_DATA_URL_START.sub(self._mask, line) if "data:" in line else line for line in lines)
+        return [_DATA_URL_START.sub(self._mask, line) for line in lines] if "data:" in "".join(lines) else lines
 
     def _mask(self, match: re.Match[str]) -> str:
         self._masked = True

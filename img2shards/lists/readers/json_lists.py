@@ -147,7 +147,7 @@ def _reader(
             break
     else:
         rows = count
-    bare = not keys and any(isinstance(value, str) for value in first)
+    bare, told = not keys and any(isinstance(value, str) for value in first), set[str]()
 
     def as_records(values: list[Any]) -> list[Any]:
         """Bare strings are URLs."""
@@ -164,6 +164,14 @@ def _reader(
                 if type(value) is not dict
             }
             sound = [{} if index in problems else value for index, value in enumerate(found)] if problems else found
+            late = {
+                key for key in set().union(*sound).difference(keys) if fold(key) not in map(fold, (*names, url_name))
+            }
+            for key in sorted(late)[: max(_TELLING_MEMBERS - len(told), 0)]:
+                told.add(key)
+                text.notify(
+                    f'Not saved: "{key}", a key that the first records lack. To keep it, name it in --save_additional_columns.'
+                )
             yield RowBatch([_column(sound, name, first) for name in names if sound], numbers, problems)
 
     unit, names = "line" if traits[0] == "jsonl" else "record", [url_name] if bare else list(keys)

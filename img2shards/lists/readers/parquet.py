@@ -1,15 +1,17 @@
 """Read a parquet file a few pages at a time, and decode no page whose rows are not wanted."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from operator import sub
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from img2shards.errors import ListError
+from img2shards.lists.files.remote import RemoteFile
 from img2shards.lists.files.source import ByteSource
 from img2shards.lists.files.text import CELL_LIMIT
 from img2shards.lists.readers.arrays import is_list, is_string
@@ -17,7 +19,9 @@ from img2shards.lists.readers.columnar import columnar_reader, damage_reported
 from img2shards.lists.readers.reader import BATCH_BYTES, ListReader, Wanted, rows_per_batch
 
 _PAGE_LIMIT = 200_000_000
-"""Writers aim at 1 MB, or at 100 MB for a page that is a whole row group. Decoding takes three times its size."""
+_WIDE_ROW = 10_000
+"""Decoding a page takes three times its size. Some writers put millions of short rows in one, and those are read."""
+_SPARSE_BATCH = 512
 _SPARSE = 8
 """Below one row in so many, it pays to open the file again with a reader that can pass over pages."""
 
@@ -43,9 +47,9 @@ def read_parquet(source: ByteSource) -> ListReader:
                 count, done = file.metadata.row_group(group).num_rows, 0
                 spans = wanted(count)
                 if sum(map(len, spans)) * _SPARSE < count:
-                    for span, table in _sparse_rows(source, pa.schema(map(schema.field, names)), start, spans):
-                        yield from (span.start - done, *table.to_batches())
-                        done = span.stop
+                    for at, batch in _sparse_rows(source, pa.schema(map(schema.field, names)), start, spans):
+                        yield from (at - done, batch)
+                        done = at + len(batch)
                 if spans and done < spans[-1].stop:
                     size, position = _batch_rows(source, file.metadata, group, names), 0
                     for batch in file.iter_batches(size, [group], columns=list(names), use_threads=False):
@@ -67,7 +71,7 @@ def _batch_rows(source: ByteSource, metadata: pq.FileMetaData, group: int, names
     chunks = [chunk for chunk in map(stored.column, range(stored.num_columns)) if _column_of(chunk, names)]
     large = [chunk for chunk in chunks if chunk.total_uncompressed_size * stored.num_rows > 16 * BATCH_BYTES]
     with source.open() as stream:
-        for chunk in (chunk for chunk in large if chunk.total_uncompressed_size > _PAGE_LIMIT):
+        for chunk in (chunk for chunk in large if chunk.total_uncompressed_size > _WIDE_ROW * stored.num_rows):
             if _page_size(stream, chunk.dictionary_page_offset or chunk.data_page_offset) > _PAGE_LIMIT:
                 raise ListError(
                     f'"{chunk.path_in_schema}" in {source.label} has a page of over {_PAGE_LIMIT:,} bytes, the limit. '
@@ -108,8 +112,8 @@ def _is_simple(kind: pa.DataType) -> bool:
 
 def _sparse_rows(
     source: ByteSource, schema: pa.Schema, start: int, spans: Sequence[range]
-) -> Iterator[tuple[range, pa.Table]]:
-    """The rows of each span, counted from `start`. It ends early at any trouble, and leaves the rest to pyarrow.
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The spans' rows with their positions, counted from `start`. At any trouble it leaves the rest to pyarrow.
 
     pyarrow decodes whole row groups, which often hold a million rows. DuckDB passes over the pages before a row.
     """
@@ -128,8 +132,12 @@ def _sparse_rows(
             return datetime.fromtimestamp(0, UTC)
 
         def _open(self, path: str, *_: Any, **__: Any) -> IO[bytes]:
-            return source.open()
+            # In a bucket, a request for each page's header would take longer than reading the pages.
+            return (
+                io.BufferedReader(cast(io.RawIOBase, source.open()), source.read_size) if is_remote else source.open()
+            )
 
+    is_remote = isinstance(source, RemoteFile)
     columns = ", ".join('"' + name.replace('"', '""') + '"' for name in schema.names)
     query = f"SELECT {columns} FROM read_parquet('list://file', file_row_number = true) WHERE file_row_number "
     config: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False, "autoload_known_extensions": False}
@@ -138,8 +146,10 @@ def _sparse_rows(
         database.execute("SET enable_progress_bar = false; SET disable_parquet_prefetching = true")
         database.execute("SET parquet_metadata_cache = true; SET enable_external_file_cache = false")
         for span in spans:
-            table = database.sql(f"{query} BETWEEN {start + span.start} AND {start + span.stop - 1}").to_arrow_table()
+            at, rows = span.start, database.sql(f"{query} BETWEEN {start + span.start} AND {start + span.stop - 1}")
             # DuckDB takes names in any case, so it may have given a namesake.
-            if table.column_names != schema.names or len(table) != len(span):
+            for batch in rows.to_arrow_reader(_SPARSE_BATCH) if rows.columns == schema.names else ():
+                yield at, batch if batch.schema.types == schema.types else batch.cast(schema)
+                at += len(batch)
+            if at != span.stop:
                 return
-            yield span, table if table.schema.types == schema.types else table.cast(schema)

@@ -28,6 +28,7 @@ from img2shards.lists.urls import holds_address, is_url, names_an_image
 from img2shards.options.lists import ListOptions
 
 _MOST_EMPTY_CELLS = 5_000_000
+_SPARE_COLUMNS = 50
 _EMPTY_CELL = re.compile(rb"<(?:\w+:)?c\b[^<>]*(?:/>|></)")
 _LINK_SIGNS = re.compile(rb"hyperlink |IMAGE\(|HYPERLINK\(")
 _LINK_FORMULA = re.compile(r'(?:IMAGE|HYPERLINK)\(\s*"([^"]+)"\s*[,;)]')
@@ -64,11 +65,13 @@ def _has_links(source: ByteSource, archive: zipfile.ZipFile, name: str) -> bool:
     with archive.open(name) as stream:
         for block in blocks(source, "none", stream):
             found, last = found or bool(_LINK_SIGNS.search(last + block)), block[-20:]
-            if (empty := empty + len(_EMPTY_CELL.findall(block))) > _MOST_EMPTY_CELLS:
-                raise ListError(
-                    f"{source.label} has over {_MOST_EMPTY_CELLS:,} empty cells, the limit. Save it as CSV."
-                )
+            _check_empty_cells(source, empty := empty + len(_EMPTY_CELL.findall(block)))
     return found
+
+
+def _check_empty_cells(source: ByteSource, count: int) -> None:
+    if count > _MOST_EMPTY_CELLS:
+        raise ListError(f"{source.label} has over {_MOST_EMPTY_CELLS:,} empty cells, the limit. Save it as CSV.")
 
 
 def _links(archive: zipfile.ZipFile, path: str) -> dict[tuple[int, int], str]:
@@ -94,10 +97,13 @@ def _rows(source: ByteSource, sheet: Any, links: dict[tuple[int, int], str]) -> 
     """A link takes its cell's place only if it is more like an image's URL than any that the sheet shows."""
     sheet.reset_dimensions()  # Some writers declare too small a sheet, and openpyxl would cut it to that.
     first = list(islice(sheet.iter_rows(values_only=True), SAMPLE_ROWS))
-    shown, best = _likeness(chain.from_iterable(first)), _likeness(links.values())
+    shown, best = _likeness(filter(None, chain.from_iterable(first))), _likeness(links.values())
     columns = {column for (_, column), url in links.items() if shown < _likeness([url]) == best}
     width = max([1, *columns, *(at for row in first for at, cell in enumerate(row, 1) if cell is not None)])
+    empty = 0
     for number, row in enumerate(sheet.iter_rows(values_only=True, max_col=width), 1):
+        # One cell far to the right makes every row that wide.
+        _check_empty_cells(source, empty := empty + max(row.count(None) - _SPARE_COLUMNS, 0))
         if number > MAX_ROW:
             raise ListError(f"{source.label} has a row beyond {MAX_ROW:,}, the last of a sheet. Save it as CSV.")
         cells = list(map(_text, row)) if row.count(None) < len(row) or columns else []
@@ -113,7 +119,9 @@ def _choose_sheet(
     if wanted is not None and wanted not in sheets:
         raise ListError(f'{label} has no sheet "{wanted}". Give --records_key one of: {", ".join(sheets)}.')
     firsts = {title: list(islice(rows, SAMPLE_ROWS)) for title, rows in sheets.items() if wanted in (None, title)}
-    title, *others = [title for title, rows in firsts.items() if _likeness(chain.from_iterable(rows))] or [*firsts][:1]
+    title, *others = [
+        title for title, rows in firsts.items() if _likeness(filter(None, chain.from_iterable(rows)))
+    ] or [*firsts][:1]
     if others:
         raise ListError(
             f"{label} has URLs on several sheets: {', '.join([title, *others])}. "

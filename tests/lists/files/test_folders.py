@@ -110,3 +110,11 @@ def test_a_folder_of_images_becomes_shards_and_never_takes_in_its_own_output(tmp
         run(tmp_path, allow_local_files=True, processes_count=1, **flags)
     rows = [(row["subfolder"], row["caption"], row["status"]) for row in metadata(tmp_path / "out")]
     assert rows == [("cats", "cats", "success"), ("dogs", "dogs", "success")]
+
+
+def test_a_list_that_is_named_like_an_image_beside_it_is_still_a_list(tmp_path):
+    write(tmp_path / "cats.png", "")
+    write(tmp_path / "cats.txt", A)
+    assert read(tmp_path) == [A]
+    write(tmp_path / "dogs.txt", B)
+    assert read(tmp_path) == read(tmp_path, working_folder="/") == [A, B]

@@ -102,3 +102,9 @@ def test_a_syntax_error_names_its_line(tmp_path):
 def test_json_that_holds_no_list_is_refused(tmp_path, content, message):
     with pytest.raises(ListError, match=message):
         opened(write(tmp_path / "list.json", content))
+
+
+def test_a_key_that_first_appears_late_is_named_if_it_is_not_saved(tmp_path):
+    records, later = [*({"url": url} for url in urls(8000)), {"url": A, "note": "late"}], []
+    read(write(tmp_path / "list.jsonl", "\n".join(map(json.dumps, records))), notify=later.append)
+    assert ['Not saved: "note"' in text for text in later] == [True]

@@ -81,8 +81,9 @@ def test_hyperlinks_and_image_formulas_give_their_urls_and_a_linked_caption_stay
     [
         (b'<row r="2000000000"><c><v>1</v></c></row>', "row beyond 1,048,576"),
         (b"<row>" + b"<c/>" * 101 + b"</row>", "empty"),
+        (b'<row r="2"><c r="XFD2"><v>1</v></c></row>', "empty"),
     ],
-    ids=["a far row", "empty cells"],
+    ids=["a far row", "empty cells", "a far column"],
 )
 def test_a_sheet_past_a_limit_is_refused(tmp_path, monkeypatch, extra, message):
     monkeypatch.setattr(spreadsheet, "_MOST_EMPTY_CELLS", 100)
