@@ -8,6 +8,7 @@ from img2shards.downloader.checks import check_download, open_download
 from img2shards.downloader.plan import DownloadPlan
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.folder.job.sharding import split_list
+from img2shards.folder.shard.rows import redact_rows
 from img2shards.formats.plain import plain_rows
 from img2shards.options.settings import Settings
 
@@ -36,7 +37,7 @@ def preview(settings: Settings, observer: DownloadObserver) -> Preview:
         first_rows: list[dict[str, Any]] = []
         rows, shards, exact = 0, 0, True
         for part in split_list(url_list, segments, rows_per_shard):
-            first_rows += plain_rows(part.rows.slice(0, _FIRST_ROWS - len(first_rows)))
+            first_rows += plain_rows(redact_rows(part.rows.slice(0, _FIRST_ROWS - len(first_rows))))
             rows, shards = rows + part.rows.num_rows, shards + 1
             if rows > _ROWS_TO_COUNT and url_list.estimated_rows:
                 rows, files, exact = max(rows, url_list.estimated_rows), len(url_list.files), False

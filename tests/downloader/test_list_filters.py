@@ -138,3 +138,10 @@ def test_left_out_rows_take_no_key_and_no_request_through_ranks_growth_and_repai
         (out / name).unlink()
     assert img2shards.verify(out, repair=True).ok
     assert fingerprints(out) == before
+
+
+def test_a_dry_run_names_the_unsaved_columns_and_shows_no_password(tmp_path):
+    path = save(tmp_path / "list.csv", [ROWS[0] | {"url": "http://me:hunter2@127.0.0.1:1/0?X-Amz-Signature=5ec2e7"}])
+    text = run(path, dry_run=True, output_folder=tmp_path / "out", caption_col="").text
+    assert "Not saved: WIDTH, height, similarity, safe, text." in text
+    assert not any(secret in text for secret in ("hunter2", "5ec2e7"))

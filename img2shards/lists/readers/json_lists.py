@@ -164,14 +164,10 @@ def _reader(
                 if type(value) is not dict
             }
             sound = [{} if index in problems else value for index, value in enumerate(found)] if problems else found
-            late = {
-                key for key in set().union(*sound).difference(keys) if fold(key) not in map(fold, (*names, url_name))
-            }
-            for key in sorted(late)[: max(_TELLING_MEMBERS - len(told), 0)]:
+            for key in sorted(set().union(*sound).difference(keys, told)) if len(told) < _TELLING_MEMBERS else ():
                 told.add(key)
-                text.notify(
-                    f'Not saved: "{key}", a key that the first records lack. To keep it, name it in --save_additional_columns.'
-                )
+                if fold(key) not in map(fold, (*names, url_name)) and len(told) <= _TELLING_MEMBERS:
+                    text.notify(f'Not saved: "{key}", which only later records have. See --save_additional_columns.')
             yield RowBatch([_column(sound, name, first) for name in names if sound], numbers, problems)
 
     unit, names = "line" if traits[0] == "jsonl" else "record", [url_name] if bare else list(keys)
