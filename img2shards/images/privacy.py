@@ -5,6 +5,7 @@ import zlib
 
 from img2shards.images.decoding.containers import png_chunks
 from img2shards.images.decoding.decoders import open_image
+from img2shards.images.decoding.jpeg import END_MARKER, JpegImage
 from img2shards.images.decoding.png import TEXT_CHUNKS
 from img2shards.images.decoding.signatures import identify
 from img2shards.images.exif import PRIVATE, private_spans
@@ -22,7 +23,12 @@ _PACKED_METADATA = re.compile(rb"Raw profile type (?!icc|icm)|XML:com\.adobe\.xm
 
 def without_private_metadata(body: bytes) -> bytes:
     """The same object if it holds nothing private."""
-    with decoding(format := identify(body)):
+    if (format := identify(body)) == "jpg":  # Its coded data is most of it, and need not be searched.
+        start = JpegImage(body).scans[-1].end
+        end = max(start, body.find(END_MARKER, start))
+        head, tail = _blanked(body[:start], format), _blanked(body[end:], format)
+        return body if body.startswith(head) and body.endswith(tail) else head + body[start:end] + tail
+    with decoding(format):
         clean = b"".join([body[:8], *_png_chunks(body)]) if format == "png" else _blanked(body, format)
     return body if body.startswith(clean) else clean
 

@@ -62,7 +62,8 @@ def test_a_function_gives_a_result_for_each_shard_of_the_rank_and_progress_is_sh
         results = running.map(functions.square, running.own(range(11)), "Squaring", light=light)
         assert running.map(functions.square, [4, 2], "Squaring", inputs=iter([5, 6]), light=light) == {4: 25, 2: 36}
     assert list(results.items()) == [(1, 1), (4, 16), (7, 49), (10, 100)]
-    assert {("Squaring", done, 4) for done in (1, 2, 3, 4)} <= set(seen.counts)
+    shown = [done for stage, done, total in seen.counts if (stage, total) == ("Squaring", 4) and done]
+    assert (shown == sorted(shown), shown[0] <= 2, shown[-1]) == (True, True, 4)  # Two workers may end in one tick.
 
 
 @pytest.mark.parametrize(("shards", "processes", "light"), [(5, 2, True), (1, 2, False), (5, 1, False)])

@@ -7,6 +7,7 @@ own, and a row costs the extra time of the last round divided by its extra rows.
 
 import math
 import os
+import statistics
 import tempfile
 import time
 from collections import Counter
@@ -49,9 +50,9 @@ _ROUND_SECONDS = 15.0
 _LARGEST_SHARE = 0.05
 _SHARD_ROWS = 500
 """Small, so that most shards are sealed while the round goes on, as in a long run."""
-_MARKS = (0.9, 0.99)
-"""Rounds are timed up to these shares of their images. The later one sees a slow host with a few percent of the rows,
-and the earlier one is steadier. The very end would be a matter of chance."""
+_MARKS = (0.9, 0.99, 1.0)
+"""Rounds are timed up to these shares of their images. The first is the steadiest, and the last is a matter of chance,
+but only the later ones see a slow host that has few of the rows."""
 _DRIFT, _CLOCK_SECONDS = 0.15, 1.0
 """What the interval allows for: a pace that changes over a long run, and the error in timing a round."""
 _MOST_HOSTS = 5
@@ -89,7 +90,9 @@ def timed(history: list[tuple[float, int, int]]) -> Round:
     (start, *before), (end, *after) = history[0], history[-1]
     kind = int(after[1] > before[1])
     goals = [before[kind] + share * (after[kind] - before[kind]) for share in _MARKS]
-    marks = [next(at for at, *counts in history if counts[kind] >= goal) - start for goal in goals]
+    # From the first outcome, since the time that processes take to start varies.
+    first = max(at for at, rows, _ in history if rows == before[0])
+    marks = [next(at for at, *counts in history if counts[kind] >= goal) - first for goal in goals]
     return Round(after[0] - before[0], marks, end - start)
 
 
@@ -99,7 +102,7 @@ def seconds_per_row(rounds: list[Round]) -> tuple[float, float, float]:
     rows = last.rows - earlier.rows
     paces = [(now - then) / share / rows for share, then, now in zip(_MARKS, earlier.marks, last.marks, strict=True)]
     error = _CLOCK_SECONDS / rows
-    return max(paces), (1 - _DRIFT) * min(paces) - error, (1 + _DRIFT) * max(*paces, 0) + error
+    return statistics.median(paces), (1 - _DRIFT) * min(paces) - error, (1 + _DRIFT) * max(*paces, 0) + error
 
 
 def success_interval(saved: int, sampled: int, rows: int) -> tuple[float, float]:
