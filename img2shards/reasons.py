@@ -24,7 +24,7 @@ def _image(meaning: str, remedy: str = "") -> Reason:
 
 _LATER = "Run img2shards retry later."
 _GONE = "Nothing brings it back, but --fallback_url_col can name a column with a mirror."
-_OWNERS_WISH = "None is needed: the site's owner does not want the image used."
+_OWNERS_WISH = "Do without these images, since the site's owner does not want them used."
 
 REASONS: dict[str, Reason] = {
     "invalid_row": Reason(
@@ -85,7 +85,7 @@ REASONS: dict[str, Reason] = {
     ),
     "placeholder": Reason('The host sent a stand-in, such as an "image not found" picture.', _GONE),
     "taken_down": Reason(
-        "The picture was removed with img2shards takedown.", "None is needed: it is never fetched again."
+        "The picture was removed with img2shards takedown.", "Leave it so: the picture is never fetched again."
     ),
     "hash_mismatch": Reason(
         "The file does not have the hash that the list gives, so it has changed.",
