@@ -51,7 +51,8 @@ REASONS: dict[str, Reason] = {
         "The host answered 429, which means too many requests.", "Lower --max_per_host or --max_requests_per_second."
     ),
     "blocked_by_host": _transient(
-        "The host began to refuse even URLs that it had served.", "Wait, then retry with a lower --max_per_host."
+        "The host refused even URLs that it had served, for longer than --outage_patience.",
+        "Wait, then retry with a lower --max_per_host.",
     ),
     "http_401": Reason("The host wants credentials.", "Send them with --header 'HOST=Authorization: ...'."),
     "http_403": Reason(

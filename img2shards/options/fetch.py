@@ -77,7 +77,9 @@ class FetchOptions(Group):
     retries: int = option(2, integer(0), "Further attempts after a transient failure.")
     max_download_size: int = option(100_000_000, SIZE, "Cut off a body at this size, counted after decompression.")
     outage_patience: float = option(
-        600.0, SECONDS, "Wait this long for our own network, or for a host's Retry-After, then exit 75."
+        600.0,
+        SECONDS,
+        "Wait this long for our own network, for a host that has stopped serving, or for its Retry-After.",
     )
     dns_servers: tuple[str, ...] = option(
         (), Kind("LIST", _dns_servers), "Resolvers to ask, as IP or IP:PORT. The system's by default."

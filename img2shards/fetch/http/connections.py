@@ -21,6 +21,8 @@ from img2shards.records import Failure
 
 _SPARE = 32
 """Idle connections, beyond which only those are kept whose host has rows waiting."""
+_IDLE_SECONDS = 5
+"""An idle connection may lock other processes out of a host that takes few."""
 _ADDRESSES_TRIED = 3
 """Of each IP version."""
 _NO_DNS = 8
@@ -57,8 +59,13 @@ class Connector(aiohttp.TCPConnector):
     """It overrides only `connect`, and puts our layers under aiohttp's protocol by asyncio's own interfaces."""
 
     def __init__(self, resolver: dns.Resolver, contexts: tls.Contexts, max_idle: int, *, race: bool) -> None:
-        delay = 0.5 if race else None
-        super().__init__(limit=0, resolver=_Lookups(resolver), use_dns_cache=False, happy_eyeballs_delay=delay)
+        super().__init__(
+            limit=0,
+            resolver=_Lookups(resolver),
+            use_dns_cache=False,
+            keepalive_timeout=_IDLE_SECONDS,
+            happy_eyeballs_delay=0.5 if race else None,
+        )
         self._names, self._contexts, self._max_idle = resolver, contexts, max_idle
         self._idle: dict[ReplyFilter, None] = {}
         self._failed_lookups = 0.0
@@ -103,7 +110,7 @@ class Connector(aiohttp.TCPConnector):
         return error.errno in (errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
 
     def _keeps(self, hop: Hop) -> bool:
-        return hop.attempt.keep_alive or len(self._idle) < _SPARE
+        return not hop.attempt.close and (hop.attempt.keep_alive or len(self._idle) < _SPARE)
 
     async def _judge_addresses(self, hop: Hop) -> None:
         """Raise RowError, before any socket is opened, unless the site has addresses that are allowed."""
