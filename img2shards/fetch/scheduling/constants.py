@@ -10,12 +10,16 @@ FIRST_GAIN = 1.0
 """The places that a success gains, against one that a refusal loses. A window then doubles with each round trip."""
 LEAST_GAIN = 0.12
 """At a host's limit the gain fades to this, so that only about a tenth of the requests are refused."""
+FRESH_GAIN = 0.4
+"""The least after a pause. The first gain would waste many requests if the limit has not moved."""
 MOST_GAIN = 3.0
-"""For a window that has met no limit. It opens a host that refuses half of all requests whatever the load."""
+"""For a window that has met no limit. It opens a host that refuses a third of all requests at random."""
 ROUND_REFUSALS = 3
 """The gain is set anew after this many refusals and half a window's worth, which could have moved the window far."""
 FAR = 2.0
-"""A window that has changed by this factor in a round is at no limit."""
+"""A window that changes by this factor in a round is at no limit."""
+CLEAR_RUN = 4.0
+"""Nor is one that has gained this many places with no refusal, since at a limit every place gained is lost."""
 FADING = 0.3
 """What is left of the gain after a round at a limit. One round of movement makes up for two of these."""
 SMALL_WINDOW = 4.0
@@ -24,7 +28,7 @@ TAKE_TURNS_BELOW = 2.0
 """Processes whose window on a host is smaller than this share one place, since each cannot have less than one."""
 LONGEST_GAP = 2.0
 """A window under one place spaces its requests out, by at most this. A host that takes even fewer gets rests."""
-FIRST_TURN, SHORTEST_TURN = 0.05, 0.01
+FIRST_TURN, SHORTEST_TURN = 0.25, 0.01
 """How long a request is taken to last before its host has answered one, and at the least."""
 SMOOTHING = 0.05
 """The weight of the newest value in a running mean, which thus remembers about twenty."""

@@ -124,7 +124,9 @@ class Judge:
             busy = now - host.busy_at < constants.FRESH_NOTE and failure.reason != "timeout"
             if busy and now < ended + self._rules.timeout:
                 return False
-            if unanswered and not self._outage.was_up(ended, failure.reason):
+            # A host that has just served, and now closes connections, is as much of an answer as a 503.
+            closes = failure.reason == "disconnected" and ended - host.served_at < self._rules.timeout
+            if unanswered and not closes and not self._outage.was_up(ended, failure.reason):
                 self._outage.suspect(ended, failure.reason, host.key)
                 if not self._outage.unknowable:
                     return False
@@ -197,7 +199,10 @@ class Judge:
 
     def _try(self, host: Host, now: float) -> None:
         if not host.on_trial and now >= host.not_before:
-            row = QueuedRow(host.good_url, None, 0) if host.good_url else self._queue.take(host)
+            # While the others keep a narrow host busy, a URL that it has served would mostly waste its time.
+            shared = host.resting and host.rows and now - host.shared_with_at < constants.FRESH_NOTE + host.turn
+            known = host.good_url and not (shared and self._chance.random() > constants.WAIT_GROWTH)
+            row = QueuedRow(host.good_url or "", None, 0) if known else self._queue.take(host)
             host.on_trial, row.trial_of = True, host.key
             self._queue.put(row, now, first=True)
 

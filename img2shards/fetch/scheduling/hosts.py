@@ -47,7 +47,7 @@ class Host:
     """How long a request usually lasts."""
     _quickest, _best_speed = math.inf, 0.0
     _strained = True
-    _read_at = _shared_at = -math.inf
+    _read_at = _shared_at = _served_shared_at = -math.inf
 
     def __init__(self, key: str, most: int) -> None:
         self.key = key
@@ -76,6 +76,9 @@ class Host:
 
     def succeeded(self, attempt: Attempt, speed: float, lasts: float, rules: Rules) -> None:
         """It has given an answer that is no refusal, and that will take `lasts` seconds in all."""
+        if attempt.started - self.answered > constants.LONGEST_GAP + 2 * self.turn and self.window.size >= 1:
+            # After a rest, or a wait for our turn, the limit may have moved.
+            self.window.gain = max(self.window.gain, constants.FRESH_GAIN)
         self.answered, self.streak, self.resting = max(self.answered, attempt.started), 0, False
         self.turn = towards_median(self.turn, lasts)
         waited = attempt.replied - attempt.started
@@ -108,25 +111,23 @@ class Host:
 
     def tell_peers(self, peers: Peers, url: str | None, now: float) -> None:
         """Note that it is serving this URL, or else keeping us waiting, which may be why it refuses the others."""
-        due = now - self._shared_at > constants.SHARE_EVERY or (url and not self.good_url)
-        wanted_again = self.seen > 1
-        if due and wanted_again and (url or now - self.served_at > constants.SHARE_EVERY):
-            self._shared_at = now
-            peers.put(f"served {self.key}" if url else f"busy {self.key}", url or "")
         if url:
             self.good_url, self.served_at = url, now
+            if self.seen > 1 and now - self._served_shared_at > constants.SHARE_EVERY:
+                self._served_shared_at = now
+                peers.put(f"served {self.key}", url)
         else:
             self.busy_at = now
+        if self.seen > 1 and now - self._shared_at > constants.SHARE_EVERY:
+            self._shared_at = now
+            peers.put(f"busy {self.key}", "")
 
     def hear_peers(self, peers: Peers, now: float) -> None:
-        served, busy = peers.get(f"served {self.key}", any_run=True), peers.get(f"busy {self.key}")
-        if served:
-            self.good_url, self.served_at = self.good_url or served[0], max(self.served_at, now - served[1])
-        if busy:
-            self.busy_at = max(self.busy_at, now - busy[1])
+        if note := peers.get(f"served {self.key}", any_run=True):
+            self.good_url, self.served_at = self.good_url or note[0], max(self.served_at, now - note[1])
         # A note that is newer than our own last one is another process's.
-        if (newest := max(now - note[1] if note else -math.inf for note in (served, busy))) > self._shared_at + 0.05:
-            self.shared_with_at = newest
+        if (note := peers.get(f"busy {self.key}")) and now - note[1] > self._shared_at + constants.SHORTEST_TURN:
+            self.busy_at = self.shared_with_at = now - note[1]
 
     def told_elsewhere(self, peers: Peers, now: float) -> bool:
         """Whether it turns out that another process or an earlier run was told to stay away."""

@@ -31,7 +31,7 @@ class Link:
 
     def open_window(self) -> None:
         first = constants.FIRST_PER_PROCESS + constants.FIRST_PER_MACHINE / self._rules.processes
-        self.window = Window(first, 2 * (self._rules.thread_count or constants.MOST_PER_PROCESS))
+        self.window = Window(first, 2 * (self._rules.thread_count or constants.MOST_PER_PROCESS), constants.FIRST_GAIN)
 
     @property
     def silent_seconds(self) -> float:
@@ -50,7 +50,7 @@ class Link:
         self._slow_share += (slow - self._slow_share) * constants.SMOOTHING
         if slow and self._saturated:
             self._narrow(1)
-        else:
+        elif not attempt.dropped:
             load = self.load if self.backlog < constants.SHORT_OF_WORK else 0
             self.window.succeeded(load, self._pace)
 

@@ -195,7 +195,7 @@ class Scheduler:
         self.outage.heard(attempt, host.key, row.url, now)
         if not attempt.status:
             return
-        flowed = max(now - attempt.replied, constants.FIRST_TURN)
+        flowed = max(now - attempt.replied, constants.SHORTEST_POLL / 2)
         speed = max(attempt.received, 1) / flowed
         lasts = now - attempt.started + max(0, attempt.expected - attempt.received) / speed
         slow = speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._rules.total_timeout

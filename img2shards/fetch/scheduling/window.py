@@ -13,15 +13,13 @@ class Window:
     that repeat on a second try belong to their URLs, so the more of them do, the less a refusal narrows it.
     """
 
-    __slots__ = ("_answered", "_gain", "_lost", "_mark", "_mended", "_most", "_prior", "_retried", "crowded_at", "size")
-
-    def __init__(self, size: float, most: float) -> None:
+    def __init__(self, size: float, most: float, most_gain: float = constants.MOST_GAIN) -> None:
         self.size = self._mark = min(size, most)
         self.crowded_at = -math.inf
         """When many requests last failed together."""
-        self._most, self._gain = most, constants.FIRST_GAIN
+        self._most, self._most_gain, self.gain = most, most_gain, constants.FIRST_GAIN
         self._answered = self._prior = 1.0
-        self._retried = self._mended = self._lost = 0.0
+        self._retried = self._mended = self._lost = self._won = 0.0
 
     @property
     def blame(self) -> float:
@@ -31,13 +29,18 @@ class Window:
     @property
     def risk(self) -> float:
         """The chance that a sound URL is refused, as far as second tries have shown it."""
-        return (1 - self._answered) * min(1.0, self._mended / (self._retried * self._answered + 1))
+        mended = self._mended / (self._retried + 1)
+        # Refusals come in waves, so a calm moment says little while most of them are mended.
+        return max((1 - self._answered) * min(1, mended / self._answered), mended**2 / 2)
 
     def succeeded(self, load: int, share: float = 1.0) -> None:
         self._answered += (1 - self._answered) * constants.SMOOTHING
         # Places that are not used prove nothing.
         if 2 * load >= self.size < self._most:
-            self.size = min(self._most, self.size + share * self._gain * min(1, self.size / constants.SMALL_WINDOW))
+            self.size = min(self._most, self.size + share * self.gain * min(1, self.size / constants.SMALL_WINDOW))
+            self._won += self.gain
+            if self._won > constants.CLEAR_RUN and self.gain < constants.FIRST_GAIN:
+                self.gain, self._won = self.gain * constants.FAR, 0.0
 
     def refused(self, load: int, least: float, now: float, repeats: int = 0) -> float:
         """Narrow, and give the refusal's weight. A repeat weighs little unless most first tries fail too."""
@@ -46,7 +49,7 @@ class Window:
         if self._answered < constants.CROWDED:
             self.crowded_at = now
         self.narrow(weight * blame, least)
-        self._lost += weight * blame
+        self._lost, self._won = self._lost + weight * blame, 0.0
         if self._lost > constants.ROUND_REFUSALS + self.size / 2:
             self._end_round(at_limit=load + 2 >= before and not self.size == least < 1)
         return weight
@@ -60,16 +63,16 @@ class Window:
         self._retried, self._mended = self._retried * kept + 1, self._mended * kept + mended
         self._prior *= 1 - constants.SMOOTHING
         if self.blame < constants.LITTLE_BLAME:
-            self._gain = max(self._gain, constants.FIRST_GAIN)
+            self.gain = max(self.gain, constants.FIRST_GAIN)
 
     def _end_round(self, *, at_limit: bool) -> None:
         # Processes trade a few places all the time, which is no movement.
         slack = constants.SMALL_WINDOW * (self.size >= 1)
         moved = abs(math.log((self.size + slack) / (self._mark + slack))) > math.log(constants.FAR)
         if at_limit and not moved and self.size < self._most - 2:
-            self._gain = max(constants.LEAST_GAIN, self._gain * constants.FADING)
+            self.gain = max(constants.LEAST_GAIN, self.gain * constants.FADING)
         else:
-            self._gain = min(constants.MOST_GAIN, self._gain / constants.FADING**2)
+            self.gain = min(self._most_gain, self.gain / constants.FADING**2)
         self._mark, self._lost = self.size, 0.0
 
 
