@@ -1,4 +1,4 @@
-"""The caps that all workers of a machine share, kept in files. The kernel frees the locks of a killed worker."""
+"""The caps that all workers of a machine share, kept in files."""
 
 import asyncio
 import fcntl
@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 
 from img2shards.errors import StorageError
 from img2shards.fetch.scheduling.records import Wait
-from img2shards.fetch.shared_state import SharedState
+from img2shards.fetch.shared_state import SharedState, try_lock
 from img2shards.options.fetch import FetchOptions
 
 _POLL, _RANGE = 0.02, 1 << 16
@@ -102,9 +102,7 @@ class Caps:
     def _lock(self, host: str, offsets: range) -> tuple[int, ...]:
         first = zlib.crc32(host.encode()) * _RANGE
         for place in (first + offset for offset in offsets):
-            if place not in self._held:
-                with suppress(BlockingIOError, PermissionError):
-                    fcntl.lockf(self._places, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
-                    self._held.add(place)
-                    return (place,)
+            if place not in self._held and try_lock(self._places, place):
+                self._held.add(place)
+                return (place,)
         return ()

@@ -1,7 +1,7 @@
-"""Small files through which a job's workers on one machine share the link and what they know of hosts.
+"""Small files through which a job's workers on one machine share the link, the caps and what they know of hosts.
 
-No write waits for a lock, so a frozen worker holds nobody up. A record carries its time, and one that is torn, stale or
-lost is as good as none.
+Only a cap on a rate waits for a lock, so without one nothing is serial and a frozen worker holds nobody up. A note
+carries its time, and one that is torn, stale or lost is as good as none.
 """
 
 import contextlib
@@ -33,6 +33,15 @@ def remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
+def try_lock(descriptor: int, place: int) -> bool:
+    """Lock one byte of a file, unless another process has. The kernel frees the locks of a killed worker."""
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
 class SharedState:
     """Implements the scheduler's `Peers`. Without a folder, this worker is alone.
 
@@ -48,7 +57,7 @@ class SharedState:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._run_began = self._join()
             self._reports, self._notes = self.open("link"), self.open("notes")
-            self._slot = next(slot for slot in itertools.count() if self._claim(slot))
+            self._slot = next(slot for slot in itertools.count() if try_lock(self._reports, slot))
 
     def open(self, name: str) -> int:
         """Give a file that all the workers see, open until `close`."""
@@ -109,15 +118,6 @@ class SharedState:
             os.utime(run)
         fcntl.flock(run, fcntl.LOCK_SH)
         return os.fstat(run).st_mtime
-
-    def _claim(self, slot: int) -> bool:
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context((self._folder / f"worker-{slot}").open("ab"))
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._resources.push(stack.pop_all())
-                return True
-        return False
 
 
 def _read_rests(path: Path) -> dict[str, tuple[float, float]]:
