@@ -8,12 +8,12 @@ MOST_PER_HOST = 256
 """In each process, unless --thread_count gives another number. It is what img2dataset would send."""
 FIRST_GAIN = 1.0
 """The places that a success gains, against one that a refusal loses. A window then doubles with each round trip."""
-LEAST_GAIN = 0.12
-"""At a host's limit the gain fades to this, so that only about a tenth of the requests are refused."""
+HOST_GAINS = 0.12, 3.0
+"""The least, at which a tenth of the requests are refused, and the most, which opens a host that refuses at random."""
+LINK_GAINS = 0.4, 1.0
+"""The least keeps the window open while a list's dead hosts still look like dropped connections."""
 FRESH_GAIN = 0.4
 """The least after a pause. The first gain would waste many requests if the limit has not moved."""
-MOST_GAIN = 3.0
-"""For a window that has met no limit. It opens a host that refuses a third of all requests at random."""
 ROUND_REFUSALS = 3
 """The gain is set anew after this many refusals and half a window's worth, which could have moved the window far."""
 FAR = 2.0
@@ -84,16 +84,18 @@ NOTABLE_REST = 3.0
 
 # The link and the machine
 
-FIRST_PER_MACHINE, FIRST_PER_PROCESS = 48, 16
+FIRST_PER_MACHINE, FIRST_PER_PROCESS = 32, 4
 """A thin link or a small router survives this many at once."""
 LEAST_PER_MACHINE, LEAST_PER_PROCESS = 16, 2
 """The process's window narrows no further."""
 MOST_PER_PROCESS = 4096
 """One event loop cannot serve more."""
-SILENT, SILENT_FACTOR = 0.2, 2.0
-"""With no connection after this long, and after this many times the usual wait, it has most likely been dropped."""
-OVERDUE = 1.0
-"""A silent request gives up its place after this long, when TCP has tried again."""
+SILENT, SILENT_FACTOR = 0.1, 1.3
+"""With no connection after this long, and this many times a new connection's usual wait for a reply, it is dropped."""
+OVERDUE = 3.5
+"""A silent request gives up its place after this long, when TCP has tried twice more."""
+LATE_SMOOTHING = 0.2
+"""It keeps its place as far as such requests are answered after all. A few late replies must show a full router."""
 STARVING_SPEED = 30_000
 """Bytes a second. TCP connections that get much less than this on a full link begin to stall for seconds."""
 SETTLED_PACE = 0.5

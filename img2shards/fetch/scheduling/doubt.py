@@ -75,8 +75,8 @@ class Judge:
             if attempt.status == 429 or believable or host.streak >= constants.SHORT_STREAK:
                 self._obey(host, failure, now + seconds, now)
         spent = row.failures if row.failures < self._rules.retries else 0
-        # The verdict that a host has never served waits longer, since one mistake about it would lose the row.
-        spent += not (failure.transient or host.good_url)
+        if not failure.transient and row.refusals == 1:
+            spent = -2  # Its second try tells whether the window should narrow, so it must come soon.
         backoff = min(constants.LONGEST_BACKOFF, constants.FIRST_BACKOFF * 2 ** min(spent, constants.MOST_TRIES))
         self._look_again(refusal, now + backoff * self._chance.uniform(0.5, 1))
 
@@ -122,7 +122,8 @@ class Judge:
         if host.served_at < ended:
             # The request that keeps the host too busy for this one may be about to get its reply.
             busy = now - host.busy_at < constants.FRESH_NOTE and failure.reason != "timeout"
-            if busy and now < ended + self._rules.timeout:
+            unproven = attempt.status and not (failure.transient or host.good_url)
+            if now < ended + (self._rules.timeout if busy else 2 * constants.FIRST_BACKOFF if unproven else 0):
                 return False
             # A host that has just served, and now closes connections, is as much of an answer as a 503.
             closes = failure.reason == "disconnected" and ended - host.served_at < self._rules.timeout

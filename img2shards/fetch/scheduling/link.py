@@ -18,20 +18,24 @@ class Link:
         self._rules, self._peers = rules, peers
         self._least = max(constants.LEAST_PER_PROCESS, constants.LEAST_PER_MACHINE / rules.processes)
         self.open_window()
-        self.load = 0
-        """The places taken. An overdue request is nearly free, and takes none."""
+        self.load = self.overdue = 0
+        """The places taken, and the requests that have been silent for so long that they may need none."""
         self.received = 0
         self.backlog = 0.0
         """The bodies that wait for the CPU, where 1 is ample to keep it busy."""
         self.full_at = -math.inf
         self._bodies = self._bytes = 0
-        self._usual_wait = self._slow_share = self._rate = self._transfers = 0.0
+        self._usual_wait = self._late_share = self._slow_share = self._rate = self._transfers = 0.0
         self._mark, self._pace = (0.0, 0.0), 1.0
         self._saturated = self.full = False
 
     def open_window(self) -> None:
         first = constants.FIRST_PER_PROCESS + constants.FIRST_PER_MACHINE / self._rules.processes
-        self.window = Window(first, 2 * (self._rules.thread_count or constants.MOST_PER_PROCESS), constants.FIRST_GAIN)
+        self.window = Window(first, 2 * (self._rules.thread_count or constants.MOST_PER_PROCESS), constants.LINK_GAINS)
+
+    @property
+    def taken(self) -> int:
+        return self.load + round(self.overdue * self._late_share)
 
     @property
     def silent_seconds(self) -> float:
@@ -46,18 +50,25 @@ class Link:
             self._narrow(constants.BACKLOG_LOSS)
 
     def answered(self, attempt: Attempt, *, slow: bool) -> None:
-        self._usual_wait = towards_median(self._usual_wait, attempt.replied - attempt.started)
+        if not attempt.reused:
+            self._usual_wait = towards_median(self._usual_wait, attempt.replied - attempt.started)
         self._slow_share += (slow - self._slow_share) * constants.SMOOTHING
         if slow and self._saturated:
             self._narrow(1)
         elif not attempt.dropped:
-            load = self.load if self.backlog < constants.SHORT_OF_WORK else 0
+            load = self.taken if self.backlog < constants.SHORT_OF_WORK else 0
             self.window.succeeded(load, self._pace)
+
+    def end_silence(self, attempt: Attempt) -> None:
+        """An overdue request has been answered, or has ended."""
+        if attempt.dropped:
+            self._late_share += (attempt.connected - self._late_share) * constants.LATE_SMOOTHING
+        attempt.overdue, self.overdue, self.load = False, self.overdue - 1, self.load + 1
 
     def unanswered(self, now: float, repeats: int) -> None:
         # Before the first reply nothing says how long one should take, and a light load fills no router.
-        suspect = self._usual_wait and 2 * self.load >= self.window.size
-        self.window.refused(self.load, self._least if suspect else math.inf, now, repeats)
+        suspect = self._usual_wait and 2 * self.taken >= self.window.size
+        self.window.refused(self.taken, self._least if suspect else math.inf, now, repeats)
 
     def tick(self, now: float, elapsed: float, transfers: int) -> None:
         """The processes of a machine share the link, so it is judged by their sum."""

@@ -109,7 +109,9 @@ class Scheduler:
     def finished(self, attempt: Attempt, failure: Failure | None, now: float, *, again: bool = False) -> None:
         """With no failure the driver has the row's body, unless the row is to queue `again`, as after a redirect."""
         row, host, places = self.in_flight.pop(attempt)
-        self.link.load -= not attempt.overdue
+        if attempt.overdue:
+            self.link.end_silence(attempt)
+        self.link.load -= 1
         self.link.received += attempt.received - attempt.counted
         refused = failure is not None and failure.reason in _REFUSALS and bool(host.key)
         # A redirect within the host, as from http to https, does not show that it serves.
@@ -162,7 +164,7 @@ class Scheduler:
             return int(now - self._scouted_at > constants.PROBE_GAP), "outage"
         in_flight, most = len(self.in_flight), self._rules.thread_count
         fixed = (most or constants.MOST_PER_PROCESS) - in_flight, "thread_count" if most else "connections"
-        return min((int(self.link.window.size) - self.link.load, "window"), fixed, self._driver.room(in_flight))
+        return min((int(self.link.window.size) - self.link.taken, "window"), fixed, self._driver.room(in_flight))
 
     def _admit(self, host: Host) -> Wait | tuple[int, ...]:
         """On a narrow host, a process that was refused waits its turn. One that is being served keeps it, if it can."""
@@ -211,11 +213,13 @@ class Scheduler:
                 host.tell_peers(self._peers, row.url, now)
 
     def _refused(self, refusal: Refusal) -> None:
-        row, host, attempt, failure, now, _ = refusal
+        row, host, attempt, failure, now, alone = refusal
         if not host.good_url:
             host.hear_peers(self._peers, now)
         host.refused(row, attempt, failure, now)
-        if row.doubted and row.refusals == 1:
+        # On a narrow host, a second try that fails beside another request is no evidence against its URL.
+        beside = failure.transient and not alone and host.window.size < constants.SMALL_WINDOW
+        if row.doubted and row.refusals == 1 and not beside:
             row.doubted.retried(mended=row.doubted is self.link.window and attempt.connected)
         row.refusals, row.doubted = row.refusals + 1, self.link.window if refusal.dropped else host.window
         self.judge.add(refusal)
@@ -229,8 +233,9 @@ class Scheduler:
             if attempt.status:
                 transfers += 1
                 link.received += attempt.received - attempt.counted
-                link.load += attempt.overdue
-                attempt.counted, attempt.deadline, attempt.overdue = attempt.received, attempt.deadline + respite, False
+                attempt.counted, attempt.deadline = attempt.received, attempt.deadline + respite
+                if attempt.overdue:
+                    link.end_silence(attempt)
                 if attempt.status == 200 and attempt.replied < under_way:
                     if not attempt.succeeded:
                         self._replied(attempt, row, host, now, success=True)
@@ -242,7 +247,7 @@ class Scheduler:
                     attempt.dropped = True
                     link.unanswered(now, row.refusals)
                 if attempt.started < min(silent, now - constants.OVERDUE) and not attempt.overdue:
-                    attempt.overdue, link.load = True, link.load - 1
+                    attempt.overdue, link.overdue, link.load = True, link.overdue + 1, link.load - 1
         return transfers
 
     def _recover(self, now: float) -> None:

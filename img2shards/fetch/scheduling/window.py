@@ -13,11 +13,11 @@ class Window:
     that repeat on a second try belong to their URLs, so the more of them do, the less a refusal narrows it.
     """
 
-    def __init__(self, size: float, most: float, most_gain: float = constants.MOST_GAIN) -> None:
+    def __init__(self, size: float, most: float, gains: tuple[float, float] = constants.HOST_GAINS) -> None:
         self.size = self._mark = min(size, most)
         self.crowded_at = -math.inf
         """When many requests last failed together."""
-        self._most, self._most_gain, self.gain = most, most_gain, constants.FIRST_GAIN
+        self._most, self._gains, self.gain = most, gains, constants.FIRST_GAIN
         self._answered = self._prior = 1.0
         self._retried = self._mended = self._lost = self._won = 0.0
 
@@ -70,9 +70,9 @@ class Window:
         slack = constants.SMALL_WINDOW * (self.size >= 1)
         moved = abs(math.log((self.size + slack) / (self._mark + slack))) > math.log(constants.FAR)
         if at_limit and not moved and self.size < self._most - 2:
-            self.gain = max(constants.LEAST_GAIN, self.gain * constants.FADING)
+            self.gain = max(self._gains[0], self.gain * constants.FADING)
         else:
-            self.gain = min(self._most_gain, self.gain / constants.FADING**2)
+            self.gain = min(self._gains[1], self.gain / constants.FADING**2)
         self._mark, self._lost = self.size, 0.0
 
 
