@@ -92,6 +92,8 @@ MOST_PER_PROCESS = 4096
 """One event loop cannot serve more."""
 SILENT, SILENT_FACTOR = 0.1, 1.3
 """With no connection after this long, and this many times a new connection's usual wait for a reply, it is dropped."""
+SECOND_SYN, LATE_LOSS = 1.0, 2.0
+"""TCP tries again after this long. A connection that only then gets through was dropped, and loses more places."""
 OVERDUE = 3.5
 """A silent request gives up its place after this long, when TCP has tried twice more."""
 LATE_SMOOTHING = 0.2

@@ -77,6 +77,8 @@ class Judge:
         spent = row.failures if row.failures < self._rules.retries else 0
         if not failure.transient and row.refusals == 1:
             spent = -2  # Its second try tells whether the window should narrow, so it must come soon.
+        elif spent + 1 == self._rules.retries > 1 and attempt.status in (429, 503) and not host.good_url:
+            spent += 2  # No trial can show whether it is busy, so the last try must not meet the same spell.
         backoff = min(constants.LONGEST_BACKOFF, constants.FIRST_BACKOFF * 2 ** min(spent, constants.MOST_TRIES))
         self._look_again(refusal, now + backoff * self._chance.uniform(0.5, 1))
 

@@ -39,7 +39,7 @@ class Link:
 
     @property
     def silent_seconds(self) -> float:
-        return max(constants.SILENT, constants.SILENT_FACTOR * self._usual_wait)
+        return max(constants.SILENT, constants.SILENT_FACTOR * (self._usual_wait or constants.SECOND_SYN))
 
     def hold(self, bodies: int, size: int) -> None:
         """Count a body that begins to wait for the CPU, or with negative numbers one that is done."""
@@ -55,7 +55,9 @@ class Link:
         self._slow_share += (slow - self._slow_share) * constants.SMOOTHING
         if slow and self._saturated:
             self._narrow(1)
-        elif not attempt.dropped:
+        elif attempt.dropped and attempt.replied - attempt.started > constants.SECOND_SYN + self._usual_wait / 2:
+            self.window.narrow(constants.LATE_LOSS, self._least)
+        else:
             load = self.taken if self.backlog < constants.SHORT_OF_WORK else 0
             self.window.succeeded(load, self._pace)
 

@@ -40,7 +40,7 @@ class Window:
             self.size = min(self._most, self.size + share * self.gain * min(1, self.size / constants.SMALL_WINDOW))
             self._won += self.gain
             if self._won > constants.CLEAR_RUN and self.gain < constants.FIRST_GAIN:
-                self.gain, self._won = self.gain * constants.FAR, 0.0
+                self.gain, self._won = min(constants.FIRST_GAIN, self.gain * constants.FAR), 0.0
 
     def refused(self, load: int, least: float, now: float, repeats: int = 0) -> float:
         """Narrow, and give the refusal's weight. A repeat weighs little unless most first tries fail too."""
