@@ -73,6 +73,8 @@ WAIT_GROWTH = 0.25
 """The next wait is this share of the time waited so far, so at most that share is lost when the trouble ends."""
 SHORTEST_TRIAL_GAP, LONGEST_TRIAL_GAP = 0.25, 10.0
 """A host that is gone fails its waiting rows at each trial, so the longest gap is also how long a shard is held up."""
+KNOWN_TRIALS = 0.25
+"""The share of a resting host's trials that ask for a URL it has served, since all its waiting rows may be bad."""
 NEW_HOST_PATIENCE = 5.0
 """For a host that has never served. Lists are full of dead ones."""
 MINOR_HOST_PATIENCE = 120.0

@@ -39,7 +39,7 @@ class Refusal(NamedTuple):
 class Judge:
     """Holds each refusal, with no place in any window, until later requests show what it meant.
 
-    A trial is a single request for a URL that the host has served, or for any of its rows if it has served none. If
+    A trial is a single request for a URL that the host has served, or else for any of its rows. If
     the trial is answered, the refusals before it count against their rows. If not, the host rests.
     """
 
@@ -108,7 +108,8 @@ class Judge:
         self._end_trial(row, now)
         if row.ticket is not None:
             row.route = None
-            self._queue.put(row, now, first=True)
+            # A second try comes soon, since the window learns from it. Further ones must not crowd out other rows.
+            self._queue.put(row, now, first=row.refusals < 2)
 
     def _look_again(self, refusal: Refusal, when: float) -> None:
         heapq.heappush(self.waiting, (when, next(self._order), refusal))
@@ -186,13 +187,14 @@ class Judge:
                 attempt.status and not failure.transient and host.seen > 1 and window.blame > constants.MOST_BLAME
             )
             return 2 if unproven else tries
+        crowded = window.crowded_at >= attempt.started
         narrow = window.size < constants.SMALL_WINDOW and window.blame > constants.LITTLE_BLAME
         if narrow and (not alone or host.shared_with_at > ended - constants.FRESH_NOTE):
             return max(tries, constants.TRIES_ON_NARROW_HOST)
         if not failure.transient:
-            return 3 if window.blame > constants.MOST_BLAME else 2
+            return 2 if window.blame < constants.LITTLE_BLAME else 5 if crowded else 3
         about_us = attempt.status == 429 or (not attempt.status and failure.reason in ("connect", "disconnected"))
-        return max(tries, 2) if about_us or window.crowded_at >= attempt.started else tries
+        return max(tries, 2) if about_us or crowded else tries
 
     def _excuse(self, row: QueuedRow, now: float) -> bool:
         row.excuses += 1
@@ -202,9 +204,9 @@ class Judge:
 
     def _try(self, host: Host, now: float) -> None:
         if not host.on_trial and now >= host.not_before:
-            # While the others keep a narrow host busy, a URL that it has served would mostly waste its time.
-            shared = host.resting and host.rows and now - host.shared_with_at < constants.FRESH_NOTE + host.turn
-            known = host.good_url and not (shared and self._chance.random() > constants.WAIT_GROWTH)
+            # The one request that a narrow host takes should mostly do some good.
+            useful = host.resting and host.rows and self._age(host, now) < self._patience(host)
+            known = host.good_url and not (useful and self._chance.random() > constants.KNOWN_TRIALS)
             row = QueuedRow(host.good_url or "", None, 0) if known else self._queue.take(host)
             host.on_trial, row.trial_of = True, host.key
             self._queue.put(row, now, first=True)
@@ -219,7 +221,7 @@ class Judge:
 
     def _rest(self, host: Host, failure: Failure, now: float) -> None:
         """Its trial has failed. After the patience, each one that does stands for all the rows that wait."""
-        age = now - max(host.failing_since, host.served_at)
+        age = self._age(host, now)
         gap = min(constants.LONGEST_TRIAL_GAP, max(constants.SHORTEST_TRIAL_GAP, age * constants.WAIT_GROWTH))
         patience = self._patience(host)
         host.not_before = max(host.not_before, now + (min(gap, patience - age) if age < patience else gap))
@@ -238,7 +240,7 @@ class Judge:
 
     def _review_wait(self, host: Host, now: float, *, idle: bool) -> None:
         """If only this wait is left, the run ends for now. Otherwise its rows must not hold their shards for ever."""
-        deadline = max(host.failing_since, host.served_at) + self._patience(host)
+        deadline = now - self._age(host, now) + self._patience(host)
         hopeless = not self._is_major(host) or (host.key in self.waited_for and host.answered == -math.inf)
         ends_run = idle and host.told_until - now > self._rules.patience
         if (hopeless and host.told_until > deadline) or (now > deadline and not ends_run):
@@ -256,6 +258,9 @@ class Judge:
     def _announce(self, host: Host) -> bool:
         first, host.announced = not host.announced, True
         return first and self._is_major(host)
+
+    def _age(self, host: Host, now: float) -> float:
+        return now - max(host.failing_since, host.served_at)
 
     def _is_major(self, host: Host) -> bool:
         return host.seen >= constants.MINOR_SHARE * self._queue.added or len(host.rows) >= constants.MINOR_ROWS

@@ -70,12 +70,14 @@ class Host:
     def place_seconds(self, *, refused: bool) -> float:
         """How long a request keeps its place at the least. Refusals come back soon, and must not raise our rate."""
         turn = self.turn or constants.FIRST_TURN
-        if self.window.size < 1:
+        if self.window.size < 1 and not self.resting:
             return turn / self.window.size
         return turn * self.window.blame if refused else 0.0
 
     def succeeded(self, attempt: Attempt, speed: float, lasts: float, rules: Rules) -> None:
         """It has given an answer that is no refusal, and that will take `lasts` seconds in all."""
+        if self.resting:
+            self.window.size = max(self.window.size, 1)
         if attempt.started - self.answered > constants.LONGEST_GAP + 2 * self.turn and self.window.size >= 1:
             # After a rest, or a wait for our turn, the limit may have moved.
             self.window.gain = max(self.window.gain, constants.FRESH_GAIN)
@@ -100,9 +102,10 @@ class Host:
         if silent or not self.good_url:
             least = float(constants.FIRST_PER_HOST)
         else:
-            about_pace = attempt.status in (429, 503) and not row.refusals and self.streak < constants.SHORT_STREAK
+            # Requests are spaced out only for a status that speaks of pace, or where second tries mostly succeed.
+            about_pace = attempt.status in (429, 503) or (self.window.risk and self.window.blame > constants.MOST_BLAME)
             least = self.least if about_pace else 1
-        weight = self.window.refused(self.active, least, now, row.refusals)
+        weight = self.window.refused(self.active, least, now, 0 if attempt.status == 429 else row.refusals)
         if self.good_url and self.window.blame < constants.LITTLE_BLAME:
             weight *= constants.LITTLE_BLAME
         # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
@@ -201,7 +204,7 @@ class HostQueue:
             host.rows.appendleft(row)
         else:
             host.rows.append(row)
-        if first or len(host.rows) == 1:
+        if first or row.refusals or len(host.rows) == 1:
             self.review(host, now)
         return host
 

@@ -43,12 +43,14 @@ class Window:
                 self.gain, self._won = min(constants.FIRST_GAIN, self.gain * constants.FAR), 0.0
 
     def refused(self, load: int, least: float, now: float, repeats: int = 0) -> float:
-        """Narrow, and give the refusal's weight. A repeat weighs little unless most first tries fail too."""
-        weight, before, blame = (1 - self._answered) ** repeats, self.size, self.blame
-        self._answered -= self._answered * constants.SMOOTHING * weight
+        """Narrow, and give the refusal's weight. A repeat weighs little unless most refusals are due to our load."""
+        weight = max((1 - self._answered) ** repeats, min(1, self._mended / (self._retried * self._answered + 1)) ** 2)
+        before, blame = self.size, self.blame
+        if not repeats:
+            self._answered -= self._answered * constants.SMOOTHING
         if self._answered < constants.CROWDED:
             self.crowded_at = now
-        self.narrow(weight * blame, least)
+        self.narrow(weight * blame, least if weight > constants.MOST_BLAME else max(least, 1))
         self._lost, self._won = self._lost + weight * blame, 0.0
         if self._lost > constants.ROUND_REFUSALS + self.size / 2:
             self._end_round(at_limit=load + 2 >= before and not self.size == least < 1)

@@ -9,7 +9,7 @@ import pytest
 from img2shards.fetch.scheduling import constants
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, Driver, fetch, reasons, run
-from tests.servers.web import Crowded, stall
+from tests.servers.web import Crowded, reply_head, stall
 
 
 def numbered(url: str, count: int) -> list[str]:
@@ -45,6 +45,20 @@ def test_a_worker_that_is_crowded_out_by_another_does_not_give_the_host_up(web, 
             return await two.collect(tickets)
 
     assert run(main()) == [BODY] * 50
+
+
+def test_long_bodies_open_the_windows_before_any_is_whole(web):
+    def slow(request):
+        request.send(reply_head(length=3_000_000) + bytes(500_000))
+        request.sleep(60)
+
+    async def main():
+        async with Driver(timeout=60, total_timeout=600) as driver:
+            driver.submit(numbered(web.route("/a", slow), 80))
+            await driver.until(lambda: web.count() == 80)
+            return driver.outcomes
+
+    assert run(main()) == {}
 
 
 def test_a_healthy_host_gets_the_full_thread_count_and_no_more(web):

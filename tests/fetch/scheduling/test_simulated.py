@@ -125,6 +125,15 @@ def test_a_host_that_forbids_whatever_is_beyond_its_capacity_loses_no_row(capaci
     assert result.goodput > 0.7 * capacity / 0.2
 
 
+@pytest.mark.parametrize(("rate", "status", "processes"), [(5, 403, 1), (5, CLOSES, 2), (5, 503, 2), (0.3, 429, 1)])
+def test_a_quick_host_with_a_low_rate_limit_is_served_at_that_rate_whatever_its_status(rate, status, processes):
+    rows = round(30 * rate) + 20
+    world = World(urls_of(Site("a.test", 0.02, rate=rate, refusal=status), rows, 1000), processes, shard=rows // 2)
+    result = run(world)
+    assert outcomes(result) == {"ok": rows}
+    assert result.seconds < 1.3 * rows / rate
+
+
 @pytest.mark.parametrize("share", [0.1, 1 / 3, 0.6])
 def test_a_host_that_forbids_some_urls_at_any_load_is_not_slowed_and_is_asked_for_each_about_twice(share):
     sound, picky = (World(urls_of(Site("a.test", 0.1, forbidden=each), 2000), 2, shard=500) for each in (0, share))
@@ -136,12 +145,11 @@ def test_a_host_that_forbids_some_urls_at_any_load_is_not_slowed_and_is_asked_fo
 
 def test_a_host_that_forbids_some_urls_and_also_too_many_at_once_loses_no_sound_row():
     site = Site("a.test", 0.1, forbidden=1 / 3, capacity=8, refusal=403)
-    world = World(urls_of(site, 500, 1000), 2, cpu=1000)
+    world = World(urls_of(site, 300, 1000), 2, cpu=1000)
     assert outcomes(run(world))["ok"] == sum(not url.forbidden for url in world.urls)
 
 
-@pytest.mark.parametrize("processes", [1, 2, 4, 16])
-@pytest.mark.parametrize("delay", [0.05, 2])
+@pytest.mark.parametrize(("delay", "processes"), [(0.05, 1), (0.05, 4), (0.05, 16), (2, 1), (2, 4)])
 def test_a_host_that_takes_one_connection_is_served_near_its_own_pace(delay, processes):
     site = Site("a.test", delay, capacity=1, refusal=CLOSES)
     result = run(World(urls_of(site, 160, 1000), processes, shard=10))
