@@ -41,12 +41,12 @@ def test_unreleased_bodies_stop_at_twice_the_thread_count_with_no_clock_running(
 def test_requests_stop_while_bodies_wait_for_the_cpu(web):
     async def main():
         async with Driver(release=False) as driver:
-            driver.submit([web.add("/a", bytes(200_000))] * 1000)
+            driver.submit([web.add("/a", bytes(300_000))] * 1000)
             await settle(driver, web)
             assert driver.fetcher.bottleneck.name == "the CPU"
             return driver.fetcher.bodies.in_memory
 
-    assert 8_000_000 <= run(main()) <= 24_000_000 + 200_000
+    assert 8_000_000 <= run(main()) <= 24_000_000 + 300_000
 
 
 def test_bodies_beyond_the_memory_budget_go_to_disk(web):

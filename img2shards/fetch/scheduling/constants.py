@@ -102,6 +102,8 @@ LATE_SMOOTHING = 0.2
 """It keeps its place as far as such requests are answered after all. A few late replies must show a full router."""
 STARVING_SPEED = 30_000
 """Bytes a second. TCP connections that get much less than this on a full link begin to stall for seconds."""
+AMPLE_SPEED = 250_000
+"""At this speed there is room for twice as many transfers, however full the link is."""
 SETTLED_PACE = 0.5
 """The share of the gain once the CPU or the link has been full. Long bodies would otherwise keep overshooting."""
 LOAD_STEP = 1.4

@@ -17,6 +17,7 @@ from img2shards.reasons import UNANSWERED
 from img2shards.records import Failure
 
 _BLOCKED = Failure("blocked_by_host", "The host now refuses even URLs that it has served")
+_BUSY = ("rate_limited", "http_503", "disconnected")
 
 
 class Refusal(NamedTuple):
@@ -77,7 +78,7 @@ class Judge:
         spent = row.failures if row.failures < self._rules.retries else 0
         if not failure.transient and row.refusals == 1:
             spent = -2  # Its second try tells whether the window should narrow, so it must come soon.
-        elif spent + 1 == self._rules.retries > 1 and attempt.status in (429, 503) and not host.good_url:
+        elif spent + 1 == self._rules.retries > 1 and failure.reason in _BUSY and not host.good_url:
             spent += 2  # No trial can show whether it is busy, so the last try must not meet the same spell.
         backoff = min(constants.LONGEST_BACKOFF, constants.FIRST_BACKOFF * 2 ** min(spent, constants.MOST_TRIES))
         self._look_again(refusal, now + backoff * self._chance.uniform(0.5, 1))
@@ -119,8 +120,9 @@ class Judge:
         row, host, attempt, failure, ended, _ = refusal
         host.hear_peers(self._peers, now)
         unanswered = failure.reason in UNANSWERED
-        starved = unanswered and attempt.status and self._link.full_at > attempt.started
-        if (starved or attempt.hindered or attempt.started < self.our_fault_until) and self._excuse(row, now):
+        starved = attempt.status and self._link.full_at > attempt.started
+        ours = attempt.hindered or (unanswered and (starved or attempt.started < self.our_fault_until))
+        if ours and self._excuse(row, now):
             return True
         if host.served_at < ended:
             # The request that keeps the host too busy for this one may be about to get its reply.

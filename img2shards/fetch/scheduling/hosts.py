@@ -74,7 +74,7 @@ class Host:
             return turn / self.window.size
         return turn * self.window.blame if refused else 0.0
 
-    def succeeded(self, attempt: Attempt, speed: float, lasts: float, rules: Rules) -> None:
+    def succeeded(self, attempt: Attempt, speed: float, lasts: float, share: float, rules: Rules) -> None:
         """It has given an answer that is no refusal, and that will take `lasts` seconds in all."""
         if self.resting:
             self.window.size = max(self.window.size, 1)
@@ -91,7 +91,7 @@ class Host:
         if self._strained:
             self.window.narrow(constants.STRAIN_LOSS, least=1)
         else:
-            self.window.succeeded(self.active)
+            self.window.succeeded(self.active, share if self.window.gain == constants.FIRST_GAIN else 1)
 
     def refused(self, row: QueuedRow, attempt: Attempt, failure: Failure, now: float) -> None:
         silent = failure.reason == "timeout" and not self._strained

@@ -26,7 +26,7 @@ class Link:
         self.full_at = -math.inf
         self._bodies = self._bytes = 0
         self._usual_wait = self._late_share = self._slow_share = self._rate = self._transfers = 0.0
-        self._mark, self._pace = (0.0, 0.0), 1.0
+        self._mark, self._pace = (0.0, 0.0), 0.0
         self._saturated = self.full = False
 
     def open_window(self) -> None:
@@ -49,7 +49,7 @@ class Link:
         if bodies > 0 and self.backlog > 1:
             self._narrow(constants.BACKLOG_LOSS)
 
-    def answered(self, attempt: Attempt, *, slow: bool) -> None:
+    def answered(self, attempt: Attempt, share: float, *, slow: bool) -> None:
         if not attempt.reused:
             self._usual_wait = towards_median(self._usual_wait, attempt.replied - attempt.started)
         self._slow_share += (slow - self._slow_share) * constants.SMOOTHING
@@ -59,7 +59,7 @@ class Link:
             self.window.narrow(constants.LATE_LOSS, self._least)
         else:
             load = self.taken if self.backlog < constants.SHORT_OF_WORK else 0
-            self.window.succeeded(load, self._pace)
+            self.window.succeeded(load, self._pace or share)
 
     def end_silence(self, attempt: Attempt) -> None:
         """An overdue request has been answered, or has ended."""

@@ -201,14 +201,16 @@ class Scheduler:
         speed = max(attempt.received, 1) / flowed
         lasts = now - attempt.started + max(0, attempt.expected - attempt.received) / speed
         slow = speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._rules.total_timeout
-        self.link.answered(attempt, slow=slow and flowed >= constants.UNDER_WAY)
+        # A body that is still coming frees no place, so it must gain one more for the windows to double.
+        share = 2 if attempt in self.in_flight and speed > constants.AMPLE_SPEED else 1
+        self.link.answered(attempt, share, slow=slow and flowed >= constants.UNDER_WAY)
         if success:
             # The end of a rest shows, as a second try does, that sound URLs were refused.
             if (window := host.window if host.resting else row.doubted) and attempt.status // 100 != 3:
                 window.retried(mended=True)
                 row.doubted = None
             attempt.succeeded = True
-            host.succeeded(attempt, speed, lasts, self._rules)
+            host.succeeded(attempt, speed, lasts, share, self._rules)
             if attempt.status < 400:
                 host.tell_peers(self._peers, row.url, now)
 
