@@ -15,7 +15,7 @@ from img2shards.errors import DamageError, StorageError
 from img2shards.folder.shard.soundness import sample_fault
 from img2shards.folder.sidecars import MATCHED_BY
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
-from img2shards.formats.samples import Entry, StoredSample
+from img2shards.formats.samples import Entry, StoredSample, checksum
 from img2shards.records import CAPTION, HASH_NAMES
 from img2shards.storage.interface import Storage
 
@@ -83,6 +83,8 @@ def computed_hash(names: Sequence[str]) -> str | None:
 def _checked(stored: StoredSample | None, entry: Entry) -> StoredSample:
     if stored is None or stored.key != entry.key:
         raise DamageError("it is missing or cut short")
+    if entry.crc == checksum(stored.members) and stored.image:  # Nearly every sample, so it takes the fewest calls.
+        return stored
     if fault := sample_fault(stored, entry.crc):
         raise DamageError(fault)
     if entry.crc is None and stored.columns is None:
