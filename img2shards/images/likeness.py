@@ -32,6 +32,7 @@ _FLAT_DETAIL = 30
 _MOST_USUAL_ERROR, _MOST_ERROR = 0.07, 0.17
 _LEAST_NOISE, _MOST_UNEVENNESS = 0.05, 4
 """The largest error may be this much, plus so many times the usual one. One other digit in a text is far more."""
+_SUSPECT_UNEVENNESS = 3
 _MOST_BLANK_ERROR = 6
 
 
@@ -40,7 +41,7 @@ class Shown(NamedTuple):
 
     image: Image.Image
     resolution: int
-    """The pixels along its longer side that hold detail, which an enlarged picture has fewer of."""
+    """The pixels along its longer side as it was downloaded."""
     cropped: bool
     """It is the middle square of a picture that had another shape."""
 
@@ -60,7 +61,7 @@ def show(data: bytes, original: Size | None, *, may_have_padding: bool, upright:
     except Rejection:
         return None
     cropped = original is not None and image.width == image.height and max(original) > 1.02 * min(original)
-    resolution = min(max(image.size), (min if cropped else max)(original or image.size))
+    resolution = (min if cropped else max)(original or image.size)
     return Shown(image.convert("RGB"), resolution, cropped)
 
 
@@ -104,8 +105,10 @@ def _local_size(squares: Levels) -> Levels:
     return np.sqrt(squares)
 
 
-def _errors(first: Levels, second: Levels) -> tuple[float, float]:
-    """The usual and the largest local difference in brightness, as shares of the detail there."""
+def _errors(dark: Image.Image, bright: Image.Image, side: float) -> tuple[Levels, Levels]:
+    """Local differences in brightness at some size, as shares of the detail there: all, and those on strong detail."""
+    width, height = (max(8, round(each * side / max(dark.size))) for each in dark.size)
+    first, second = _levels(dark, (width, height)), _levels(bright, (width, height))
     red, green, blue = np.moveaxis(first[1:-1, 1:-1], 2, 0)
     first, second = first @ _LUMA, second @ _LUMA
     mean, difference = (first + second) / 2, (first - second)[1:-1, 1:-1]
@@ -120,7 +123,11 @@ def _errors(first: Levels, second: Levels) -> tuple[float, float]:
     rest = difference - (amounts.astype(np.float32) @ terms).reshape(middle.shape)
     detail = _local_size(across**2 + along**2)
     errors = _local_size(rest**2) / (detail + _FLAT_DETAIL)
-    return float(np.median(errors[detail >= detail.max() / 4])), float(errors.max())
+    return errors, errors[detail >= detail.max() / 4]
+
+
+def _noise(errors: Levels) -> float:
+    return float(_LEAST_NOISE + _MOST_UNEVENNESS * np.median(errors))
 
 
 def _from_adobe_rgb(picture: Shown) -> Shown:
@@ -140,23 +147,30 @@ def are_copies(first: Shown, second: Shown) -> bool:
 
 
 def _match(first: Shown, second: Shown, out_of_gamut: float = 0) -> bool:
-    resolution = min(first.resolution, second.resolution)
-    rough = (max(8, min(64, resolution // 2)),) * 2
+    downloaded, stored = min(first.resolution, second.resolution), min(max(first.image.size), max(second.image.size))
+    rough = (max(8, min(64, downloaded // 2, stored // 2)),) * 2
     pairs = [(each.image, _levels(each.image, rough)) for each in (first, second)]
     (dark, dark_levels), (bright, bright_levels) = sorted(pairs, key=lambda pair: pair[1].sum())
     gain, offset = _brightening(dark_levels, bright_levels)
     if not (_GAINS[0] <= gain <= _GAINS[1] and abs(offset) <= _MOST_OFFSET):
         return False
     # Highlights were cut off before the picture was resized, which no tone curve can repeat.
-    clipped = max(0, dark_levels.max() * gain + offset - 255)
+    clipped = max(0, int(np.asarray(dark).max()) * gain + offset - 255)
     dark = dark.point(np.clip(np.arange(256) * gain + offset + 0.5, 0, 255).astype(int).tolist() * 3)
     coarse = (min(24, rough[0]),) * 2
     if _color_error(_levels(dark, coarse), _levels(bright, coarse)) > _MOST_COLOR_ERROR + 0.3 * clipped:
         return False
-    width, height = (max(8, round(side * resolution * _SHARED_DETAIL / max(dark.size))) for side in dark.size)
-    usual, largest = _errors(*(_levels(each, (width, height)) for each in (dark, bright)))
-    allowed = min(_MOST_ERROR, _LEAST_NOISE + _MOST_UNEVENNESS * usual) + clipped / 255 + out_of_gamut / 100
-    return bool(usual <= _MOST_USUAL_ERROR + clipped / 1000 and largest <= allowed)
+    slack = clipped / 255 + out_of_gamut / 100
+    errors, on_detail = _errors(dark, bright, min(downloaded, stored) * _SHARED_DETAIL)
+    if (
+        np.median(on_detail) > _MOST_USUAL_ERROR + slack / 4
+        or errors.max() > min(_MOST_ERROR, _noise(on_detail)) + slack
+    ):
+        return False
+    # A spot that stands out may be small print, which needs every stored pixel. Plain areas are too noisy at that size.
+    if downloaded > stored and on_detail.max() > _SUSPECT_UNEVENNESS * np.median(on_detail):
+        on_detail = _errors(dark, bright, min(downloaded * _SHARED_DETAIL, stored))[1]
+    return bool(on_detail.max() <= _noise(on_detail) + slack)
 
 
 def shows_nothing(picture: Shown) -> bool:

@@ -93,6 +93,15 @@ def test_a_split_set_as_a_source_keeps_its_sides_and_keys_wherever_it_stands(tmp
     assert reshard([clean / "a", clean / "b"], tmp_path / "joined").splits == {}
 
 
+def test_a_split_set_is_written_to_an_object_store_and_read_from_there(tmp_path, store):
+    build(tmp_path / "raw", [12], copies={"00000002": 0})
+    flags = {"work_dir": tmp_path / "work", "drop_near_duplicates": True}
+    reshard(f"store://{tmp_path}/raw", f"store://{tmp_path}/up", split=HALVES, **flags)
+    assert [(row["key"], row["kept_key"]) for row in dropped(tmp_path / "up")] == [("00000002", "00000000")]
+    reshard(f"store://{tmp_path}/up", tmp_path / "down", **flags)
+    assert sides(tmp_path / "down") == sides(tmp_path / "up")
+
+
 def test_a_set_of_downloads_stays_split(tmp_path):
     (tmp_path / "set").mkdir()
     download(tmp_path / "set/a", {f"a{n}": picture(n) for n in range(2)})
