@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
     from img2shards.downloader.estimate.result import Estimate
-    from img2shards.downloader.repair import RepairResult
+    from img2shards.downloader.refetch import RepairResult
     from img2shards.folder.folder import Folder
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -134,7 +134,7 @@ def estimate(*args: Any, **options: Any) -> "Estimate":
 def resume(folder: Location, **options: Any) -> Summary:
     """Go on with a folder's download, with the options of its last run apart from those given here."""
     opened, _ = _open("resume", folder, options | {"rank": None})
-    from img2shards.downloader.resume import resumed_settings
+    from img2shards.downloader.download import resumed_settings
 
     settings = resumed_settings(opened, {"output_folder": folder} | options)
     try:
@@ -155,11 +155,12 @@ def retry(folder: Location, **options: Any) -> Summary:
     reasons = frozenset(RetryOptions(options.get("reasons") or ("transient",)).reasons)
     opened, run = _open("retry", folder, options)
     from img2shards.dataset.splits import for_each_split
-    from img2shards.downloader.retry import run_retry
+    from img2shards.downloader.refetch import run_retry
 
     metrics = MetricsFile(pick(DownloadOptions, options).metrics_file, os.fspath(folder), run)
     with metrics, Display(run.log_format, on_progress=metrics.update) as display:
-        parts, _ = for_each_split(opened, lambda part: run_retry(part, reasons, _refetch_values(options), display))
+        values, url_list = _refetch_values(options), pick(RetryOptions, options).url_list
+        parts, _ = for_each_split(opened, lambda part: run_retry(part, reasons, values, display, url_list))
         summary = metrics.summary = _summary_of(opened, parts)
     recovered, rewritten = counted(summary.recovered, "image"), counted(summary.shards_written, "shard")
     tell_summary(summary, run.log_format, f"Recovered {recovered}, and rewrote {rewritten}.")
@@ -183,7 +184,7 @@ def verify(folder: Location, **options: Any) -> "VerifyResult | RepairResult":
     with Display(run.log_format) as display:
         if not chosen.repair:
             return run_verify(opened, run, display, quick=chosen.quick)
-        from img2shards.downloader.repair import run_repair
+        from img2shards.downloader.refetch import run_repair
 
         parts, unbegun = for_each_split(
             opened, lambda part: run_repair(part, chosen, _refetch_values(options), display)

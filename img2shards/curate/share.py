@@ -122,9 +122,9 @@ def _shared_rows(
 
 
 _NOTES = {
-    "local": "Left out, since they came from a local file, a bucket or a data: URL: {:,} samples.",
-    "secret": "Shared without the password or signature of their URL, so they cannot be fetched: {:,} rows.",
-    "unhashed": "Without a hash, so a rebuild cannot tell whether their picture has changed: {:,} rows.",
+    "local": "Samples left out, since they came from a local file, a bucket or a data: URL: {:,}.",
+    "secret": "Rows whose URL has lost its password or signature, so that they cannot be fetched: {:,}.",
+    "unhashed": "Rows without a hash, so that a rebuild cannot tell whether their picture has changed: {:,}.",
 }
 
 

@@ -3,6 +3,7 @@
 So a takedown that is killed is finished by running it again, and no other command can undo it in between.
 """
 
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -36,10 +37,9 @@ from img2shards.folder.shard.marker import Marker, decode_marker, encode_marker,
 from img2shards.folder.shard.seal import seal
 from img2shards.folder.shard.soundness import image_fault
 from img2shards.folder.sidecars import Sidecar, sidecars_among, write_sidecar
-from img2shards.folder.takedowns import MESSAGE, NAMING_COLUMNS, Takedowns, add_takedowns, read_takedowns
+from img2shards.folder.takedowns import MESSAGE, NAMING_COLUMNS, UNFINISHED, Takedowns, add_takedowns, read_takedowns
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry
-from img2shards.hash_text import decode_hash
 from img2shards.options.dataset import TakedownOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
@@ -51,6 +51,7 @@ from img2shards.threads import ordered_map
 # About what one process looks through in the time that it takes to start more.
 _LIGHT_SHARDS = 64
 _READERS = 4
+_HEX_HASH = re.compile("[0-9a-f]{32}|[0-9a-f]{64}|[0-9a-f]{128}")
 _SAMPLES = pa.schema(dict.fromkeys(("folder", "key", URL), pa.string()) | {"named": pa.bool_()})
 
 
@@ -93,7 +94,7 @@ def _surviving_images(
 
 
 def _rewrite(folder: Folder, job: Job, shard: Shard, marker: Marker, takedowns: Takedowns) -> None:
-    """It is `seal` that blanks the rows."""
+    """Seal a shard again from its own files. It is `seal` that blanks the rows, and counts them anew."""
     storage, stem = folder.storage, shard.stem
     with shard_lock(folder, stem):
         folder.write(_journal(stem), encode_marker(marker, (), 0, 0), owner=stem)
@@ -106,6 +107,7 @@ def _rewrite(folder: Folder, job: Job, shard: Shard, marker: Marker, takedowns: 
         metadata = rows.select([name for name in rows.column_names if name not in LOCATION_COLUMNS])
         if "reason" not in metadata.column_names:  # img2dataset records none.
             metadata = metadata.append_column("reason", pa.nulls(len(rows), pa.string()))
+        marker = replace(marker, repeats=tuple(each for each in marker.repeats if each.picture not in takedowns.hashes))
         seal(folder, job, shard.number, metadata, images, marker, start_time=time.time(), replacing=True)
         storage.remove([_journal(stem)])
 
@@ -203,10 +205,10 @@ def _find(
     pictures = Pictures(table, options.distance, run)
     pictures.excused = named
     rows = list(_rows_named(table, pictures.with_copies(named, ~named), entries))
-    urls = {*(row[URL] for row in rows), *(entry for entry in entries if "/" in entry)}
+    urls = {*(row[URL] for row in rows), *(entry for entry in entries if "://" in entry)}
     hashes = {
         *(row.get("hash") for row in rows),
-        *(entry for entry in entries if entry.isalnum() and decode_hash(entry)),
+        *filter(_HEX_HASH.fullmatch, entries),
     }
     record = earlier | Takedowns(frozenset(map(stored_url, filter(None, urls))), frozenset(filter(None, hashes)))
     # An earlier takedown may have removed what the file names, and an unfinished download may yet come to it.
@@ -257,7 +259,7 @@ def _describe_again(folder: Folder, before: Mapping[str | None, Inventory], note
             if shard.has_files:
                 raise DamageError(
                     f"Shard {shard.stem} of {old.folder.name} was never finished, and may still hold the pictures. "
-                    "Finish it as img2shards status says, and then run the takedown again."
+                    "Run the command that made the folder again, and then the takedown."
                 )
         write_sizes(inventory)
         if SHARD_INDEX in old.listing and SHARD_INDEX not in inventory.listing:
@@ -293,6 +295,7 @@ def run_takedown(
             table = SampleTable(database, Sources.of(list(manifests.values()), list(manifests)), observer)
             record, samples, unmatched = _find(table, file, options, run, is_complete=is_complete)
         for engine in engines:
+            engine.folder.write(UNFINISHED, b"Run the takedown again.\n")
             add_takedowns(engine.folder, record)
         for engine, manifest in zip(engines, manifests.values(), strict=False):
             remove_page(set_of(folder, manifest.job) if None in manifests else folder)
@@ -303,5 +306,7 @@ def run_takedown(
             notes.append(f"{folder.name} is only one split. To cover the others, give the folder above it.")
         if engines:
             _describe_again(folder, inventories, notes)
+        for engine in engines:
+            engine.folder.storage.remove([UNFINISHED])
     sources = _sources_that_hold(record, folder, (each.job for each in manifests.values()), notes)
     return TakedownResult(samples, unmatched, written, sources, notes)

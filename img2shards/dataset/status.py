@@ -9,11 +9,12 @@ from img2shards.dataset.read.manifest import make_manifest
 from img2shards.dataset.splits import combined, for_each_split
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, ShardState
-from img2shards.folder.locks import live_runs
-from img2shards.folder.progress import LiveProgress, read_progress
+from img2shards.folder.locks import LiveProgress, live_runs, read_progress
+from img2shards.folder.packing import read_private
 from img2shards.folder.shard.marker import Marker, Repeats
 from img2shards.folder.shard.spool import count_spooled
 from img2shards.folder.sidecars import sidecars_among
+from img2shards.folder.takedowns import UNFINISHED
 from img2shards.reasons import TRANSIENT
 from img2shards.storage.disk import storage_errors
 
@@ -78,6 +79,8 @@ def _advise(
     inventory: Inventory, *, unfinished: bool, damaged: bool, samples: int, transient: int
 ) -> tuple[str, str | None]:
     folder, job = inventory.folder, inventory.job
+    if read_private(folder, UNFINISHED):
+        return "Run the takedown again. It was stopped, and some of its pictures may still be here.", None
     if (unfinished or damaged) and not inventory.has_job:
         return "Run the command that made the folder, with img2shards in place of img2dataset.", None
     if (unfinished or damaged) and job.resharded is not None:

@@ -12,6 +12,8 @@ from img2shards.folder.packing import read_private
 from img2shards.records import HASH_NAMES, LABEL, SERVED_URL, URL, stored_url
 
 TAKEDOWNS = f"{PRIVATE}/takedowns.json"
+UNFINISHED = f"{PRIVATE}/takedown.unfinished"
+"""It is there from before a takedown is recorded until every shard agrees with the record."""
 TAKEN_DOWN = "taken_down"
 """The reason of such a row."""
 MESSAGE = "the picture was taken down"

@@ -44,6 +44,9 @@ class RetryOptions(Group):
         "The reasons whose rows are fetched again: names, transient or all.",
         once=True,
     )
+    url_list: str | None = option(
+        None, PATH, "The list, if it has moved or is signed anew. Needed only for URLs with a password or a signature."
+    )
 
 
 @dataclass(frozen=True)

@@ -167,10 +167,13 @@ def test_a_takedown_that_is_killed_at_any_write_is_finished_by_the_next(tmp_path
                 takedown(folder, URL)
             break
         except Killed:
+            if (folder / "_img2shards/takedowns.json").exists() and traces(folder, *pieces):
+                assert "takedown again" in img2shards.status(folder).advice
             takedown(folder, URL)
         assert captions(folder) == ["scene 0", "scene 2"]
         assert traces(folder, *pieces) == []
         assert img2shards.verify(folder, **QUIET).ok
+        assert img2shards.status(folder).advice == "Look at the result."
         assert [pq.read_table(path).num_rows for path in folder.glob("*.pq")] == [2]
     assert most > 8
 

@@ -1,13 +1,15 @@
+import hashlib
 import json
 import shlex
 
 import pytest
 
-from img2shards import query
+from img2shards import query, takedown
 from img2shards import status as status_of
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import read_job
 from img2shards.folder.shard.spool import count_spooled
+from tests.curate.scenes import download
 from tests.dataset.building import build, build_foreign, reshard
 from tests.running import fingerprints, picture, run, serve_pictures, snapshot, started, wait_until, write_list
 from tests.servers.web import stall
@@ -83,6 +85,16 @@ def test_a_job_that_stopped_before_its_first_shard_shows_what_it_has(tmp_path, s
     assert "0 of 0" not in text
     sql = "SELECT count(url), max(width), (SELECT count(host) FROM failures) FROM samples"
     assert [column.to_pylist() for column in query(folder, sql, allow_partial=True).table] == [[0], [None], [0]]
+
+
+def test_a_picture_that_a_host_gave_for_many_urls_is_named_until_it_is_taken_down(tmp_path):
+    download(
+        folder := tmp_path / "raw", {f"{n}": picture(n if n < 2 else 2) for n in range(9)}, number_sample_per_shard=10
+    )
+    assert "images.test gave the same picture for 7 URLs" in run("status", folder).stdout
+    (tmp_path / "hash.txt").write_text(hashlib.sha256(picture(2)).hexdigest())
+    takedown(folder, tmp_path / "hash.txt", log_format="none")
+    assert (status_of(folder).samples, status_of(folder).repeats) == (2, [])
 
 
 def test_a_file_of_the_wrong_size_leads_to_repair(tmp_path):

@@ -19,7 +19,7 @@ from img2shards.options.settings import pick
 if TYPE_CHECKING:
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
-    from img2shards.downloader.repair import RepairResult
+    from img2shards.downloader.refetch import RepairResult
 
 _MOST_NAMED = 20
 _SHOWN_ROWS = 100
@@ -263,7 +263,8 @@ def takedown(folder: str, file: str, **options: Any) -> int:
     out.line(f"Would take down {what}. Nothing was changed." if is_dry else done)
     if result.unmatched:
         err.line(
-            f"{counted(result.unmatched, 'line')} of the file matched no sample. URLs and hashes are remembered anyway."
+            f"{counted(result.unmatched, 'line')} of the file matched no sample, or one that was taken down before. "
+            "A takedown remembers URLs and hashes all the same."
         )
     for source in result.sources:
         out.line(f"The source {source} still holds some of these pictures. Run the takedown there too.")
