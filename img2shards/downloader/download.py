@@ -116,7 +116,9 @@ def run_download(settings: Settings, observer: DownloadObserver) -> Summary:
                     break
         if admission.job.overwriting:
             _remove_what_shows_old_shards(folder)
-        for text in (url_list.description, *url_list.notices, *admission.notices):
+        # A shared set's list is our own, and nobody can change how it is read.
+        of_list = () if filled.keeps_keys else (url_list.description, *url_list.notices)
+        for text in (*of_list, *admission.notices):
             engine.notice(text)
         try:
             _fetch(engine, admission, filled, url_list, tally)

@@ -64,11 +64,11 @@ def test_a_dry_run_shortens_a_long_url(tmp_path, capsys, log_format):
     assert 100 < len("".join(capsys.readouterr())) < 5000
 
 
-def test_the_default_format_and_an_unsaved_caption_are_told_before_the_first_request(flags):
+def test_the_default_format_and_the_captions_column_are_told_before_the_first_request(flags):
     with pytest.raises(KeyError):
         (first := Inline({})).download(**flags)
     assert "--output_format files" in " ".join(first.notices)
-    assert "--caption_col caption" in " ".join(first.notices)
+    assert 'captions in "caption"' in " ".join(first.notices)
     (second := Inline(REPLIES)).download(**flags)
     (named := Inline(REPLIES)).download(**flags, output_format="webdataset", incremental_mode="overwrite")
     assert "--output_format" not in " ".join(second.notices + named.notices)

@@ -25,7 +25,7 @@ def test_another_list_or_setting_is_refused_by_name_and_changes_nothing(site):
     other = write_list(site.root / "other.tsv", site.urls[::-1])
     assert "made from another list" in run(**site.flags(url_list=other), expect=2).text
     for changes, message in (
-        ({"caption_col": None}, "--caption_col was caption, and is now None"),
+        ({"caption_col": ""}, "--caption_col was caption, and is now"),
         ({"limit": 5}, "--limit was None, and is now 5"),
         ({"output_format": "parquet", "encode_quality": 80}, "--output_format was webdataset.*--encode_quality was 95"),
     ):

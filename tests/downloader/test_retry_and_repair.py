@@ -123,11 +123,10 @@ def test_retry_asks_only_for_transient_failures_and_needs_no_list(site):
         server.add(f"/{row}.jpg", picture(row))
     server.requests.clear()
     assert "Recovered 2 images, and rewrote 2 shards" in run("retry", moved, timeout=60).stdout
-    assert sorted(request.path for request in server.requests if request.method == "GET") == [
-        "/3.jpg",
-        "/55.jpg",
-        "/80.jpg",
-    ]
+    asked = {request.path for request in server.requests}
+    # One URL that has served may be asked for too, to see whether the host is up.
+    assert "/30.jpg" not in asked >= {"/3.jpg", "/55.jpg", "/80.jpg"}
+    assert len(asked) <= 4
     changed = {name[:5] for name, state in snapshot(moved).items() if state != before[name]}
     assert changed == {"00000", "00003", "sizes"}
 

@@ -75,6 +75,18 @@ def test_rows_that_get_the_picture_for_missing_images_fail(server, tmp_path, mis
     assert_whole(out)
 
 
+def test_a_host_may_have_one_stand_in_for_refusals_and_another_for_missing_images(server, tmp_path):
+    turns, missing = itertools.count(1), range(0, 90, 6)
+
+    def answer(request, number):
+        own = picture(20_000 if number is None or number in missing else number)
+        request.reply(STAND_IN if next(turns) % 4 == 0 else own)
+
+    summary = img2shards.download(site(server, tmp_path, 90, answer), output_folder=tmp_path / "out", **USUAL)
+    assert summary.reasons == {"placeholder": len(missing)}
+    assert hashes(tmp_path / "out") == [None if n in missing else each for n, each in enumerate(own_hashes(90))]
+
+
 def test_shards_of_an_earlier_run_are_corrected_too(server, tmp_path):
     def answer(request, number):
         request.reply(STAND_IN if number is None or number % 10 == 3 else picture(number))

@@ -15,7 +15,7 @@ from img2shards.bottlenecks import Bottleneck
 from img2shards.downloader.host_sample import read_sample
 from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor, crash_failures
 from img2shards.downloader.worker.fallback import next_step
-from img2shards.downloader.worker.stand_ins import StandInDetector
+from img2shards.downloader.worker.stand_ins import MOST_REFUSALS, StandInDetector
 from img2shards.downloader.worker.work import DownloadWork, WorkerStatus
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
@@ -43,8 +43,6 @@ _MOST_SHARDS = 512
 _SEALS_BEHIND = 2
 _SAMPLE_POLL_SECONDS = 0.25
 _PROBE_SECONDS = 60.0
-_MOST_REFUSALS = 16
-"""So many stand-ins in a row are not chance, even from a host that gives one for every third request."""
 _BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy")
 _MISSING = Failure("placeholder", "The host gave the picture that it gives for an address that does not exist")
 
@@ -294,7 +292,7 @@ class DownloadWorker:
         elif (stand_in := self._stand_ins.recognise(url, result)) is None:
             self._decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
             return
-        elif stand_in.busy and owned.refusals[url] < _MOST_REFUSALS:
+        elif stand_in.busy and owned.refusals[url] < MOST_REFUSALS:
             owned.refusals[url] += 1
             self._fetcher.refused(url, ticket)
         else:

@@ -20,6 +20,9 @@ _FREE_INQUIRIES = 4
 """After so many that found nothing, each further one doubles the repeats that start another on that host."""
 _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
+MOST_REFUSALS = 16
+"""So many stand-ins in a row are not chance, even from a host that gives one for every third request."""
+_REFUSAL_SECONDS = 0.25
 _MOST_NOTED = 10_000
 _ORIGIN = re.compile(r"(?:\w+:[/\\]*|//)?[^/\\?#]*")
 _WORD = re.compile(r"(\d+|[^\W\d_]+)")
@@ -67,6 +70,10 @@ def impossible_url(url: str, others: Sequence[str]) -> str | None:
     return None if made == own else _origin(url) + "".join(made)
 
 
+def _size(body: str) -> int:
+    return int(body.partition("-")[0])
+
+
 def _origin(url: str) -> str:
     return match[0] if (match := _ORIGIN.match(url)) else ""
 
@@ -77,7 +84,7 @@ class StandInDetector:
     def __init__(
         self, ask: Callable[[str], Awaitable[str | None]], found: Callable[[StandIn], Awaitable[None]]
     ) -> None:
-        self._ask, self._found = ask, found
+        self._ask_once, self._found = ask, found
         self._origins: dict[str, _Origin] = {}
         self._noted = 0
         self._known: dict[int, dict[tuple[str, str], StandIn]] = {}
@@ -85,14 +92,27 @@ class StandInDetector:
 
     def learn(self, stand_ins: Iterable[StandIn]) -> None:
         for each in stand_ins:
-            self._known.setdefault(int(each.body.partition("-")[0]), {})[each.host, each.body] = each
+            self._known.setdefault(_size(each.body), {})[each.host, each.body] = each
 
     def recognise(self, url: str, body: Body) -> StandIn | None:
-        known = self._known.get(body.size)
-        return known.get((host_of(url), fingerprint(body.read()))) if known else None
+        return self._find(url, fingerprint(body.read())) if body.size in self._known else None
+
+    def _find(self, url: str, body: str) -> StandIn | None:
+        return self._known.get(_size(body), {}).get((host_of(url), body))
+
+    async def _ask(self, url: str) -> str | None:
+        """A host may have both kinds of stand-in, and the one for a refusal is no answer."""
+        for _ in range(MOST_REFUSALS):
+            reply = await self._ask_once(url)
+            if not (reply and (known := self._find(url, reply)) and known.busy):
+                return reply
+            await asyncio.sleep(_REFUSAL_SECONDS)
+        return None
 
     def note(self, url: str, picture: str, body: Body) -> Coroutine[Any, Any, None] | None:
         """Take note of a sample. If that calls for an inquiry, give it to be run."""
+        if self.recognise(url, body):  # It was being decoded when it became known.
+            return None
         if self._noted > _MOST_NOTED:
             self._origins, self._noted = {name: each for name, each in self._origins.items() if each.is_asked}, 0
         if (origin := self._origins.get(name := _origin(url))) is None:
@@ -120,11 +140,15 @@ class StandInDetector:
             picture = max(due, key=lambda each: origin.suspects[each].count)
             suspect = origin.suspects[picture]
             suspect.due_at = _AGAIN_AT * suspect.count
-            if (busy := await self._judge(origin, picture)) is None:
+            if self._find(suspect.urls[0], suspect.body):
+                del origin.pictures[picture], origin.suspects[picture]
+            elif (busy := await self._judge(origin, picture)) is None:
                 origin.fruitless += 1
             else:
-                del origin.pictures[picture], origin.suspects[picture]
                 self.learn([stand_in := StandIn(host_of(suspect.urls[0]), picture, suspect.body, busy)])
+                # It may have confused the inquiries into the others.
+                for each in origin.suspects.values():
+                    each.due_at = 0
                 await self._found(stand_in)
         origin.is_asked = False
 
@@ -133,13 +157,17 @@ class StandInDetector:
         suspect, displaced = origin.suspects[picture], set[str]()
         # The first round is cheap, and ends most inquiries. The others rule out chance.
         for count in (len(suspect.urls), _ASKED, _ASKED):
-            others = [seen for each, seen in origin.pictures.items() if each != picture]
+            others = [
+                seen for each, seen in origin.pictures.items() if each != picture and seen.size not in self._known
+            ]
+            if not others:
+                return None
             others = others[:: max(1, len(others) // _ASKED)][:_ASKED]
             own_urls, controls = (suspect.urls * count)[:count], (others * count)[:count]
             replies = await asyncio.gather(*map(self._ask, (*own_urls, *(each.url for each in controls))))
             own_replies = set(filter(None, replies[:count]))
             answered = [(each, reply) for each, reply in zip(controls, replies[count:], strict=True) if reply]
-            if any(reply != suspect.body and not reply.startswith(f"{each.size}-") for each, reply in answered):
+            if any(reply != suspect.body and _size(reply) != each.size for each, reply in answered):
                 return None  # This host's URLs change their pictures anyway.
             displaced |= own_replies - {suspect.body} | {each.url for each, reply in answered if reply == suspect.body}
             if not displaced:
