@@ -18,6 +18,7 @@ from img2shards.lists.inference import declared_type, spelled_value
 from img2shards.lists.readers.arrays import string_array, texts_of
 from img2shards.lists.readers.reader import Batches, ListReader
 from img2shards.records import URL
+from img2shards.redaction import redact
 
 _MOST_READINGS = 64
 _VALUE_TYPES = {pa.float64(): (int, float), pa.bool_(): (bool,)}
@@ -66,7 +67,8 @@ class Where:
         values, types = [_number_or_truth(cell) for cell in texts_of(column)], (*_VALUE_TYPES[kind], type(None))
         if name not in self._told and (misfits := [value for value in values if type(value) not in types]):
             self._told.add(name)
-            self._notify(f'{reader.label} has {misfits[0]!r:.60} in "{name}". To --where, such cells are NULL.')
+            shown = redact(str(misfits[0]))
+            self._notify(f'{reader.label} has {shown!r:.60} in "{name}". To --where, such cells are NULL.')
         return pa.array([value if type(value) in types else None for value in values], kind)
 
     def __call__(self, reader: ListReader, names: Sequence[str]) -> Batches:

@@ -1,31 +1,96 @@
-"""Among all that a folder, a glob or an archive holds, the lists are the files that have the column of URLs."""
+"""Decide what the list is. In a folder, a glob or an archive, it is the files that have the column of URLs."""
 
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
+
+import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.columns import columns_of_urls
+from img2shards.lists.columns import columns_of_urls, default_caption
 from img2shards.lists.files.archives import unpack
-from img2shards.lists.files.locate import ARCHIVE, LAST_CHOICES, format_by_name, no_list_in, possible_lists
+from img2shards.lists.files.locate import ARCHIVE, LAST_CHOICES, format_by_name, locate, no_list_in, possible_lists
 from img2shards.lists.files.source import ByteSource, LocalFile
+from img2shards.lists.image_sets import SPLIT, SUBFOLDER, metadata_reader, read_image_set, side_file_test
+from img2shards.lists.readers.columnar import read_table
 from img2shards.lists.readers.detect import open_reader
 from img2shards.lists.readers.reader import ListReader, fold
 from img2shards.lists.urls import holds_address, is_address, mostly_images
 from img2shards.options.lists import ListOptions
+from img2shards.records import LABEL, URL
+from img2shards.storage import remote
 from img2shards.threads import ordered_map, reading_threads
 
 _NUMBERING = re.compile(r"[0-9a-f-]{8,}|[0-9]+")
 
 
-def with_archives_unpacked(
+@dataclass(frozen=True)
+class JobHistory:
+    """What an output folder remembers that decides how a list is read. A new job has none."""
+
+    columns: Collection[str] | None = None
+    """Those that its shards have. A column that is saved by default is added to no job that lacks it."""
+    schema: pa.Schema | None = None
+    """Their types, which a JSON list keeps if its values fit."""
+    fingerprints: frozenset[str] = frozenset()
+    """Of the files that are known to fit `schema`."""
+
+    def allows(self, column: str) -> bool:
+        return self.columns is None or column in self.columns or f"input_{column}" in self.columns
+
+
+def find_list(
+    options: ListOptions,
+    storage_options: Mapping[str, Any] | None,
+    skip: Callable[[str], bool],
+    history: JobHistory,
+    notify: Callable[[str], None],
+    *,
+    local_files: bool,
+) -> tuple[Sequence[ByteSource] | ListReader, ListOptions]:
+    """The files of the list, or else the reader of a folder of images with the options that it implies."""
+    if not (location := os.fsdecode(options.url_list)):
+        raise ListError("No list was given. Name a file of image URLs with --url_list.")
+    path, label = remote.local_path(location), remote.redact(location)
+    sources = locate(location, options.given_format, storage_options, skip)
+    is_folder = path and location != "-" and (os.path.isdir(path) or not os.path.lexists(path))
+    # Files that are named like an image are captions, of which there may be a million, unless the folder has lists.
+    captions = set(filter(side_file_test(), sources) if is_folder else ())
+    others = [each for at, each in enumerate(sources) if each not in captions or (at < 3 and not local_files)]
+    lists = _choose_lists(others, label, options, notify) if is_folder or len(sources) > 1 else sources
+
+    def describes_images(source: ByteSource) -> bool:
+        is_begun = source.identity.fingerprint in history.fingerprints
+        return not is_begun and options.url_col in (None, URL) and bool(metadata_reader(source.location, options))
+
+    if path and is_folder and all(map(describes_images, lists)) and (images := read_image_set(path, options, skip)):
+        if not local_files:
+            raise ListError(f"{label} has images but no list. To make shards of them, pass --allow_local_files True.")
+        names = images.column_names
+        extras = [name for name in names if name not in (URL, default_caption(names)) and history.allows(name)]
+        has_classes = SPLIT in names and any(images[SUBFOLDER].to_pylist()) and history.allows(LABEL)
+        return read_table(images, label, f"a folder of {len(images):,} images"), replace(
+            options,
+            save_additional_columns=options.save_additional_columns or tuple(extras),
+            label_col=options.label_col or (SUBFOLDER if has_classes else None),
+        )
+    if not sources:
+        raise no_list_in(label)
+    lists = _choose_lists(sources, label, options, notify) if lists and captions else lists
+    return _with_archives_unpacked(lists or sources, options, notify), options
+
+
+def _with_archives_unpacked(
     sources: Sequence[ByteSource], options: ListOptions, notify: Callable[[str], None]
 ) -> Sequence[ByteSource]:
     def lists_in(source: ByteSource) -> Sequence[ByteSource]:
         members = unpack(source, lambda names: possible_lists(filter(is_no_archive, names), options.given_format))
         if members == []:
             raise no_list_in(source.label)
-        return choose_lists(members, source.label, options, notify) or members if members else [source]
+        return _choose_lists(members, source.label, options, notify) or members if members else [source]
 
     def is_no_archive(name: str) -> bool:
         return format_by_name(name) != ARCHIVE
@@ -34,7 +99,7 @@ def with_archives_unpacked(
     return [file for source in sources for file in lists_in(source)] if may_be_archives else sources
 
 
-def choose_lists(
+def _choose_lists(
     sources: Sequence[ByteSource], label: str, options: ListOptions, notify: Callable[[str], None]
 ) -> list[ByteSource]:
     """Empty if no file has URLs. Files whose names differ only in their numbers are judged together."""

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -12,26 +12,22 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from img2shards.errors import ListError
-from img2shards.lists.choosing import choose_lists, with_archives_unpacked
+from img2shards.lists.choosing import JobHistory, find_list
 from img2shards.lists.chunks import SHARD_LIMIT, RowStream, beside_list, masked, row_for_each_url, to_table
 from img2shards.lists.columns import (
     ChosenColumns,
     column_notices,
-    default_caption,
     describe,
     find,
     other_image_columns,
     output_names,
     select,
 )
-from img2shards.lists.files.locate import locate, no_list_in
 from img2shards.lists.files.source import ByteSource, ListClosed, ListFile
-from img2shards.lists.image_sets import SPLIT, SUBFOLDER, metadata_reader, read_image_set, side_file_test
 from img2shards.lists.inference import declared_type, infer_types
 from img2shards.lists.readers.arrays import texts_of
-from img2shards.lists.readers.columnar import read_table
+from img2shards.lists.readers.columnar import as_table, identify_table, read_table
 from img2shards.lists.readers.detect import open_reader
-from img2shards.lists.readers.memory import as_table, identify_table
 from img2shards.lists.readers.reader import Batches, ListReader
 from img2shards.lists.urls import split_cells
 from img2shards.options.lists import ListOptions
@@ -51,21 +47,6 @@ _NOTICEABLE_PASS_BYTES = 100_000_000
 _SPLIT_NOTICE = (
     "Some cells hold several URLs, and each becomes a row. To keep such a cell whole, pass --split_urls False."
 )
-
-
-@dataclass(frozen=True)
-class JobHistory:
-    """What an output folder remembers that decides how a list is read. A new job has none."""
-
-    columns: Collection[str] | None = None
-    """Those that its shards have. A column that is saved by default is added to no job that lacks it."""
-    schema: pa.Schema | None = None
-    """Their types, which a JSON list keeps if its values fit."""
-    fingerprints: frozenset[str] = frozenset()
-    """Of the files that are known to fit `schema`."""
-
-    def allows(self, column: str) -> bool:
-        return self.columns is None or column in self.columns or f"input_{column}" in self.columns
 
 
 @dataclass(frozen=True)
@@ -142,7 +123,7 @@ class UrlList:
     def _tables(self, file_index: int, share: Share) -> Iterator[pa.Table]:
         reader, position = self._reader(file_index), 0
         for source in self._sources[file_index : file_index + 1]:
-            source.last_pass = True
+            source.start_last_pass()
         if reader.rows == 0:
             return
         chosen, location = select(reader, self.options, self._chosen.hash), self.files[file_index].location
@@ -200,7 +181,7 @@ def open_list(
         label, found = "url_list", read_table(as_table(options))
     else:
         label = remote.redact(os.fsdecode(options.url_list))
-        found, options = _find(options, storage_options, skip, history, notice, local_files=bool(working_folder))
+        found, options = find_list(options, storage_options, skip, history, notice, local_files=bool(working_folder))
     sources = [] if isinstance(found, ListReader) else found
     threads = reading_threads(remote=len(sources) > 1 and remote.local_path(label) is None)
     files = list(ordered_map(lambda source: source.identity, sources, threads))
@@ -265,47 +246,6 @@ def open_list(
         _where=where,
         _working_folder=working_folder,
     )
-
-
-def _find(
-    options: ListOptions,
-    storage_options: Mapping[str, Any] | None,
-    skip: Callable[[str], bool],
-    history: JobHistory,
-    notify: Notify,
-    *,
-    local_files: bool,
-) -> tuple[Sequence[ByteSource] | ListReader, ListOptions]:
-    """The files of the list, or else the reader of a folder of images with the options that it implies."""
-    if not (location := os.fsdecode(options.url_list)):
-        raise ListError("No list was given. Name a file of image URLs with --url_list.")
-    path, label = remote.local_path(location), remote.redact(location)
-    sources = locate(location, options.given_format, storage_options, skip)
-    is_folder = path and location != "-" and (os.path.isdir(path) or not os.path.lexists(path))
-    # Files that are named like an image are captions, of which there may be a million, unless the folder has lists.
-    captions = set(filter(side_file_test(), sources) if is_folder else ())
-    others = [each for at, each in enumerate(sources) if each not in captions or (at < 3 and not local_files)]
-    lists = choose_lists(others, label, options, notify) if is_folder or len(sources) > 1 else sources
-
-    def describes_images(source: ByteSource) -> bool:
-        is_begun = source.identity.fingerprint in history.fingerprints
-        return not is_begun and options.url_col in (None, URL) and bool(metadata_reader(source.location, options))
-
-    if path and is_folder and all(map(describes_images, lists)) and (images := read_image_set(path, options, skip)):
-        if not local_files:
-            raise ListError(f"{label} has images but no list. To make shards of them, pass --allow_local_files True.")
-        names = images.column_names
-        extras = [name for name in names if name not in (URL, default_caption(names)) and history.allows(name)]
-        has_classes = SPLIT in names and any(images[SUBFOLDER].to_pylist()) and history.allows(LABEL)
-        return read_table(images, label, f"a folder of {len(images):,} images"), replace(
-            options,
-            save_additional_columns=options.save_additional_columns or tuple(extras),
-            label_col=options.label_col or (SUBFOLDER if has_classes else None),
-        )
-    if not sources:
-        raise no_list_in(label)
-    lists = choose_lists(sources, label, options, notify) if lists and captions else lists
-    return with_archives_unpacked(lists or sources, options, notify), options
 
 
 def _worth_checking(sources: Sequence[ByteSource], start: int, first: ListReader) -> list[int]:

@@ -20,7 +20,7 @@ FLAKY = HEALTHY | {URLS[3]: Failure("http_500", "busy")}
 def test_what_a_person_keeps_in_a_shards_folder_outlives_download_retry_and_overwrite(tmp_path):
     (tmp_path / "00000/sub").mkdir(parents=True)
     url_list = write_list(tmp_path / "00000/list.tsv", URLS)
-    flags = {"url_list": url_list, "output_folder": tmp_path, "output_format": "files"}
+    flags = {"url_list": url_list, "output_folder": tmp_path, "output_format": "files", "caption_col": ""}
     added = dict.fromkeys(["holiday.jpg", "2024.jpg", "sub/notes.md"], "before")
     for name, text in added.items():
         (tmp_path / "00000" / name).write_text(text)

@@ -121,7 +121,8 @@ def _unzip(
 
 
 def _untar(source: ByteSource, compression: str, choose: Callable[[Iterable[str]], list[str]]) -> list[ByteSource]:
-    copy, source.last_pass = TemporaryCopy(source.label), True
+    copy = TemporaryCopy(source.label)
+    source.start_last_pass()
     with source.open() as stream:
         for block in blocks(source, compression, stream):
             copy.append(block)

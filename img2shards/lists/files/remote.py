@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import IO, Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -26,15 +25,18 @@ class RemoteFile(ByteSource):
 
     read_size = 8 << 20
     _jumps = False
+    _pinned: tuple[int, str | None] | None = None
+    """The size and the version at the start of the last pass."""
 
     def __init__(self, filesystem: Any, path: str, url: str, details: Mapping[str, Any]) -> None:
         self._filesystem, self._path = filesystem, path
         self.label = self.location = remote.redact(url)
-        self.size, self.version = _state(details)
+        self.size = details.get("size") or 0
+        self.version = next((str(details[name]) for name in _VERSION_FIELDS if details.get(name)), None)
 
     def open(self) -> IO[bytes]:
         # Reading far ahead saves requests on one long pass, but is wasted on a reader that jumps about.
-        ahead = self.read_size if self.last_pass and not self._jumps else FINGERPRINT_BYTES
+        ahead = self.read_size if self._pinned and not self._jumps else FINGERPRINT_BYTES
         return remote.open_object(self, self._path, self.size, self.label, ahead)
 
     def make_seekable(self) -> None:
@@ -42,7 +44,6 @@ class RemoteFile(ByteSource):
 
     def cat_file(self, path: str, start: int, end: int) -> Any:
         """The one call that `open_object` makes of a file system."""
-        first = self._first_state
         try:
             data = _with_true_errors(lambda: self._filesystem.cat_file(path, start=start, end=end), self.label)
         except OSError as error:
@@ -50,23 +51,26 @@ class RemoteFile(ByteSource):
             if re.search(r"HTTP 416|not satisfiable", str(error)):
                 raise self.replaced() from error
             raise
-        if self.last_pass and self._current_state() != first:
+        if self._pinned and self._pinned != ((now := self._as_it_is_now()).size, now.version):
             raise self.replaced()
         return data
 
-    @cached_property
-    def _first_state(self) -> tuple[int, str | None]:
-        """Some stores spell a version one way in a listing, and another way for one file."""
-        return self.size, self._current_state()[1]
+    def start_last_pass(self) -> None:
+        # Some stores spell a version one way in a listing and another for one file, so the content has the last word.
+        now = self._as_it_is_now()
+        if (now.size, now.version) != (
+            self.size,
+            self.version,
+        ) and now.identity.fingerprint != self.identity.fingerprint:
+            raise self.replaced()
+        self._pinned = self._pinned or (now.size, now.version)
 
-    def _current_state(self) -> tuple[int, str | None]:
+    def _as_it_is_now(self) -> "RemoteFile":
         self._filesystem.invalidate_cache(self._path)
-        size, version = _state(_ask(lambda: self._filesystem.info(self._path), self.label))
-        return size or self.size, version
-
-
-def _state(details: Mapping[str, Any]) -> tuple[int, str | None]:
-    return details.get("size") or 0, next((str(details[name]) for name in _VERSION_FIELDS if details.get(name)), None)
+        details = _ask(lambda: self._filesystem.info(self._path), self.label)
+        return RemoteFile(
+            self._filesystem, self._path, self.label, {**details, "size": details.get("size") or self.size}
+        )
 
 
 def _from_web(file: RemoteFile, filesystem: Any, path: str) -> ByteSource:

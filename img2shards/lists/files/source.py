@@ -53,8 +53,8 @@ class ByteSource:
     rereadable = True
     read_size = 1 << 20
     """How much is worth asking for at once."""
-    last_pass = False
-    """Detection is over, and the rows that are read now go into shards."""
+    _last_pass: ListFile | None = None
+    """What the file was when it was opened. None until the last pass."""
     _read_at: ReadAt
 
     @cached_property
@@ -76,6 +76,10 @@ class ByteSource:
 
     def make_seekable(self) -> None:
         """Get ready for a reader that jumps about, or makes several passes."""
+
+    def start_last_pass(self) -> None:
+        """Detection is over, and the rows that are read from now on go into shards."""
+        self._last_pass = self.identity
 
     def replaced(self) -> ListError:
         return ListError(
@@ -160,9 +164,9 @@ class LocalFile(ByteSource):
 
     def _read_from(self, descriptor: int, count: int, at: int) -> bytes:
         data = os.pread(descriptor, max(min(count, self.size - at), 0), at)
-        if self.last_pass and str((status := os.fstat(descriptor)).st_mtime_ns) != self.version:
+        if self._last_pass and str((status := os.fstat(descriptor)).st_mtime_ns) != self.version:
             now = io.BufferedReader(_SourceCursor(self, partial(os.pread, descriptor)))
-            if status.st_size <= self.size or fingerprint(now, self.size) != self.identity.fingerprint:
+            if status.st_size <= self.size or fingerprint(now, self.size) != self._last_pass.fingerprint:
                 raise self.replaced()
         return data
 
@@ -200,6 +204,6 @@ class PipeSource(ByteSource):
             if self._closed.is_set():
                 raise ListClosed(f"{self.label} was closed while it was being read.")
         self._taken += len(data := self._stream.read(count))
-        if not self.last_pass:
+        if not self._last_pass:
             self._kept.append(data)
         return data

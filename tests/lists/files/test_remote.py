@@ -121,3 +121,10 @@ def test_a_list_that_is_replaced_while_it_is_read_gives_no_row_of_the_new_one(se
     with pytest.raises(ListError, match="was replaced while it was being read"):
         found.extend(chunks)
     assert not any("HOST" in url for chunk in found for url in chunk["url"].to_pylist())
+
+
+def test_a_later_file_that_is_replaced_before_its_turn_is_noticed(bucket):
+    url_list = opened(bucket)
+    fsspec.filesystem("memory").pipe(f"{bucket}/b.parquet", as_parquet([C]))
+    with pytest.raises(ListError, match=r"b\.parquet was replaced"):
+        rows_of(url_list)
