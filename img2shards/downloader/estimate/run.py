@@ -129,11 +129,10 @@ def _round_sizes(pool: RowPool, wanted: int | None, rounds: list[Round]) -> Iter
     """Each is larger than the one before. The caller adds to `rounds` as it goes."""
     least = min(wanted or _USUAL_SAMPLE, len(pool.left))
     yield from filter(None, (least // 5, least - least // 5))
-    while not wanted and (seconds := rounds[-1].marks[0]) < _ROUND_SECONDS:
-        allowed = min(len(pool.left), int(_LARGEST_SHARE * pool.list_rows))
-        if (size := min(allowed, round(rounds[-1].rows * min(12, max(3, 2 * _ROUND_SECONDS / seconds))))) < 2 * rounds[
-            -1
-        ].rows:
+    while not wanted and (last := rounds[-1]).marks[1] < _ROUND_SECONDS:
+        growth = 2 * _ROUND_SECONDS / max(last.marks[1], _ROUND_SECONDS / 6)
+        size = min(round(last.rows * growth), len(pool.left), int(_LARGEST_SHARE * pool.list_rows))
+        if size < 2 * last.rows:
             return
         yield size
 
