@@ -4,6 +4,7 @@ import zlib
 import brotli
 import pytest
 
+from img2shards.fetch.http.client import Client
 from img2shards.fetch.http.compression import decompress, zstd
 from img2shards.records import Failure
 from tests.fetch.driver import BODY, fetch, reasons
@@ -91,9 +92,11 @@ def test_a_chunked_image_is_whole_however_soon_after_it_the_connection_closes(tl
         assert fetch(urls, retries=0, ignore_ssl_certificate=True) == images
 
 
-def test_a_dropped_request_is_not_repeated_in_silence(web):
+def test_a_dropped_request_is_repeated_only_by_the_scheduler_and_never_by_aiohttp(web, monkeypatch, quick_backoff):
+    asked, get = [], Client.get
+    monkeypatch.setattr(Client, "get", lambda client, hop: asked.append(hop.target.path) or get(client, hop))
     assert reasons(fetch([web.add("/a", BODY), web.route("/drop", raw(b""))], retries=0)) == ["ok", "disconnected"]
-    assert web.count("/drop") == 1
+    assert web.count("/drop") == asked.count("/drop") > 0
 
 
 def test_a_reply_that_comes_byte_by_byte_is_whole(web):
