@@ -5,7 +5,9 @@ import contextlib
 import math
 import os
 import socket
+import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import aiodns
@@ -20,10 +22,11 @@ TIMED_OUT = Failure("dns_timeout", "The name lookup timed out")
 FAILED = Failure("dns_timeout", "The resolver failed or refused")
 
 CACHE_SIZE, _CACHE_SECONDS = 4096, 300.0
-AT_ONCE, _SLOT_SECONDS = 64, 1.0
-"""A query that is dropped keeps its slot this long, which slows us down when the resolver is swamped."""
+AT_ONCE, _REPEAT_SECONDS = 64, 1.0
+"""A query that is dropped keeps its slot until it is repeated, which slows us down when the resolver is swamped."""
 _CHANNEL_DESCRIPTORS = 6
 _MISSING = (ares.ARES_ENOTFOUND, ares.ARES_ENODATA, ares.ARES_EBADNAME, ares.ARES_ENONAME)
+_UNANSWERED = (ares.ARES_ETIMEOUT, ares.ARES_ECANCELLED, ares.ARES_EDESTRUCTION)
 _NO_SEARCH, _EDNS = 1 << 5, 1 << 8
 _NO_SORT = 1 << 7
 """To sort addresses, c-ares would open a socket for each."""
@@ -40,7 +43,7 @@ class Resolver:
         """Asking for IPv6 addresses only where IPv4 is of no use halves the queries."""
         self.waiting = 0
         self._slots = asyncio.Semaphore(AT_ONCE)
-        self._channel: aiodns.DNSResolver | None = None
+        self._current: dict[str, tuple[int, aiodns.DNSResolver]] = {}
         self._users: Counter[aiodns.DNSResolver] = Counter()
         self._asked = 0
 
@@ -52,10 +55,10 @@ class Resolver:
         for each in [name] if name else list(self.cache.kept):
             self.cache.kept.pop(each, None)
         # c-ares keeps a cache of its own, which has no bound and can be cleared only by a new channel.
-        self._channel = None
+        self._current.clear()
 
     async def close(self) -> None:
-        for channel in self._users:
+        for channel in list(self._users):
             await channel.close()
 
     async def _look_up(self, name: str) -> Answer:
@@ -66,38 +69,46 @@ class Resolver:
             return shortage
 
     async def _ask(self, name: str, family: socket.AddressFamily) -> tuple[str, ...] | Failure:
+        answered: asyncio.Future[asyncio.Future[Any]] = asyncio.get_running_loop().create_future()
+
+        def ended(channel: aiodns.DNSResolver, query: "asyncio.Future[Any]") -> None:
+            self._users[channel] -= 1
+            error = None if query.cancelled() else query.exception()
+            if not answered.done() and not query.cancelled() and not (error and error.args[0] in _UNANSWERED):
+                answered.set_result(query)
+
+        async def send(channel: aiodns.DNSResolver) -> None:
+            self._users[channel] += 1
+            query = channel.getaddrinfo(name, family, type=socket.SOCK_STREAM, flags=_NO_SORT)
+            query.add_done_callback(partial(ended, channel))
+            await asyncio.wait([answered], timeout=min(_REPEAT_SECONDS, self._timeout))
+
         self.waiting += 1
         async with self._slots:
             self.waiting -= 1
-            channel = self._open_channel()
-            query = channel.getaddrinfo(name, family, type=socket.SOCK_STREAM, flags=_NO_SORT)
-            # An error that comes after we have given up would otherwise be logged.
-            query.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._users[channel] += 1
-            await asyncio.wait([query], timeout=min(_SLOT_SECONDS, self._timeout))
-        # The wait is in steps, so that a process that was suspended does not time out as it wakes.
-        for _ in range(math.ceil(self._timeout) - 1):
-            if not query.done():
-                await asyncio.wait([query], timeout=1)
-        self._users[channel] -= 1
-        answer = _read_answer(query) if query.done() else TIMED_OUT
+            self._asked += 1
+            await send(self._channel("first", self._asked // CACHE_SIZE, timeout=0.5, tries=3))
+        # After a few quick answers c-ares waits only 0.25 s and drops later ones. A new channel waits in full.
+        for _ in range(math.ceil(self._timeout / _REPEAT_SECONDS) - 1):
+            if not answered.done():
+                await send(self._channel("repeat", int(time.monotonic()), timeout=5.0, tries=1))
         await self._close_old_channels()
-        return answer
+        return _read_answer(answered.result()) if answered.done() else TIMED_OUT
 
-    def _open_channel(self) -> aiodns.DNSResolver:
-        self._asked += 1
-        if self._channel and self._asked % CACHE_SIZE:
-            _check_descriptors(1)
-            return self._channel
-        _check_descriptors(_CHANNEL_DESCRIPTORS)
-        # After quick answers c-ares waits only 0.25 s, doubling with each try, so slow names need many tries.
-        # ndots=1 spares every name a walk through the search domains, which Kubernetes sets up.
-        flags = _EDNS | (_NO_SEARCH if self._servers else 0)
-        self._channel = aiodns.DNSResolver(self._servers or None, timeout=0.5, tries=7, ndots=1, flags=flags)
-        return self._channel
+    def _channel(self, use: str, generation: int, *, timeout: float, tries: int) -> aiodns.DNSResolver:
+        """The channel for a use, which is made anew when its generation changes."""
+        new = use not in self._current or self._current[use][0] != generation
+        _check_descriptors(_CHANNEL_DESCRIPTORS if new else 1)
+        if new:
+            # ndots=1 spares every name a walk through the search domains, which Kubernetes sets up.
+            flags = _EDNS | (_NO_SEARCH if self._servers else 0)
+            channel = aiodns.DNSResolver(self._servers or None, timeout=timeout, tries=tries, ndots=1, flags=flags)
+            self._current[use] = generation, channel
+        return self._current[use][1]
 
     async def _close_old_channels(self) -> None:
-        for channel in [each for each, users in self._users.items() if not users and each is not self._channel]:
+        current = [channel for _, channel in self._current.values()]
+        for channel in [each for each, users in self._users.items() if not users and each not in current]:
             if self._users.pop(channel, None) is not None:
                 await channel.close()
 
@@ -114,7 +125,7 @@ def _read_answer(query: "asyncio.Future[Any]") -> tuple[str, ...] | Failure:
     if error.args[0] in _MISSING:
         return () if error.args[0] == ares.ARES_ENODATA else NOT_FOUND
     _check_descriptors(_CHANNEL_DESCRIPTORS)
-    return TIMED_OUT if error.args[0] == ares.ARES_ETIMEOUT else FAILED
+    return FAILED
 
 
 def _check_descriptors(count: int) -> None:

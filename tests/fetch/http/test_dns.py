@@ -34,9 +34,9 @@ def test_a_name_outside_ascii_is_looked_up_and_sent_as_punycode(web, dns):
     assert web.requests[0].headers["Host"] == f"xn--bcher-kva.test:{web.port}"
 
 
-def with_resolver(dns, work):
+def with_resolver(dns, work, timeout=30):
     async def main():
-        resolver = lookups.Resolver((dns.address,), 30)
+        resolver = lookups.Resolver((dns.address,), timeout)
         try:
             return await work(resolver)
         finally:
@@ -48,6 +48,15 @@ def with_resolver(dns, work):
 def test_a_name_with_only_an_ipv6_address_is_found(dns):
     dns.records["six.test"] = "::1"
     assert with_resolver(dns, lambda resolver: resolver.addresses("six.test")) == ("::1",)
+
+
+def test_a_slow_answer_is_waited_for_also_after_many_quick_ones():
+    async def work(resolver):
+        await asyncio.gather(*(resolver.addresses(f"h{n}.test") for n in range(20)))
+        return await resolver.addresses("slow.test")
+
+    with DnsServer(delay=2.5) as dns:
+        assert with_resolver(dns, work, timeout=5) == ("127.0.0.1",)
 
 
 def test_no_cache_outgrows_its_bound(dns, monkeypatch):
