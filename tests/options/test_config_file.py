@@ -46,7 +46,12 @@ def test_a_file_in_a_doubtful_encoding_is_read_right_or_refused(tmp_path):
 
 def test_another_command_takes_its_part_of_a_jobs_file(tmp_path):
     (tmp_path / "job.toml").write_text(TEXT, "utf-8")
-    assert read_config([tmp_path / "job.toml"], "retry").keys() == {"max_bandwidth", "header", "storage_options"}
+    assert read_config([tmp_path / "job.toml"], "retry").keys() == {
+        "url_list",
+        "max_bandwidth",
+        "header",
+        "storage_options",
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""Folders that img2dataset wrote: recognise them, and take them over."""
