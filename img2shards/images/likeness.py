@@ -24,6 +24,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _ADOBE_TO_SRGB = np.array([[1.398, -0.398, 0], [0, 1, 0], [0, -0.043, 1.043]], np.float32)
 _SHARED_DETAIL = 0.7
 """Of the smaller picture's resolution. Finer detail depends on the filter that resized it."""
+_ALIGNED_DETAIL = 0.6
 _GAINS, _MOST_OFFSET = (0.85, 1.3), 40
 """How far brightening goes. Beyond it lie the gray and the black version of one product."""
 _MOST_COLOR_ERROR, _MOST_SATURATION = 14, 1.2
@@ -48,10 +49,10 @@ class Shown(NamedTuple):
     def middle(self) -> "Shown":
         """What --resize_mode center_crop would leave of it."""
         (width, height), side = self.image.size, min(self.image.size)
-        left, top = (width - side) // 2, (height - side) // 2
-        return Shown(
-            self.image.crop((left, top, left + side, top + side)), self.resolution * side // max(width, height), True
-        )
+        left, top = (width - side) / 2, (height - side) / 2
+        square = _resize(self.image, (side, side), (left, top, left + side, top + side), "lanczos")
+        # A crop and the middle of the whole picture lie up to a pixel apart, so their finest detail differs.
+        return Shown(square, round(min(self.resolution * side / max(width, height), side * _ALIGNED_DETAIL)), True)
 
 
 def show(data: bytes, original: Size | None, *, may_have_padding: bool, upright: bool) -> Shown | None:
@@ -155,7 +156,8 @@ def _match(first: Shown, second: Shown, out_of_gamut: float = 0) -> bool:
     if not (_GAINS[0] <= gain <= _GAINS[1] and abs(offset) <= _MOST_OFFSET):
         return False
     # Highlights were cut off before the picture was resized, which no tone curve can repeat.
-    clipped = max(0, int(np.asarray(dark).max()) * gain + offset - 255)
+    clipped = max(0, dark_levels.max() * gain + offset - 255)
+    clipped_finely = max(0, int(np.asarray(dark).max()) * gain + offset - 255)
     dark = dark.point(np.clip(np.arange(256) * gain + offset + 0.5, 0, 255).astype(int).tolist() * 3)
     coarse = (min(24, rough[0]),) * 2
     if _color_error(_levels(dark, coarse), _levels(bright, coarse)) > _MOST_COLOR_ERROR + 0.3 * clipped:
@@ -170,7 +172,7 @@ def _match(first: Shown, second: Shown, out_of_gamut: float = 0) -> bool:
     # A spot that stands out may be small print, which needs every stored pixel. Plain areas are too noisy at that size.
     if downloaded > stored and on_detail.max() > _SUSPECT_UNEVENNESS * np.median(on_detail):
         on_detail = _errors(dark, bright, min(downloaded * _SHARED_DETAIL, stored))[1]
-    return bool(on_detail.max() <= _noise(on_detail) + slack)
+    return bool(on_detail.max() <= _noise(on_detail) + slack + clipped_finely / 255)
 
 
 def shows_nothing(picture: Shown) -> bool:
