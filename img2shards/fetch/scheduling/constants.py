@@ -16,6 +16,10 @@ FRESH_GAIN = 0.4
 """The least after a pause. The first gain would waste many requests if the limit has not moved."""
 ROUND_REFUSALS = 3
 """The gain is set anew after this many refusals and half a window's worth, which could have moved the window far."""
+IN_USE = 0.9
+"""Refusals that all come while less than this share of the window is in use show no limit."""
+OVERLOADED = 0.45
+"""When no more than this share is answered the gain always fades, or a high one could keep itself up."""
 FAR = 2.0
 """A window that changes by this factor in a round is at no limit."""
 CLEAR_RUN = 4.0
@@ -96,8 +100,8 @@ SILENT, SILENT_FACTOR = 0.1, 1.3
 """With no connection after this long, and this many times a new connection's usual wait for a reply, it is dropped."""
 SECOND_SYN, LATE_LOSS = 1.0, 2.0
 """TCP tries again after this long. A connection that only then gets through was dropped, and loses more places."""
-OVERDUE = 3.5
-"""A silent request gives up its place after this long, when TCP has tried twice more."""
+OVERDUE, OVERDUE_BEHIND_ROUTER = 1.3, 3.5
+"""A silent request gives up its place after TCP's second try, or its third once some have got through late."""
 LATE_SMOOTHING = 0.2
 """It keeps its place as far as such requests are answered after all. A few late replies must show a full router."""
 STARVING_SPEED = 30_000

@@ -190,13 +190,13 @@ class Judge:
             )
             return 2 if unproven else tries
         crowded = window.crowded_at >= attempt.started
-        narrow = window.size < constants.SMALL_WINDOW and window.blame > constants.LITTLE_BLAME
+        turned_away = not attempt.status and failure.reason in ("connect", "disconnected")
+        narrow = (window.size < constants.SMALL_WINDOW or turned_away) and window.blame > constants.LITTLE_BLAME
         if narrow and (not alone or host.shared_with_at > ended - constants.FRESH_NOTE):
             return max(tries, constants.TRIES_ON_NARROW_HOST)
         if not failure.transient:
             return 2 if window.blame < constants.LITTLE_BLAME else 5 if crowded else 3
-        about_us = attempt.status == 429 or (not attempt.status and failure.reason in ("connect", "disconnected"))
-        return max(tries, 2) if about_us or crowded else tries
+        return max(tries, 2) if turned_away or crowded or attempt.status == 429 else tries
 
     def _excuse(self, row: QueuedRow, now: float) -> bool:
         row.excuses += 1

@@ -105,7 +105,9 @@ class Host:
             # Requests are spaced out only for a status that speaks of pace, or where second tries mostly succeed.
             about_pace = attempt.status in (429, 503) or (self.window.risk and self.window.blame > constants.MOST_BLAME)
             least = self.least if about_pace else 1
-        weight = self.window.refused(self.active, least, now, 0 if attempt.status == 429 else row.refusals)
+        weight = self.window.refused(
+            max(self.active, attempt.load), least, now, 0 if attempt.status == 429 else row.refusals
+        )
         if self.good_url and self.window.blame < constants.LITTLE_BLAME:
             weight *= constants.LITTLE_BLAME
         # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.

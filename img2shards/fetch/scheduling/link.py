@@ -20,7 +20,7 @@ class Link:
         self.open_window()
         self.load = self.overdue = 0
         """The places taken, and the requests that have been silent for so long that they may need none."""
-        self.received = 0
+        self.received, self.overdue_seconds = 0, constants.OVERDUE
         self.backlog = 0.0
         """The bodies that wait for the CPU, where 1 is ample to keep it busy."""
         self.full_at = -math.inf
@@ -57,6 +57,7 @@ class Link:
             self._narrow(1)
         elif attempt.dropped and attempt.replied - attempt.started > constants.SECOND_SYN + self._usual_wait / 2:
             self.window.narrow(constants.LATE_LOSS, self._least)
+            self.overdue_seconds = constants.OVERDUE_BEHIND_ROUTER
         else:
             load = self.taken if self.backlog < constants.SHORT_OF_WORK else 0
             self.window.succeeded(load, self._pace or share)

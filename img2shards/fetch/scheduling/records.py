@@ -74,6 +74,8 @@ class Attempt:
     received: int = 0
     retry_after: float | None = None
 
+    load: int = 0
+    """The requests that its host had from this process when it began."""
     dropped: bool = False
     overdue: bool = False
     """It has been silent for so long that it probably uses nothing but a socket."""

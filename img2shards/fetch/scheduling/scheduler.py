@@ -176,7 +176,7 @@ class Scheduler:
 
     def _start(self, host: Host, places: tuple[int, ...], now: float) -> None:
         row, self._scouted_at = self.queue.take(host), now
-        attempt = Attempt(now, keep_alive=bool(host.rows or host.active), heard=now)
+        attempt = Attempt(now, keep_alive=bool(host.rows or host.active), heard=now, load=host.active + 1)
         attempt.close = not host.rows and host.window.size < constants.SMALL_WINDOW
         self.in_flight[attempt] = row, host, places
         host.active, host.limit = host.active + 1, "host"
@@ -248,7 +248,7 @@ class Scheduler:
                 if attempt.started < silent and not (attempt.connected or attempt.dropped):
                     attempt.dropped = True
                     link.unanswered(now, row.refusals)
-                if attempt.started < min(silent, now - constants.OVERDUE) and not attempt.overdue:
+                if attempt.started < silent - link.overdue_seconds and not attempt.overdue:
                     attempt.overdue, link.overdue, link.load = True, link.overdue + 1, link.load - 1
         return transfers
 

@@ -19,7 +19,7 @@ class Window:
         """When many requests last failed together."""
         self._most, self._gains, self.gain = most, gains, constants.FIRST_GAIN
         self._answered = self._prior = 1.0
-        self._retried = self._mended = self._lost = self._won = 0.0
+        self._retried = self._mended = self._lost = self._won = self._busiest = 0.0
 
     @property
     def blame(self) -> float:
@@ -45,15 +45,16 @@ class Window:
     def refused(self, load: int, least: float, now: float, repeats: int = 0) -> float:
         """Narrow, and give the refusal's weight. A repeat weighs little unless most refusals are due to our load."""
         weight = max((1 - self._answered) ** repeats, min(1, self._mended / (self._retried * self._answered + 1)) ** 2)
-        before, blame = self.size, self.blame
         if not repeats:
             self._answered -= self._answered * constants.SMOOTHING
         if self._answered < constants.CROWDED:
             self.crowded_at = now
-        self.narrow(weight * blame, least if weight > constants.MOST_BLAME else max(least, 1))
-        self._lost, self._won = self._lost + weight * blame, 0.0
+        self.narrow(lost := weight * self.blame, least if weight > constants.MOST_BLAME else max(least, 1))
+        self._lost, self._won = self._lost + lost, 0.0
+        self._busiest = max(self._busiest, load)
         if self._lost > constants.ROUND_REFUSALS + self.size / 2:
-            self._end_round(at_limit=load + 2 >= before and not self.size == least < 1)
+            at_an_end = self.size == least < 1 or self.size > self._most - 2
+            self._end_round(at_limit=self._busiest >= constants.IN_USE * self.size and not at_an_end)
         return weight
 
     def narrow(self, places: float, least: float) -> None:
@@ -71,11 +72,13 @@ class Window:
         # Processes trade a few places all the time, which is no movement.
         slack = constants.SMALL_WINDOW * (self.size >= 1)
         moved = abs(math.log((self.size + slack) / (self._mark + slack))) > math.log(constants.FAR)
-        if at_limit and not moved and self.size < self._most - 2:
-            self.gain = max(self._gains[0], self.gain * constants.FADING)
+        overloaded = self._answered < constants.OVERLOADED and self.size > constants.SMALL_WINDOW
+        if (moved or not at_limit) and not overloaded:
+            most = self._gains[1] if self.size < self._mark else max(self.gain, constants.FIRST_GAIN)
+            self.gain = min(most, self.gain / constants.FADING**2)
         else:
-            self.gain = min(self._gains[1], self.gain / constants.FADING**2)
-        self._mark, self._lost = self.size, 0.0
+            self.gain = max(self._gains[0], self.gain * constants.FADING)
+        self._mark, self._lost, self._busiest = self.size, 0.0, 0.0
 
 
 def towards_median(estimate: float, seconds: float) -> float:

@@ -26,6 +26,9 @@ def test_a_host_that_serves_four_at_a_time_is_not_swamped(web, tmp_path, status,
             drivers = [
                 await stack.enter_async_context(Driver(shared_dir=tmp_path, retries=allowed)) for _ in range(workers)
             ]
+            for driver in drivers:
+                # The kernel lets one process take a lock twice, which separate workers cannot.
+                driver.fetcher._caps._held = drivers[0].fetcher._caps._held
             return await asyncio.gather(*(driver.fetch(urls[n::workers]) for n, driver in enumerate(drivers)))
 
     assert list(itertools.chain(*run(main()))).count(BODY) >= 396
