@@ -54,7 +54,7 @@ class Window:
         self._busiest = max(self._busiest, load)
         if self._lost > constants.ROUND_REFUSALS + self.size / 2:
             at_an_end = self.size == least < 1 or self.size > self._most - 2
-            self._end_round(at_limit=self._busiest >= constants.IN_USE * self.size and not at_an_end)
+            self._end_round(at_limit=self._busiest + 1 >= constants.IN_USE * self.size and not at_an_end)
         return weight
 
     def narrow(self, places: float, least: float) -> None:

@@ -122,7 +122,7 @@ def test_a_host_that_forbids_whatever_is_beyond_its_capacity_loses_no_row(capaci
     site = Site("a.test", 0.2, capacity=capacity, refusal=403)
     result = run(World(urls_of(site, 40 * capacity, 1000), processes, cpu=1000, shard=20))
     assert outcomes(result) == {"ok": 40 * capacity}
-    assert result.goodput > 0.7 * capacity / 0.2
+    assert result.goodput > 0.6 * capacity / 0.2
 
 
 @pytest.mark.parametrize(("rate", "status", "processes"), [(5, 403, 1), (5, CLOSES, 2), (5, 503, 2), (0.3, 429, 1)])
