@@ -42,7 +42,7 @@ _Batch = list[tuple[OldSample, list[Row]]]
 """Some samples of one old shard in stored order, each with the rows that want it."""
 
 
-class Judge:
+class ReuseJudge:
     """Safe to share between threads."""
 
     def __init__(
@@ -102,7 +102,7 @@ class Judge:
 class Reuser:
     def __init__(self, old: OldFolder, work: DownloadWork, process: Processor, decoders: Decoders) -> None:
         self._old, self._decoders = old, decoders
-        self._judge = Judge(old, work.images, work.hashes, work.fetch, process)
+        self._judge = ReuseJudge(old, work.images, work.hashes, work.fetch, process)
         self._events: deque[str] = deque()
 
     def new_counts(self) -> Iterator[str]:
