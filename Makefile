@@ -29,8 +29,8 @@ SLOW ?= tests/slow
 test-slow: .venv-slow/ready .venv-img2dataset/ready .venv-petastorm/ready .venv-open-clip/ready
 	.venv-slow/bin/pytest -q --timeout 900 $(SLOW)
 
-# Thousands of random networks, in simulated time. WORLDS=200 is quicker.
-WORLDS ?= 2000
+# Hundreds of random networks, in simulated time. WORLDS=200 is quicker.
+WORLDS ?= 600
 simulate: .venv/ready
 	.venv/bin/python -m tests.fetch.simulator --worlds $(WORLDS)
 

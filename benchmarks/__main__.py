@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import curating, networks, savings, scale, speed
+from benchmarks import curating, networks, ranks, savings, scale, speed
 from benchmarks.site import MIXES, build_site, serving
 from benchmarks.workloads import WORKLOADS
 
@@ -16,7 +16,7 @@ _INSIDE = "IMG2SHARDS_BENCHMARK_ISOLATED"
 
 
 def _arguments() -> argparse.Namespace:
-    names = [*WORKLOADS, *networks.CASES, *scale.CHECKS, *savings.CHECKS, *curating.CHECKS]
+    names = [*WORKLOADS, *networks.CASES, *scale.CHECKS, *savings.CHECKS, *ranks.CHECKS, *curating.CHECKS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--photos", type=Path, default=Path("../shared/photos"), help="a folder of JPEG photos")
     parser.add_argument("--mix", choices=MIXES, default="photos", help="those photos, or the web's sizes and formats")
@@ -51,7 +51,7 @@ def main() -> int:
                 elif name in curating.CHECKS:
                     curating.CHECKS[name](site, arguments)
                 else:
-                    (scale.CHECKS | savings.CHECKS)[name](site)
+                    (scale.CHECKS | savings.CHECKS | ranks.CHECKS)[name](site)
     return 0
 
 

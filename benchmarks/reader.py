@@ -38,9 +38,9 @@ from benchmarks.slow_bucket import slow_bucket
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job, Segment, write_job
 from img2shards.folder.shard.seal import count_outcomes, metadata_table, seal
+from img2shards.machine import ordered_map
 from img2shards.records import Picture, Sample
 from img2shards.storage.remote import connect
-from img2shards.threads import ordered_map
 from img2shards.torch import ShardLoader, ShardStream
 from img2shards.train.source import BLOCK
 

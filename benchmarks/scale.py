@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from benchmarks.measure import IMG2SHARDS, Usage, measure
 from benchmarks.site import DOMAIN, TINY, Site
 from benchmarks.workloads import WORKLOADS, urls
-from img2shards.fetch.caps import Rate
+from img2shards.fetch.shared_state import Rate
 
 _HUGE = 20_000_000
 _WORKERS = 64

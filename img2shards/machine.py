@@ -1,4 +1,4 @@
-"""How much of this machine a run may use, and what to do when its memory runs out."""
+"""How much of this machine a run may use: cores, threads and memory, and what to do when memory runs out."""
 
 import ctypes
 import math
@@ -9,8 +9,12 @@ import resource
 import signal
 import sys
 import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _M_ARENA_MAX, _PR_SET_PDEATHSIG = -8, 1
@@ -126,3 +130,30 @@ def keep_arrow_small() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # It loads numpy too, whose OpenBLAS would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def reading_threads(*, remote: bool) -> int:
+    """For many small reads. A remote one is mostly waiting, and a local one gains nothing from a thread."""
+    return 32 if remote else 1
+
+
+def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """Like `map`, on several threads. Closing it waits for the calls that have begun, so no thread outlives it."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -122,10 +122,10 @@ class Command(click.Command):
         # resume takes --world_size from the folder, so the rank cannot be checked yet.
         run = pick(RunOptions, ctx.params | {"rank": None})
         Command.log_format = run.log_format
-        # Ray, Spark and Weights & Biases need numpy, and so does the work on metadata. resume may come to use them.
+        # Ray, Spark, Weights & Biases and DuckDB may import pandas. resume may come to use them.
         on_metadata = self.name in ("annotate", "query", "report", "reshard", "resume", "share", "takedown")
-        uses_numpy = on_metadata or pick(VerifyOptions, ctx.params).repair
-        if run.is_local and not (uses_numpy or pick(DownloadOptions, ctx.params).enable_wandb):
+        uses_pandas = on_metadata or pick(VerifyOptions, ctx.params).repair
+        if run.is_local and not (uses_pandas or pick(DownloadOptions, ctx.params).enable_wandb):
             keep_arrow_small()
         return super().invoke(ctx)
 

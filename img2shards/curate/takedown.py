@@ -40,13 +40,13 @@ from img2shards.folder.sidecars import Sidecar, sidecars_among, write_sidecar
 from img2shards.folder.takedowns import MESSAGE, NAMING_COLUMNS, UNFINISHED, Takedowns, add_takedowns, read_takedowns
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry
+from img2shards.machine import ordered_map
 from img2shards.options.dataset import TakedownOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
 from img2shards.records import URL, stored_url
 from img2shards.storage import disk
 from img2shards.storage.retry import reread
-from img2shards.threads import ordered_map
 
 # About what one process looks through in the time that it takes to start more.
 _LIGHT_SHARDS = 64
@@ -162,7 +162,7 @@ def _clear(engine: Engine, *, only_interrupted: bool = False) -> int:
     shards = [shard for shard in inventory.shards(numbers) if shard.marker or only_interrupted]
     tasks = ((shard, sidecars.get(shard.stem, [])) for shard in shards)
     numbers, light = [shard.number for shard in shards], len(shards) <= _LIGHT_SHARDS
-    written = engine.map(work, numbers, "Taking down", inputs=tasks, threads=_READERS, light=light, uses_numpy=True)
+    written = engine.map(work, numbers, "Taking down", inputs=tasks, threads=_READERS, light=light, uses_pandas=True)
     folder.storage.remove(_journal(stem(number)) for number in interrupted)
     return sum(written.values())
 

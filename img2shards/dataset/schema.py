@@ -16,8 +16,8 @@ from img2shards.folder.shard.seal import metadata_table
 from img2shards.folder.sidecars import MATCHED_BY, Sidecar
 from img2shards.formats.parquet import open_file
 from img2shards.formats.plain import with_children
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.storage.retry import reread
-from img2shards.threads import ordered_map, reading_threads
 
 T = TypeVar("T")
 

@@ -12,13 +12,13 @@ from img2shards.dataset.sizes import write_sizes
 from img2shards.downloader.hashes import Hasher
 from img2shards.downloader.host_sample import HostSampler
 from img2shards.downloader.tally import Tally
-from img2shards.downloader.worker.work import DownloadWork
+from img2shards.downloader.worker.start import DownloadWork
 from img2shards.errors import DamageError, StorageError
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Event, Task
 from img2shards.execution.read_ahead import TaskStream
 from img2shards.fetch import preflight
-from img2shards.fetch.budget import affordable_workers
+from img2shards.fetch.resources import affordable_workers
 from img2shards.fetch.shared_state import remove_if_unused
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory

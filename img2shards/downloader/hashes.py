@@ -3,10 +3,9 @@
 import hashlib
 
 from img2shards.errors import OptionError
-from img2shards.hash_text import HASH_BY_SIZE, decode_hash
 from img2shards.options.job import HashOptions
 from img2shards.options.side_files import read_values
-from img2shards.records import HASH_NAMES, Failure
+from img2shards.records import HASH_BY_SIZE, HASH_NAMES, Failure, decode_hash
 
 
 def _read_placeholders(path: str) -> frozenset[bytes]:

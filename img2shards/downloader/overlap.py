@@ -16,8 +16,8 @@ from img2shards.folder.job.sharding import list_entries, split_list
 from img2shards.folder.shard.rows import redact_rows
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.records import URL
-from img2shards.threads import ordered_map, reading_threads
 
 _FEW = 10
 """So few repeats are never taken for a mistake."""

@@ -29,6 +29,7 @@ from img2shards.folder.stand_ins import StandIns, picture_id, read_stand_ins, up
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.samples import ignore_damage
 from img2shards.lists import UrlList
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.options.commands import VerifyOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import CONSENT, REFETCH_DEFAULTS, Settings, pick
@@ -36,7 +37,6 @@ from img2shards.records import SERVED_URL, URL, is_short_form
 from img2shards.redaction import is_redacted, without_secrets
 from img2shards.storage import disk
 from img2shards.storage.disk import storage_errors
-from img2shards.threads import ordered_map, reading_threads
 
 
 def _stored_settings(folder: Folder, values: Mapping[str, Any], command: str) -> Settings:

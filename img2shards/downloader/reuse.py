@@ -32,13 +32,13 @@ from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry, StoredSample, ignore_damage
 from img2shards.images.padding import is_padded
 from img2shards.images.resizer import plan_resize
+from img2shards.machine import ordered_map
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions
 from img2shards.options.settings import pick, shaping
 from img2shards.records import URL, stored_url
 from img2shards.storage.disk import storage_errors
-from img2shards.threads import ordered_map
 
 _CHECKED_BY_SAMPLE = ("min_image_size", "max_image_area", "max_aspect_ratio", "extract_exif", "measure")
 _SAMPLES_TO_TRY = 100

@@ -24,7 +24,7 @@ class Progress:
     limited_by: str | None
     remedy: str | None
     bottleneck: str | None
-    """The kind of limit, as `bottlenecks.py` names it."""
+    """The kind of limit, as `fetch/resources.py` names it."""
     stored_bytes: int
     fetched_reasons: dict[str, int]
     """Failures in this run, those of open shards too."""

@@ -66,7 +66,7 @@ class Work(Protocol):
     """What worker processes do. Each gets a pickled copy."""
 
     @property
-    def uses_numpy(self) -> bool:
+    def uses_pandas(self) -> bool:
         """Otherwise pandas is kept out of the process, since pyarrow would load it for nothing."""
 
     def serve(self, parent: "Parent") -> None:
@@ -132,7 +132,7 @@ def _load(pickled: bytes) -> Work:
     return work
 
 
-def main(socket_descriptor: int, activity_descriptor: int, machine_workers: int, uses_numpy: int) -> None:
+def main(socket_descriptor: int, activity_descriptor: int, machine_workers: int, uses_pandas: int) -> None:
     # The terminal's signals reach the whole group, and the parent alone decides what they mean.
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -141,7 +141,7 @@ def main(socket_descriptor: int, activity_descriptor: int, machine_workers: int,
     save_address_space()
     faulthandler.enable()
     gc.set_threshold(20_000, 10, 10)  # Imports make many objects, and no garbage.
-    if not uses_numpy:
+    if not uses_pandas:
         keep_arrow_small()
     channel = Channel(socket.socket(fileno=socket_descriptor))
     parent = Parent(channel, Activity(activity_descriptor), machine_workers)

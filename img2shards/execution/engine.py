@@ -21,11 +21,10 @@ from img2shards.execution.read_ahead import TaskStream
 from img2shards.execution.supervisor import Capacity, Supervisor
 from img2shards.folder.folder import Folder
 from img2shards.folder.locks import run_lock
-from img2shards.machine import usable_cores
+from img2shards.machine import ordered_map, usable_cores
 from img2shards.options.job import RunOptions
 from img2shards.redaction import redact
 from img2shards.storage.disk import storage_errors
-from img2shards.threads import ordered_map
 from img2shards.version import __version__
 
 R = TypeVar("R")
@@ -79,7 +78,7 @@ class Engine:
         inputs: Iterable[Any] | None = None,
         threads: int = 1,
         light: bool = False,
-        uses_numpy: bool = False,
+        uses_pandas: bool = False,
     ) -> dict[int, R]:
         """Call a function with each shard's number, or with its item of `inputs`, and give the results by number.
 
@@ -87,7 +86,7 @@ class Engine:
         call again for a shard after a worker's death. Its exception stops the run. Work that is `light`, meaning that
         starting processes would take longer, stays in this process unless there is a cluster.
         """
-        work = FunctionWork(function, self.folder.name, threads, uses_numpy)
+        work = FunctionWork(function, self.folder.name, threads, uses_pandas)
         results: dict[int, R] = {}
         finished: set[int] = set()
 

@@ -38,7 +38,7 @@ class FunctionWork:
     place: str
     """Named in the message for an OSError."""
     threads: int
-    uses_numpy: bool
+    uses_pandas: bool
 
     def call(self, task: Task) -> Done:
         try:

@@ -93,7 +93,7 @@ class WorkerProcess:
             memory.truncate(activity.SIZE)
             self.activity = Activity(memory.fileno())
             descriptors = (theirs.fileno(), memory.fileno())
-            arguments = (*descriptors, machine_workers, int(work.uses_numpy))
+            arguments = (*descriptors, machine_workers, int(work.uses_pandas))
             paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *map(str, arguments), *paths],

@@ -10,17 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from img2shards.bottlenecks import Bottleneck
 from img2shards.fetch.body import Body, BodyStore
-from img2shards.fetch.budget import MemoryBudget
-from img2shards.fetch.caps import Caps
-from img2shards.fetch.clock import TICK, Clock
-from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.request import Requester, Route
+from img2shards.fetch.resources import TICK, Bottleneck, Clock, Descriptors, MemoryBudget
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.records import Attempt, QueuedRow, Rules
 from img2shards.fetch.scheduling.scheduler import Scheduler
-from img2shards.fetch.shared_state import SharedState
+from img2shards.fetch.shared_state import Caps, SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 

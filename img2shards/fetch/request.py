@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from img2shards.fetch import failures, local, urls
 from img2shards.fetch.body import Body, BodyStore, StartCheck
-from img2shards.fetch.caps import Caps
-from img2shards.fetch.clock import Clock
-from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.http import dns
 from img2shards.fetch.http.client import Client, Redirect
 from img2shards.fetch.http.hop import Hop
 from img2shards.fetch.policy.consent import OptOut, Robots
 from img2shards.fetch.policy.headers import Headers, keep_cookies
 from img2shards.fetch.policy.url_rules import UrlRules
+from img2shards.fetch.resources import Clock, Descriptors
 from img2shards.fetch.scheduling.records import Attempt
+from img2shards.fetch.shared_state import Caps
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure, is_short_form
 from img2shards.redaction import is_redacted

@@ -12,9 +12,9 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job, read_job
 from img2shards.folder.names import IMAGE_METADATA, MARKER_SUFFIX
 from img2shards.folder.shard.marker import Marker, read_marker
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.storage.interface import Listing
 from img2shards.storage.retry import reread
-from img2shards.threads import ordered_map, reading_threads
 
 
 class ShardState(enum.Enum):

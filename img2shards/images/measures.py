@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from img2shards.images.colors import to_srgb
 from img2shards.images.decoding.decoders import open_image
 from img2shards.images.decoding.opened import OpenedImage, Size
-from img2shards.images.editing.profiles import to_srgb
-from img2shards.images.exif import read_orientation
-from img2shards.images.orientation import turn_upright
+from img2shards.images.exif import read_orientation, turn_upright
 from img2shards.images.padding import without_padding
 from img2shards.images.rejection import Rejection
 from img2shards.images.resizer import make_resizer

@@ -19,10 +19,10 @@ from img2shards.lists.readers.columnar import read_table
 from img2shards.lists.readers.detect import open_reader
 from img2shards.lists.readers.reader import ListReader, fold
 from img2shards.lists.urls import holds_address, is_address, mostly_images
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.options.lists import ListOptions
 from img2shards.records import LABEL, URL
 from img2shards.storage import remote
-from img2shards.threads import ordered_map, reading_threads
 
 _NUMBERING = re.compile(r"[0-9a-f-]{8,}|[0-9]+")
 

@@ -30,10 +30,10 @@ from img2shards.lists.readers.columnar import as_table, identify_table, read_tab
 from img2shards.lists.readers.detect import open_reader
 from img2shards.lists.readers.reader import Batches, ListReader
 from img2shards.lists.urls import split_cells
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.options.lists import ListOptions
 from img2shards.records import CAPTION, CLASS_INDEX, EXPECTED_HASH, FALLBACK_RANK, LABEL, PROBLEM, SERVED_URL, URL
 from img2shards.storage import remote
-from img2shards.threads import ordered_map, reading_threads
 
 Notify = Callable[[str], None]
 RowFilter = Callable[[ListReader, Sequence[str]], Batches]

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from img2shards.errors import Img2ShardsError, UsageError
+from img2shards.machine import ordered_map
 from img2shards.storage import remote
 from img2shards.storage.interface import Listing, Storage
 from img2shards.storage.retry import retrying, s3_code
-from img2shards.threads import ordered_map
 
 T = TypeVar("T")
 

@@ -25,9 +25,9 @@ from img2shards.dataset.read.presentation import Presentation, Record
 from img2shards.errors import AccessError, StorageError, TemporaryError, UsageError
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.names import MARKER_SUFFIX
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.storage.interface import Storage
 from img2shards.storage.remote import Cursor
-from img2shards.threads import ordered_map, reading_threads
 from img2shards.train.lines import Size, Visit, nearest_buckets
 
 BLOCK = 4 << 20

@@ -71,7 +71,7 @@ class Scorer:
 class Counting:
     """Each worker takes one shard, and reports two rows before it answers."""
 
-    uses_numpy = False
+    uses_pandas = False
 
     def serve(self, parent):
         def receive(message):
@@ -94,7 +94,7 @@ class Hoarder:
 
     folder: Path
     count: int
-    uses_numpy = False
+    uses_pandas = False
 
     def serve(self, parent):
         held = []

@@ -16,8 +16,8 @@ from img2shards.execution.engine import open_engine
 from img2shards.execution.messages import Done, Heartbeat, Task
 from img2shards.execution.read_ahead import ReadAhead, TaskStream
 from img2shards.folder.folder import Folder
+from img2shards.machine import ordered_map
 from img2shards.options.job import RunOptions
-from img2shards.threads import ordered_map
 from tests.execution import functions
 from tests.running import wait_until
 
@@ -84,10 +84,10 @@ def test_a_function_is_set_up_once_in_each_process(engine, tmp_path):
     assert sorted(map(int, (tmp_path / "loads").read_text().split())) == sorted(set(ids))
 
 
-@pytest.mark.parametrize("uses_numpy", [False, True])
-def test_workers_load_pandas_only_for_work_that_uses_it(engine, uses_numpy):
+@pytest.mark.parametrize("uses_pandas", [False, True])
+def test_workers_load_pandas_only_for_work_that_uses_it(engine, uses_pandas):
     with engine() as running:
-        assert set(running.map(functions.has_pandas, range(2), "", uses_numpy=uses_numpy).values()) == {uses_numpy}
+        assert set(running.map(functions.has_pandas, range(2), "", uses_pandas=uses_pandas).values()) == {uses_pandas}
 
 
 @pytest.mark.parametrize("light", [False, True])

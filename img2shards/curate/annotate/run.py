@@ -26,11 +26,10 @@ from img2shards.folder.names import PRIVATE
 from img2shards.folder.packing import read_private
 from img2shards.folder.sidecars import MATCHED_BY, Sidecar, sidecars_among, write_sidecar
 from img2shards.formats.parquet import LOCATION_COLUMNS
-from img2shards.machine import usable_cores
+from img2shards.machine import ordered_map, usable_cores
 from img2shards.options.job import RunOptions
 from img2shards.options.measures import BUILT_IN_STEP, AnnotateOptions
 from img2shards.storage.disk import storage_errors
-from img2shards.threads import ordered_map
 
 _MOST_THREADS = 8
 
@@ -172,7 +171,7 @@ def _annotate(engine: Engine, inventory: Inventory, name: str, batch_size: int, 
     annotator = Annotator(manifest, name, _make_step(name, job), batch_size, threads)
     inputs = (ShardWork(shard, stale[manifest.stem(shard)]) for shard in todo)
     numbers = [manifest.numbers[shard] for shard in todo]
-    done = engine.map(annotator, numbers, "Annotating", inputs=inputs, uses_numpy=True).values()
+    done = engine.map(annotator, numbers, "Annotating", inputs=inputs, uses_pandas=True).values()
     columns = list(dict.fromkeys(column for each in done for column in each.columns))
     samples, undecodable = sum(each.samples for each in done), sum(each.undecodable for each in done)
     return AnnotateResult(name, columns, samples, undecodable, len(todo), len(own) - len(todo))

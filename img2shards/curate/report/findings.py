@@ -34,11 +34,11 @@ from img2shards.execution.engine import Observer
 from img2shards.folder.inventory import Inventory
 from img2shards.folder.takedowns import read_takedowns
 from img2shards.images.previews import thumbnail
+from img2shards.machine import ordered_map
 from img2shards.options.dataset import ReportOptions
 from img2shards.options.job import RunOptions
 from img2shards.records import CAPTION, LABEL, MEASURES, URL
 from img2shards.redaction import redact
-from img2shards.threads import ordered_map
 
 T = TypeVar("T")
 

@@ -20,8 +20,8 @@ from img2shards.dataset.read.manifest import running_total
 from img2shards.errors import Img2ShardsError, OptionError
 from img2shards.folder.shard.rows import pack_rows, unpack_rows
 from img2shards.lists import RowStream
+from img2shards.machine import ordered_map
 from img2shards.options.reshard import ReshardOptions
-from img2shards.threads import ordered_map
 
 _POSITION = "_img2shards_position"
 _READERS = 4

@@ -82,7 +82,7 @@ def _make_copies(
     first = len(needed) * engine.options.rank // engine.options.world_size
     needed = needed[first:] + needed[:first]
     tasks = ((shard, chosen[table.sources.numbers(shard)].tobytes()) for shard in needed)
-    engine.map(copies.write, needed, "Reading", inputs=tasks, light=light, uses_numpy=True)
+    engine.map(copies.write, needed, "Reading", inputs=tasks, light=light, uses_pandas=True)
     return copies
 
 
@@ -115,7 +115,7 @@ def write_shards(
     )
     with order.shards(numbers, folder.options.work_dir or folder.spools) as tables:
         tasks = ((shard, pack_rows(rows)) for shard, rows in zip(numbers, tables, strict=True))
-        engine.map(writer.write, numbers, "Writing", inputs=tasks, light=bool(light), uses_numpy=True)
+        engine.map(writer.write, numbers, "Writing", inputs=tasks, light=bool(light), uses_pandas=True)
     complete = imagefolder.finish(folder, job.shard_count or 0) if job.is_imagefolder else _finish(engine, job, numbers)
     for leftover in folder.spools.glob(f"reshard-{job.job_id}*") if complete else () if shared else [path]:
         disk.remove(leftover)

@@ -14,11 +14,10 @@ from img2shards.curate.selection.samples import NUMBER, SampleTable, spelled
 from img2shards.dataset.provenance import read_dropped
 from img2shards.dataset.query.database import name_columns
 from img2shards.errors import ListError, OptionError
-from img2shards.hash_text import decode_hash
 from img2shards.lists import BATCH_ROWS, fold, is_binary
 from img2shards.lists.files.source import ByteSource
 from img2shards.lists.side_tables import TableFile, files_at, read_table
-from img2shards.records import EXPECTED_HASH, HASH_NAMES, SERVED_URL, URL, stored_url
+from img2shards.records import EXPECTED_HASH, HASH_NAMES, SERVED_URL, URL, decode_hash, stored_url
 
 UID = "uid"
 _HASHES = (*HASH_NAMES, EXPECTED_HASH, UID)

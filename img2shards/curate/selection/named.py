@@ -22,12 +22,11 @@ from img2shards.curate.selection.files import (
 )
 from img2shards.curate.selection.samples import Mask, SampleTable, spelled
 from img2shards.errors import OptionError
-from img2shards.hash_text import HASH_BY_SIZE
 from img2shards.lists import BATCH_ROWS, fold
 from img2shards.lists.files.source import ByteSource
 from img2shards.lists.side_tables import TableFile, read_lines
 from img2shards.options.reshard import ReshardOptions
-from img2shards.records import EXPECTED_HASH, HASH_NAMES, URL, stored_url
+from img2shards.records import EXPECTED_HASH, HASH_BY_SIZE, HASH_NAMES, URL, stored_url
 
 _HASH_LINE = re.compile(r"([0-9a-fA-F]{128}|[0-9a-fA-F]{64}|[0-9a-fA-F]{32})(?:[,;]*|\s.*)")
 """What follows may be a spreadsheet's empty cells, a comment, or the file name that sha256sum prints."""

@@ -185,7 +185,7 @@ class Pictures:
         with open_engine(
             self._table.sources.manifests[0].folder, "reshard", run, self._table.observer, writes=False
         ) as engine:
-            done = engine.map(function, range(count), stage, inputs=tasks, light=pictures < _BATCH, uses_numpy=True)
+            done = engine.map(function, range(count), stage, inputs=tasks, light=pictures < _BATCH, uses_pandas=True)
         return list(done.values())
 
     def _describe(self, mask: Mask, describe: Callable[[likeness.Shown], Any]) -> list[Any]:

@@ -26,9 +26,9 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.locks import reading
 from img2shards.folder.takedowns import Takedowns, read_takedowns
 from img2shards.lists import fold, is_string
+from img2shards.machine import ordered_map
 from img2shards.options.job import StorageOptions
 from img2shards.records import CAPTION, HASH_NAMES, LABEL
-from img2shards.threads import ordered_map
 
 Mask: TypeAlias = NDArray[np.bool_]
 """A value for each sample of the sources, by its number."""

@@ -22,9 +22,9 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.shard.seal import failures_of
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import IMAGE_EXTENSIONS
+from img2shards.machine import ordered_map
 from img2shards.records import URL, stored_url
 from img2shards.storage.retry import reread
-from img2shards.threads import ordered_map
 
 FAILURES = pa.schema(dict.fromkeys(("key", URL, "host", "reason", "message"), pa.string()))
 _READERS = 4

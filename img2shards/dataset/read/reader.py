@@ -21,9 +21,9 @@ from img2shards.errors import DamageError, StorageError, UsageError
 from img2shards.folder.folder import Folder
 from img2shards.formats.builtin.parquet import GROUP_ROWS
 from img2shards.formats.samples import ignore_damage
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.options.job import StorageOptions
 from img2shards.storage.retry import reread
-from img2shards.threads import ordered_map, reading_threads
 
 _CACHED_SHARDS = 256
 _MOST_BYTES = 180_000_000

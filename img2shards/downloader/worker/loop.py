@@ -11,21 +11,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from img2shards.bottlenecks import Bottleneck
 from img2shards.downloader.host_sample import read_sample
 from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor, crash_failures
 from img2shards.downloader.worker.fallback import next_step
 from img2shards.downloader.worker.stand_ins import MOST_REFUSALS, StandInDetector
-from img2shards.downloader.worker.work import DownloadWork, WorkerStatus
+from img2shards.downloader.worker.work import WorkerSettings, WorkerStatus
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
 from img2shards.execution.function import run_fault
 from img2shards.execution.messages import Assignment, CoreShare, Done, Notice, ShardError, WantsShard
 from img2shards.fetch.body import Body
-from img2shards.fetch.budget import MemoryBudget
-from img2shards.fetch.descriptors import raise_file_limit
 from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.local import local_path
+from img2shards.fetch.resources import Bottleneck, MemoryBudget, raise_file_limit
 from img2shards.folder.folder import Folder
 from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
 from img2shards.folder.stand_ins import FILTERED, StandIn, fingerprint, picture_id, read_stand_ins, updating_stand_ins
@@ -73,7 +71,7 @@ _Ticket = tuple[_ShardProgress | asyncio.Future[str | None], str]
 
 
 class DownloadWorker:
-    def __init__(self, work: DownloadWork, parent: Parent) -> None:
+    def __init__(self, work: WorkerSettings, parent: Parent) -> None:
         self._work, self._parent = work, parent
         self._loop = asyncio.get_running_loop()
         self._folder = Folder(work.url, work.storage)

@@ -12,7 +12,7 @@ from typing import Any
 from img2shards.downloader.hashes import Hasher
 from img2shards.downloader.reuse import OldFolder, OldSample, ReusingTask, looks_made_with
 from img2shards.downloader.worker.decoders import Decoders, Processor
-from img2shards.downloader.worker.work import DownloadWork
+from img2shards.downloader.worker.work import WorkerSettings
 from img2shards.errors import BusyError, DamageError
 from img2shards.execution.function import run_fault
 from img2shards.fetch import urls
@@ -22,18 +22,17 @@ from img2shards.folder.shard.open_shard import OpenShard, ShardResult
 from img2shards.folder.shard.soundness import as_sample, image_fault
 from img2shards.formats.builtin.parquet import GROUP_ROWS
 from img2shards.formats.samples import StoredSample
-from img2shards.hash_text import decode_hash
 from img2shards.images.boxes import parse_boxes
 from img2shards.images.exif import public_exif
 from img2shards.images.pipeline import check_size
 from img2shards.images.privacy import without_private_metadata
 from img2shards.images.rejection import Rejection
+from img2shards.machine import ordered_map
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions
-from img2shards.records import SERVED_URL, URL, Failure, Outcome, Row, Sample, stored_url
+from img2shards.records import SERVED_URL, URL, Failure, Outcome, Row, Sample, decode_hash, stored_url
 from img2shards.storage.disk import storage_errors
-from img2shards.threads import ordered_map
 
 _BATCH = 8
 _REMOTE_THREADS = 16
@@ -100,7 +99,7 @@ class ReuseJudge:
 
 
 class Reuser:
-    def __init__(self, old: OldFolder, work: DownloadWork, process: Processor, decoders: Decoders) -> None:
+    def __init__(self, old: OldFolder, work: WorkerSettings, process: Processor, decoders: Decoders) -> None:
         self._old, self._decoders = old, decoders
         self._judge = ReuseJudge(old, work.images, work.hashes, work.fetch, process)
         self._events: deque[str] = deque()

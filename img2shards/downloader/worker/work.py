@@ -1,16 +1,12 @@
-"""A download as work for the engine."""
+"""What passes between a download's parent process and its workers."""
 
-import asyncio
-import gc
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from img2shards.execution.child import Parent
 from img2shards.folder.job.record import Job
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions, StorageOptions
-from img2shards.storage.disk import storage_errors
 
 if TYPE_CHECKING:
     from img2shards.downloader.reuse import OldFolder
@@ -28,7 +24,7 @@ class WorkerStatus(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DownloadWork:
+class WorkerSettings:
     """All that a worker needs to know, apart from its shards. A task's payload is a ShardTask."""
 
     url: str
@@ -43,26 +39,3 @@ class DownloadWork:
     """The file in which the parent puts hosts from all over the list, once a worker wants them."""
     reuse: "OldFolder | None" = None
     """With it, each payload is a ReusingTask."""
-    uses_numpy: ClassVar[bool] = False
-
-    def serve(self, parent: Parent) -> None:
-        try:
-            import uvloop
-        except ImportError:
-            loop = asyncio.new_event_loop()
-        else:
-            loop = uvloop.new_event_loop()
-        with storage_errors(self.url):
-            loop.run_until_complete(self._serve(parent))
-
-    async def _serve(self, parent: Parent) -> None:
-        # The parent process needs neither aiohttp nor Pillow.
-        from img2shards.downloader.worker.loop import DownloadWorker
-
-        worker = DownloadWorker(self, parent)
-        # Start-up objects live for ever, and requests make few cycles: spare the collector both.
-        gc.freeze()
-        gc.set_threshold(20_000, 10, 10)
-        loop = asyncio.get_running_loop()
-        parent.listen(lambda message: loop.call_soon_threadsafe(worker.receive, message))
-        await worker.run()

@@ -18,8 +18,6 @@ from yarl import URL
 
 from img2shards.fetch import failures
 from img2shards.fetch.body import Body, BodyStore
-from img2shards.fetch.caps import Rate
-from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.failures import RowError
 from img2shards.fetch.http import compression
 from img2shards.fetch.http.connections import Connector, HopRequest
@@ -27,6 +25,8 @@ from img2shards.fetch.http.dns import Resolver
 from img2shards.fetch.http.hop import MAX_HEAD, Hop
 from img2shards.fetch.http.proxies import Proxies
 from img2shards.fetch.http.tls import Contexts, failure_of_handshake
+from img2shards.fetch.resources import Descriptors
+from img2shards.fetch.shared_state import Rate
 from img2shards.fetch.urls import Target, follow
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from aiohttp import StreamReader
 
 from img2shards.fetch.body import StartCheck
-from img2shards.fetch.clock import Clock
 from img2shards.fetch.failures import NOT_HTTP, RowError
+from img2shards.fetch.resources import Clock
 from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.urls import Target
 from img2shards.records import Failure

@@ -8,7 +8,7 @@ from img2shards.errors import NetworkError
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.records import Attempt, Driver, Peers
 
-_ADVICE = "Check the connection, DNS and proxy settings, then run the same command again."
+_ADVICE = "Check the connection, DNS and proxy settings."
 
 
 class Outage:

@@ -14,8 +14,8 @@ from typing import Any
 from img2shards.errors import ListError
 from img2shards.lists.files.remote import RemoteLocation
 from img2shards.lists.files.source import ByteSource, LocalFile, PipeSource, reading
+from img2shards.machine import ordered_map, reading_threads
 from img2shards.storage import remote
-from img2shards.threads import ordered_map, reading_threads
 
 PARTITION = re.compile(r"([^=/?&]+)=([^/]*)")
 """A folder's name as Hive and Spark write it."""

@@ -1,1 +1,0 @@
-"""Change decoded pixels: their size, their colours, and the boxes to blur."""
