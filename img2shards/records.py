@@ -10,6 +10,7 @@ from typing import NamedTuple
 from img2shards.reasons import REASONS
 from img2shards.redaction import redact
 
+HASH_BY_SIZE = {16: "md5", 32: "sha256", 64: "sha512"}
 HASH_NAMES = tuple(HASH_BY_SIZE.values())
 
 URL = "url"
@@ -138,9 +139,6 @@ class Failure:
 
 
 Outcome = Sample | Failure
-
-
-HASH_BY_SIZE = {16: "md5", 32: "sha256", 64: "sha512"}
 
 
 def decode_hash(text: str) -> bytes | None:
