@@ -27,6 +27,7 @@ SUBFOLDER, SPLIT = "subfolder", "split"
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _METADATA = re.compile(r"(.*/)?metadata\.(jsonl|csv|parquet)")
+"""Hugging Face's image folders describe their images in metadata.jsonl, metadata.csv or metadata.parquet."""
 _FILE_NAME = "file_name"
 """As Hugging Face's imagefolder has them."""
 

@@ -1,10 +1,8 @@
-"""The commands of the README and of docs/curating.md, run as they are printed."""
+"""The commands of the README, docs/curating.md and the recipes for fine-tuning, run as they are printed."""
 
 import itertools
 import json
-import os
 import re
-import subprocess
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -15,10 +13,10 @@ from PIL import Image
 
 from tests.curate.pictures import COPIES, available_kinds, saved, scene
 from tests.curate.scenes import captions, download
-from tests.running import COMMAND, environment
+from tests.manual import ROOT, blocks, take
 
-ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/curating.md").read_text()
+_, (_, TRIGGER_WORD), (_, KOHYA_CONFIG), _ = blocks("docs/guides/fine-tuning.md")
 
 
 def block(heading, language="sh"):
@@ -30,9 +28,7 @@ def indented(start):
 
 
 def shell(script, cwd):
-    env = environment({"PATH": f"{Path(COMMAND).parent}:{os.environ['PATH']}"})
-    done = subprocess.run(["sh", "-ec", script], cwd=cwd, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+    take(("sh", script, []), cwd)
 
 
 def test_four_commands_keep_each_distinct_picture_of_a_mixed_list_once(server, tmp_path):
@@ -47,13 +43,9 @@ def test_four_commands_keep_each_distinct_picture_of_a_mixed_list_once(server, t
         images |= {f"{name} copy": next(copies)(image), name: saved(image)}
     lines = [f"{caption}\t{server.add(f'/{n}', body)}\n" for n, (caption, body) in enumerate(images.items())]
     (tmp_path / "cc3m.tsv").write_text("".join(["caption\turl\n", *lines]))
-    commands = (
-        "img2shards estimate cc3m.tsv",
-        "img2shards cc3m.tsv --output_folder raw --measure",
-        "img2shards report raw",
-        "img2shards reshard raw clean --drop_junk --drop_near_duplicates --split train=0.98,val=0.02",
-    )
-    shell("\n".join(commands), tmp_path)
+    _, commands = blocks("README.md")[2]
+    assert len(commands.splitlines()) == 4
+    shell(commands, tmp_path)
     kept = captions(tmp_path / "clean/train") + captions(tmp_path / "clean/val")
     assert Counter(caption.split()[0] for caption in kept) == dict.fromkeys(pictures, 1)
 
@@ -77,14 +69,14 @@ def test_the_pages_commands_clean_filter_and_split_again(server, tmp_path):
 def fine_tuning_sets(folder):
     """Runs the recipe, and gives the caption that each image should have."""
     images = {"a dog on grass": saved(scene(0)), "": saved(scene(1, (300, 500))), 'the "é" sign': saved(scene(2))}
-    download(folder / "raw", images, resize_mode="no", number_sample_per_shard=2)
-    shell(block("Fine-tuning with a trigger word"), folder)
+    download(folder / "clean", images, resize_mode="no", number_sample_per_shard=2)
+    shell(TRIGGER_WORD, folder)
     return ["sks, a dog on grass", "sks", 'sks, the "é" sign']
 
 
 def test_kohya_finds_a_caption_beside_each_image_and_diffusers_a_column_text(tmp_path):
     expected = fine_tuning_sets(tmp_path)
-    [subset] = tomllib.loads(block("Fine-tuning with a trigger word", "toml"))["datasets"][0]["subsets"]
+    [subset] = tomllib.loads(KOHYA_CONFIG)["datasets"][0]["subsets"]
     images = sorted((tmp_path / subset["image_dir"]).glob("*.jpg"))
     assert [path.with_suffix(subset["caption_extension"]).read_text() for path in images] == expected
     lines = list(map(json.loads, (tmp_path / "diffusers/metadata.jsonl").read_text().splitlines()))

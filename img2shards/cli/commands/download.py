@@ -9,8 +9,7 @@ from img2shards.cli.flags import command, with_words
 
 EXAMPLES = (
     "img2shards urls.txt --output_folder images",
-    "img2shards cc3m.tsv --image_size 512 --resize_mode keep_ratio",
-    "img2shards metadata/ --caption_col TEXT --output_folder s3://bucket/laion",
+    "img2shards metadata/ --image_size 512 --output_folder s3://bucket/laion",
 )
 
 

@@ -62,7 +62,7 @@ class Outage:
             return
         self._connected_at = max(self._connected_at, attempt.started)
         # A URL that failed is not asked for again. Any reply from its host will do.
-        url = url if attempt.status == 200 else _root(url)
+        url = url if attempt.status == 200 else self._answered.get(host) or _root(url)
         self._looked_up = [url] if attempt.looked_up else self._looked_up
         self._answered.pop(host, None)
         self._answered[host] = url

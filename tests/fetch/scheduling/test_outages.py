@@ -89,7 +89,7 @@ def test_the_run_stops_when_its_patience_ends(web):
         async with Driver(outage_patience=0.3) as driver:
             await driver.fetch([web.add("/a", BODY)])
             web.stop()
-            with pytest.raises(NetworkError, match="run the same command again"):
+            with pytest.raises(NetworkError, match=r"has been down for 0\.3 s\. Check the connection"):
                 await driver.fetch([web.url("/a")] * 50)
             assert len(driver.outcomes) == 1
             raise InterruptedError
