@@ -101,7 +101,10 @@ class Judge:
     def settle(self, row: QueuedRow, failure: Failure | None, now: float) -> None:
         """The row has a body, or a failure that is final."""
         if host := self._end_trial(row, now):
-            host.answered, host.streak, host.resting = now, 0, False
+            if row.ticket is None and host.window.size < constants.SMALL_WINDOW and host.undecided:
+                # The trial may have used up a limit on the rate, and the row that it was for must not meet that.
+                host.not_before = max(host.not_before, now + min(constants.LONGEST_TRIAL_GAP, now - host.failing_since))
+            host.answered, host.cleared_at, host.streak, host.resting = now, now, 0, False
         if failure and row.ticket is not None:
             self._driver.fail(row, failure)
 
@@ -154,6 +157,10 @@ class Judge:
         its_mood = host.rested_at > attempt.started or (host.told_until > ended and nothing_since)
         if its_mood and self._excuse(row, now):
             return True
+        if host.good_url and row.failures and host.window.mostly_refused and host.cleared_at < ended:
+            # A limit on our rate looks like a list of mostly bad URLs, until a URL that was served meets it too.
+            self._try(host, now)
+            return False
         if not (nothing_since and host.good_url):
             return self._count(refusal, now)
         rows_will_tell = host.rows and host.streak < constants.SHORT_STREAK
@@ -166,6 +173,8 @@ class Judge:
         row, host, attempt, failure, ended, _ = refusal
         window = self._link.window if refusal.dropped else host.window
         tries, row.risk = self._least_tries(refusal, window), max(row.risk, window.risk)
+        if window.size < constants.SMALL_WINDOW and window.blame > constants.MOST_BLAME and window.risk:
+            row.risk = max(row.risk, window.blame)  # A row's tries can fall into step with a limit on the rate.
         failures, wait = row.failures + 1, attempt.retry_after or 0.0
         in_doubt = failures < constants.MOST_TRIES and row.risk**failures > constants.NEGLIGIBLE
         if (failures >= tries and not in_doubt) or wait > min(self._rules.patience, constants.MINOR_HOST_PATIENCE):
@@ -192,7 +201,8 @@ class Judge:
         crowded = window.crowded_at >= attempt.started
         turned_away = not attempt.status and failure.reason in ("connect", "disconnected")
         narrow = (window.size < constants.SMALL_WINDOW or turned_away) and window.blame > constants.LITTLE_BLAME
-        if narrow and (not alone or host.shared_with_at > ended - constants.FRESH_NOTE):
+        moody = host.rested_at > ended - constants.LONGEST_TRIAL_GAP
+        if moody or (narrow and (not alone or host.shared_with_at > ended - constants.FRESH_NOTE)):
             return max(tries, constants.TRIES_ON_NARROW_HOST)
         if not failure.transient:
             return 2 if window.blame < constants.LITTLE_BLAME else 5 if crowded else 3

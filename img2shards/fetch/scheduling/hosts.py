@@ -40,7 +40,8 @@ class Host:
     """The trial that waits to start."""
     on_trial = resting = announced = False
     """A trial is out. The last trial failed. The user has been told."""
-    rested_at = -math.inf
+    rested_at = cleared_at = -math.inf
+    """When a trial was last refused, and when one was last answered."""
     limit = "host"
     """What last kept it from starting a row."""
     turn = 0.0

@@ -27,6 +27,10 @@ class Window:
         return min(1.0, (self._mended + self._prior) / (self._retried * self._answered + self._prior))
 
     @property
+    def mostly_refused(self) -> bool:
+        return self._answered < constants.OVERLOADED
+
+    @property
     def risk(self) -> float:
         """The chance that a sound URL is refused, as far as second tries have shown it."""
         mended = self._mended / (self._retried + 1)
@@ -72,7 +76,7 @@ class Window:
         # Processes trade a few places all the time, which is no movement.
         slack = constants.SMALL_WINDOW * (self.size >= 1)
         moved = abs(math.log((self.size + slack) / (self._mark + slack))) > math.log(constants.FAR)
-        overloaded = self._answered < constants.OVERLOADED and self.size > constants.SMALL_WINDOW
+        overloaded = self.mostly_refused and self.size > constants.SMALL_WINDOW
         if (moved or not at_limit) and not overloaded:
             most = self._gains[1] if self.size < self._mark else max(self.gain, constants.FIRST_GAIN)
             self.gain = min(most, self.gain / constants.FADING**2)

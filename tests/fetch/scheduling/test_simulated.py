@@ -134,6 +134,21 @@ def test_a_quick_host_with_a_low_rate_limit_is_served_at_that_rate_whatever_its_
     assert result.seconds < 1.3 * rows / rate
 
 
+@pytest.mark.parametrize("processes", [1, 2, 4])
+@pytest.mark.parametrize("status", [403, 503])
+@pytest.mark.parametrize("rate", [0.6, 1, 2])
+def test_a_short_list_loses_no_row_to_a_rate_limit_that_refuses_most_requests(rate, status, processes):
+    world = World(urls_of(Site("a.test", 0.05, rate=rate, refusal=status), 40), processes, shard=10)
+    assert outcomes(run(world)) == {"ok": 40}
+
+
+def test_a_host_that_forbids_most_urls_at_any_load_gives_each_row_its_own_answer():
+    world = World(urls_of(Site("a.test", 0.1, forbidden=0.9), 1000), 2, shard=250)
+    result, forbidden = run(world), sum(url.forbidden for url in world.urls)
+    assert outcomes(result) == {"ok": 1000 - forbidden, "http_403": forbidden}
+    assert result.sites["a.test"].requests < 1000 + 2 * forbidden
+
+
 @pytest.mark.parametrize("share", [0.1, 1 / 3, 0.6])
 def test_a_host_that_forbids_some_urls_at_any_load_is_not_slowed_and_is_asked_for_each_about_twice(share):
     sound, picky = (World(urls_of(Site("a.test", 0.1, forbidden=each), 2000), 2, shard=500) for each in (0, share))
