@@ -27,7 +27,7 @@ docs: .venv/ready
 # torch, Ray, Spark, S3, packaging, the long fault runs, and img2dataset. SLOW=tests/slow/test_s3.py picks one.
 SLOW ?= tests/slow
 test-slow: .venv-slow/ready .venv-img2dataset/ready .venv-petastorm/ready .venv-open-clip/ready
-	.venv-slow/bin/pytest -q --timeout 900 $(SLOW)
+	.venv-slow/bin/pytest -q -n 2 --dist loadfile --timeout 900 $(SLOW)
 
 # Hundreds of random networks, in simulated time. WORLDS=200 is quicker.
 WORLDS ?= 600

@@ -12,12 +12,13 @@ from typing import Any
 import pyarrow as pa
 
 from img2shards.dataset.read.manifest import Manifest
-from img2shards.dataset.saving import output_file
 from img2shards.dataset.schema import common_schema, merged_schema, open_splits
 from img2shards.folder.folder import Folder
 from img2shards.formats.parquet import LOCATION_COLUMNS
 from img2shards.formats.samples import IMAGE_EXTENSIONS
 from img2shards.records import CAPTION, CLASS_INDEX
+from img2shards.storage.disk import storage_errors
+from img2shards.storage.local import atomic_write
 
 CARD = "README.md"
 _FOOTER = "<!-- Written by img2shards index, which keeps it current until it is edited. {} -->\n"
@@ -133,9 +134,16 @@ def put_card(folder: Folder, front_matter: dict[str, Any], text: str) -> bool:
     before, card = folder.storage.read(CARD), _with_footer(f"---{_yaml(front_matter)}\n---\n\n{text}\n")
     if before is not None and not _is_unedited(before):
         return False
-    if card != before:
-        with output_file(f"{folder.url}/{CARD}", folder.options) as file:
-            file.write(card)
+    if card == before:
+        return True
+    with storage_errors(folder.name):
+        if folder.root is not None and not folder.work.is_dir():
+            # A split set or a share has no private folder for temporary files, and must not gain one.
+            with atomic_write(folder.root / CARD) as file:
+                file.write(card)
+        else:
+            folder.prepare()
+            folder.write(CARD, card)
     return True
 
 
