@@ -134,6 +134,7 @@ class JpegImage(OpenedImage):
         """Raises ValueError with libjpeg's first complaint."""
         width, height = (-(-side // factor) if factor > 1 else 0 for side in self.size)
         try:
+            # The fast transform and upsampling would save 0.1 ms, and cost a re-encoded photo 5 dB.
             return simplejpeg.decode_jpeg(data, decoded_as, min_width=width, min_height=height)
         except ValueError as error:
             if re.search("Insufficient memory|allocation failure", str(error)):
@@ -177,6 +178,7 @@ class JpegImage(OpenedImage):
             spare //= 2
         # At 1/8 only the mean of each block is left, so fine detail cannot be filtered out first.
         # That scale is used only where a further threefold shrinking will smooth the moire.
+        # Scales such as 3/8 have no SIMD code, and are no faster than 1/2.
         return 8 if spare >= 24 else 4 if spare >= 4 else 2 if spare >= 2 else 1
 
     def _for_decoder(self, factor: int, stop: int | None = None) -> bytes:
