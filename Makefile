@@ -3,13 +3,19 @@ PYTHON ?= python3
 # Without cached bytecode, every worker process compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format docs test-slow simulate soak bench docker-demo clean
+.PHONY: demo test test-jobs lint format docs test-slow simulate soak bench docker-demo clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/img2shards demo
 
+# These start whole jobs by the hundred, and take as long as all the other tests.
+JOB_TESTS = tests/downloader tests/curate
+
 test: .venv/ready
-	.venv/bin/pytest -q -n 4
+	.venv/bin/pytest -q -n 4 $(addprefix --ignore=,$(JOB_TESTS))
+
+test-jobs: .venv/ready
+	.venv/bin/pytest -q -n 4 $(JOB_TESTS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

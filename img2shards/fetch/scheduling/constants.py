@@ -14,6 +14,8 @@ LINK_GAINS = 0.4, 1.0
 """The least keeps the window open while a list's dead hosts still look like dropped connections."""
 FRESH_GAIN = 0.4
 """The least after a pause. The first gain would waste many requests if the limit has not moved."""
+CROWDED_OUT_GAIN = 0.2
+"""The most for a process that has had to yield a narrow host to the others."""
 ROUND_REFUSALS = 3
 """The gain is set anew after this many refusals and half a window's worth, which could have moved the window far."""
 IN_USE = 0.9

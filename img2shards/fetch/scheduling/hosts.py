@@ -109,6 +109,10 @@ class Host:
         weight = self.window.refused(
             max(self.active, attempt.load), least, now, 0 if attempt.status == 429 else row.refusals
         )
+        shared = self.shared_with_at > now - constants.FRESH_NOTE
+        if shared and attempt.status and self.window.size < constants.TAKE_TURNS_BELOW:
+            # Other processes have crowded it out, so it must not rush back in when they pause.
+            self.window.gain = min(self.window.gain, constants.CROWDED_OUT_GAIN)
         if self.good_url and self.window.blame < constants.LITTLE_BLAME:
             weight *= constants.LITTLE_BLAME
         # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.

@@ -74,7 +74,7 @@ class Window:
 
     def _end_round(self, *, at_limit: bool) -> None:
         # Processes trade a few places all the time, which is no movement.
-        slack = constants.SMALL_WINDOW * (self.size >= 1)
+        slack = constants.SMALL_WINDOW * (max(self.size, self._mark) >= 1)
         moved = abs(math.log((self.size + slack) / (self._mark + slack))) > math.log(constants.FAR)
         overloaded = self.mostly_refused and self.size > constants.SMALL_WINDOW
         if (moved or not at_limit) and not overloaded:
