@@ -1,8 +1,10 @@
 """Take passwords and signatures out of URLs, so that none is stored or shown."""
 
 import re
+from typing import Any
+from urllib.parse import quote, unquote
 
-MAY_HOLD_SECRET = r"(?i)@|signature=|sig="
+MAY_HOLD_SECRET = r"(?i)@|%(?:25)*40|sig(?:nature)?(?:=|%(?:25)*3d)"
 """A quick test that lets through all that `redact` would change. It is valid for RE2, and so for pyarrow."""
 
 _MARK = "REDACTED"
@@ -14,7 +16,9 @@ _USER = re.compile(
 )
 # So may a parameter. The last one ends where the sentence around the URL goes on.
 _QUERY = re.compile(r"(?<=\?)(?:[^?#&\n]*&)*(?:[^\s?#\"<>]*[^\s?#\"<>'.,:)])?")
-_MARKED = re.compile(rf"[:/\\]{_MARK}@|(?i:sig|signature)={_MARK}")
+_MARKED = re.compile(rf"(?:[:/\\]|2F){_MARK}(?:@|%(?:25)*40)|(?i:sig|signature)(?:=|%(?:25)*3D){_MARK}")
+_ESCAPED_URL = re.compile(r"(?i)https?(?::|%(?:25)*3a)%(?:25)*2f[\w%.~+*!()-]*")
+"""As image proxies take one, in their path or their query."""
 _SEPARATOR = re.compile(r"(&(?:amp;)*)")
 
 _SIGNATURES = (
@@ -33,7 +37,21 @@ def redact(text: str) -> str:
     """
     if not _MAY_HOLD_SECRET.search(text):
         return text
-    return _QUERY.sub(_unsigned, _USER.sub(rf"\1{_MARK}@", text))
+    return _QUERY.sub(_unsigned, _USER.sub(rf"\1{_MARK}@", _ESCAPED_URL.sub(_redact_escaped, text)))
+
+
+def _redact_escaped(url: re.Match[str]) -> str:
+    plain = unquote(url[0])
+    return url[0] if plain == url[0] or (redacted := redact(plain)) == plain else quote(redacted, safe="")
+
+
+def redact_value(value: Any) -> Any:
+    """The same for a cell, which may hold texts at any depth."""
+    if isinstance(value, str):
+        return redact(value)
+    if isinstance(value, dict):
+        return {name: redact_value(item) for name, item in value.items()}
+    return type(value)(map(redact_value, value)) if isinstance(value, list | tuple) else value
 
 
 def is_redacted(url: str) -> bool:

@@ -9,7 +9,7 @@ from img2shards.images.decoding.jpeg import END_MARKER, JpegImage
 from img2shards.images.decoding.png import TEXT_CHUNKS
 from img2shards.images.decoding.signatures import identify
 from img2shards.images.exif import PRIVATE, private_spans
-from img2shards.images.rejection import decoding
+from img2shards.images.rejection import decoding, unsupported
 
 _EXIF_STARTS = re.compile(rb"II\*\0"), re.compile(rb"MM\0\*")
 """Apart, since a search for either of two texts is ten times slower."""
@@ -28,6 +28,8 @@ def without_private_metadata(body: bytes) -> bytes:
         end = max(start, body.find(END_MARKER, start))
         head, tail = _blanked(body[:start], format), _blanked(body[end:], format)
         return body if body.startswith(head) and body.endswith(tail) else head + body[start:end] + tail
+    if format == "tiff" and b"+" in body[2:4]:
+        raise unsupported("With their metadata kept, BigTIFF")
     with decoding(format):
         clean = b"".join([body[:8], *_png_chunks(body)]) if format == "png" else _blanked(body, format)
     return body if body.startswith(clean) else clean

@@ -10,6 +10,10 @@ SECRETS = {
     "https://me:two words@a.test/x": "https://REDACTED@a.test/x",
     'https://a.test/x?sv=1&rscd=inline; name="a b"&sig=ab': 'https://a.test/x?rscd=inline; name="a b"&sig=REDACTED',
     "//a.test/?u=//b.test/?X-Amz-Signature=ab": "//a.test/?u=//b.test/?X-Amz-Signature=REDACTED",
+    "//a.test/?u=https%3A%2F%2Fb.test%2Fx%3FX-Amz-Signature%3Dab&w=1": (
+        "//a.test/?u=https%3A%2F%2Fb.test%2Fx%3FX-Amz-Signature%3DREDACTED&w=1"
+    ),
+    "//a.test/fit/https%253A%252F%252Fme%253Apw%2540b.test": "//a.test/fit/https%253A%252F%252FREDACTED%2540b.test",
     "//me:pw@a.test/x": "//REDACTED@a.test/x",
     "abfs://me:secret@images/x": "abfs://REDACTED@images/x",
     "s3://key:secret@bucket/x": "s3://REDACTED@bucket/x",
@@ -24,6 +28,7 @@ HARMLESS = [
     "See http://a.test: a photo by @me. Nice? Me & you, sig=nal.",
     "https://a.test/x@2x.jpg?to=me@a.test",
     "https://a.test/x?w=1&sig=ab&signature=cd",
+    "https://a.test/?u=https%3a%2f%2fb.test%2fx%402x.jpg",
     "https://a.test?from=me@b.test",
     "abfss://container@account.dfs.core.windows.net/x",
     "https://a.test/x?name=REDACTED",

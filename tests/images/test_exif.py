@@ -118,6 +118,12 @@ def test_a_kept_png_loses_the_texts_that_hide_exif():
     assert Image.open(io.BytesIO(kept)).info == {"Author": "An artist"}
 
 
+def test_a_bigtiff_file_is_not_kept_with_metadata_that_cannot_be_blanked():
+    body = saved(noise(), "TIFF", big_tiff=True)
+    assert process(body, disable_all_reencoding=True).reason == "unsupported_format"
+    assert process(body, disable_all_reencoding=True, keep_private_exif=True).data == body
+
+
 def test_a_private_tag_that_points_beyond_its_block_blanks_no_pixel():
     body = saved(noise(), exif=b"Exif\0\0" + block((0xA431, 2, 3000, 26), tail=b"Secret"))
     assert process(body, disable_all_reencoding=True).data == body.replace(b"Secret", bytes(6))

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 
@@ -13,7 +12,7 @@ from img2shards.folder.job.record import Job
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.plain import plain_values
 from img2shards.records import EXPECTED_HASH, FALLBACK_RANK, PROBLEM, URL, Row
-from img2shards.redaction import redact
+from img2shards.redaction import redact_value
 
 _DIGEST_ROWS = 256
 _OF_BUFFERS = "2:"
@@ -44,19 +43,11 @@ def _buffers(array: pa.Array) -> Iterator[pa.Buffer]:
         yield values(array)
 
 
-def _redact_value(value: Any) -> Any:
-    if isinstance(value, str):
-        return redact(value)
-    if isinstance(value, dict):
-        return {name: _redact_value(item) for name, item in value.items()}
-    return type(value)(map(_redact_value, value)) if isinstance(value, list | tuple) else value
-
-
 def redact_rows(rows: pa.Table) -> pa.Table:
     """The rows as they are stored: no URL has its password or its signature, in whichever column it stands."""
     for position, field in enumerate(rows.schema):
-        if "string" in str(field.type) and _redact_value(cells := plain_values(rows[position])) != cells:
-            rows = rows.set_column(position, field, pa.array(_redact_value(rows[position].to_pylist()), field.type))
+        if "string" in str(field.type) and redact_value(cells := plain_values(rows[position])) != cells:
+            rows = rows.set_column(position, field, pa.array(redact_value(rows[position].to_pylist()), field.type))
     return rows
 
 

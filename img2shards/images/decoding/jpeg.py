@@ -35,12 +35,14 @@ _LAYOUTS = {
     4: ("CMYK", "CMYK", "CMYK;I"),
 }
 
-_LOSS_WARNING = re.compile("premature end of data segment|instead of RST")
+_LOSS_WARNING = re.compile("premature end of data segment|instead of RST|bad Huffman code")
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _TEXT = bytes([*b"\t\r\n", *range(0x20, 0x7F)])
 _MARKUP = re.compile(rb"<(?:!doctype|\?xml|html|head|body|script|div |br />)|HTTP/1\.", re.IGNORECASE)
 _CHANCE_TEXT = 8
 """So many of the last bytes of real coded data may look like text."""
+_MOST_STRAY, _MOST_STRAY_BEFORE_END = 16, 256
+"""Bytes after the last pixel, and where an end marker follows them. Beyond that, junk may have filled a cut."""
 _NOISE = random.Random(0).randbytes(4096).replace(b"\xff", b"\xfe")
 
 
@@ -142,24 +144,28 @@ class JpegImage(OpenedImage):
             raise
 
     def _decode_odd(self, factor: int) -> tuple[Image.Image, int]:
-        """libjpeg takes any bytes for coded data. But a picture that is the same whatever follows the data is whole."""
+        """libjpeg takes any bytes for coded data. So a picture counts as whole only if it ends where its data does."""
         end = self._end_of_data()
-        data = self._for_decoder(1, end)
         try:
-            self._strictly(data + END_MARKER, self._decoded_as, 8)
+            self._strictly(self._for_decoder(1, end) + END_MARKER, self._decoded_as, 8)
         except ValueError as warning:
             if _LOSS_WARNING.search(str(warning)):
                 raise damaged("jpg") from None
-        restarts = len(_RESTART.findall(self.body, self.scans[-1].end, end))
-        more = _NOISE + bytes([0xFF, 0xD0 + restarts % 8]) + _NOISE
+        stray = _MOST_STRAY_BEFORE_END if self.body.startswith(END_MARKER, end) else _MOST_STRAY
         with decoding("jpg", self.size):
-            pictures = (JpegImageFile(io.BytesIO(data + tail + END_MARKER)) for tail in (b"", more))
-            if len({hash(picture.tobytes()) for picture in pictures}) > 1:
+            if self._goes_on_after(end) or not self._goes_on_after(max(end - stray, self.scans[-1].end)):
                 raise damaged("jpg")
             image = JpegImageFile(io.BytesIO(self._for_decoder(factor, end) + END_MARKER))
             drafted = image.draft(None, (self.size[0] // factor, self.size[1] // factor))
             image.load()
         return image, round(self.size[0] / drafted[1][2]) if drafted else 1
+
+    def _goes_on_after(self, end: int) -> bool:
+        """Whether the picture depends on the bytes from there on."""
+        data, restarts = self._for_decoder(1, end), len(_RESTART.findall(self.body, self.scans[-1].end, end))
+        more = _NOISE + bytes([0xFF, 0xD0 + restarts % 8]) + _NOISE
+        pictures = (JpegImageFile(io.BytesIO(data.rstrip(b"\xff") + tail + END_MARKER)) for tail in (b"", more))
+        return len({hash(picture.tobytes()) for picture in pictures}) > 1
 
     def _end_of_data(self) -> int:
         """A cut file may go on with a server's error message, or with the zeros of an unfinished copy."""

@@ -1,6 +1,7 @@
 """Files that browsers show although Pillow refuses them, and files that Pillow shows although they are cut."""
 
 import io
+import random
 import zlib
 
 import pytest
@@ -48,7 +49,22 @@ def test_a_complete_jpeg_needs_no_end_marker(name, trailer):
         assert process(JPEGS[name][:-2] + trailer, image_size=size) == process(JPEGS[name], image_size=size)
 
 
-@pytest.mark.parametrize("filler", [b"", bytes(5000), "<html><p>Zeitüberschreitung</p>".encode() * 300], ids=range(3))
+@pytest.mark.parametrize("name", JPEGS)
+def test_a_few_stray_bytes_before_the_end_marker_do_no_harm(name):
+    assert process(JPEGS[name][:-2] + b"\x80\x01" * 100 + b"\xff\xd9") == process(JPEGS[name])
+
+
+FILLERS = {
+    "nothing": b"",
+    "zeros": bytes(5000),
+    "a page": "<html><p>Zeitüberschreitung</p>".encode() * 300,
+    "a message": "ошибка сервера ".encode() * 2000,
+    "a pattern": b"\xaa" * 50_000 + b"\xff\xd9",
+    "other data": random.Random(0).randbytes(50_000).replace(b"\xff", b"\1"),
+}
+
+
+@pytest.mark.parametrize("filler", FILLERS.values(), ids=FILLERS)
 @pytest.mark.parametrize("name", JPEGS)
 def test_a_jpeg_that_lacks_pixels_fails_wherever_it_was_cut(name, filler):
     body = JPEGS[name]
