@@ -285,11 +285,11 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def _keep_shards(self) -> None:
         """For a trainer that asks for the length once, and would cut a longer epoch short."""
-        if self._grows:
+        if self._grows and self._opened.epoch_size is None:
             self._grows = False
             warnings.warn(
                 "This trainer fixes the length of an epoch, so the stream keeps the shards that it began with. To "
-                "take in new shards with allow_partial, use a loop of your own or Accelerate.",
+                "take in new shards with allow_partial, give the stream an epoch_size.",
                 stacklevel=3,
             )
 

@@ -95,3 +95,11 @@ def test_accelerate_keeps_a_resumed_step_and_counts_epochs_on_from_it(runs):
     [(found, expected)] = runs["plain"]["step"]
     assert found == expected
     assert len(found) == 18 + 30
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_with_an_epoch_size_a_trainer_gets_the_shards_that_have_come_since(runs, trainer):
+    seen, first = in_order(runs["growing"][trainer]), set(runs["stored"][:25])
+    assert len(seen) == 3 * 24
+    assert set(seen[:24]) < first
+    assert set(seen[24:48]) - first

@@ -7,9 +7,11 @@ import datetime
 import json
 import multiprocessing
 import os
+import shutil
 import tempfile
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import accelerate
@@ -79,7 +81,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
-def with_lightning(workers, stop=None, resume=False, loader=ShardLoader):
+def with_lightning(workers, stop=None, resume=False, loader=ShardLoader, data=stream):
     module, ranks = Module(), int(os.environ["WORLD_SIZE"])
     saving = lightning.pytorch.callbacks.ModelCheckpoint("lightning", "stop", every_n_train_steps=stop or 10**6)
     trainer = lightning.Trainer(
@@ -93,7 +95,7 @@ def with_lightning(workers, stop=None, resume=False, loader=ShardLoader):
         enable_progress_bar=False,
         num_sanity_val_steps=0,
     )
-    training, validation = loader(stream(batch_size=BATCH), BATCH, num_workers=workers), ShardLoader(stream(), 60)
+    training, validation = loader(data(batch_size=BATCH), BATCH, num_workers=workers), ShardLoader(stream(), 60)
     trainer.fit(module, training, validation, ckpt_path="lightning/stop.ckpt" if resume else None)
     assert stop or module.validations == EPOCHS - resume, "Each epoch ends in a validation."
     return module.recorder.seen
@@ -108,7 +110,7 @@ class Stop(transformers.TrainerCallback):
             control.should_save = control.should_training_stop = True
 
 
-def with_transformers(workers, stop=None, resume=False, trainer=ShardTrainer, accumulation=1):
+def with_transformers(workers, stop=None, resume=False, trainer=ShardTrainer, accumulation=1, data=stream):
     recorder = Recorder()
     arguments = transformers.TrainingArguments(
         "transformers",
@@ -121,7 +123,7 @@ def with_transformers(workers, stop=None, resume=False, trainer=ShardTrainer, ac
         report_to="none",
         disable_tqdm=True,
     )
-    training = trainer(recorder, arguments, train_dataset=stream(), callbacks=[Stop(stop)])
+    training = trainer(recorder, arguments, train_dataset=data(), callbacks=[Stop(stop)])
     training.train(resume_from_checkpoint=resume)
     seen = list(recorder.seen)
     if trainer is ShardTrainer and not stop:
@@ -129,6 +131,20 @@ def with_transformers(workers, stop=None, resume=False, trainer=ShardTrainer, ac
         evaluated = accelerate.utils.gather_object(recorder.seen[len(seen) :])
         assert len({key for batch in evaluated for key in batch}) == 60, "Evaluation has every sample too."
     return seen
+
+
+def while_it_downloads(train):
+    """The last two shards are committed once the first epoch has begun."""
+    folder = Path(shutil.copytree("shards", tempfile.mkdtemp(dir=".") + "/shards"))
+    hidden = [path.rename(path.with_suffix(".hidden")) for path in folder.glob("0000[34]_stats.json")]
+
+    def committing(sample):
+        while hidden:
+            (path := hidden.pop()).rename(path.with_suffix(".json"))
+        return numbered(sample)
+
+    growing = partial(ShardStream, folder, shuffle=True, transform=committing, allow_partial=True, epoch_size=24)
+    return train(0, stop=12 * EPOCHS, data=growing)
 
 
 def prepared(loader, **config):
@@ -209,6 +225,10 @@ def main():
             "fewer": on_ranks(1, train, 3, resume=True),
         }
     results["transformers"]["accumulating"] = on_ranks(1, with_transformers, 0, resume=True, accumulation=4)
+    results["growing"] = {
+        "lightning": on_ranks(1, while_it_downloads, with_lightning),
+        "transformers": on_ranks(1, while_it_downloads, with_transformers),
+    }
     results["refused"] = {
         "dispatched": on_ranks(2, lambda: keys_of(prepared(DataLoader(stream(), BATCH)))),
         "split": on_ranks(
