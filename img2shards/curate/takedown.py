@@ -40,6 +40,7 @@ from img2shards.folder.sidecars import Sidecar, sidecars_among, write_sidecar
 from img2shards.folder.takedowns import MESSAGE, NAMING_COLUMNS, UNFINISHED, Takedowns, add_takedowns, read_takedowns
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry
+from img2shards.images.signature import signatures_of
 from img2shards.machine import ordered_map
 from img2shards.options.dataset import TakedownOptions
 from img2shards.options.job import RunOptions
@@ -204,13 +205,13 @@ def _find(
 
     pictures = Pictures(table, options.distance, run)
     pictures.excused = named
-    rows = list(_rows_named(table, pictures.with_copies(named, ~named), entries))
+    rows = list(_rows_named(table, going := pictures.with_copies(named, ~named), entries))
     urls = {*(row[URL] for row in rows), *(entry for entry in entries if "://" in entry)}
-    hashes = {
-        *(row.get("hash") for row in rows),
-        *filter(_HEX_HASH.fullmatch, entries),
-    }
-    record = earlier | Takedowns(frozenset(map(stored_url, filter(None, urls))), frozenset(filter(None, hashes)))
+    hashes = {*(row.get("hash") for row in rows), *filter(_HEX_HASH.fullmatch, entries)}
+    signatures = frozenset[str]().union(*filter(None, pictures.describe(going, signatures_of)))
+    record = earlier | Takedowns(
+        frozenset(map(stored_url, filter(None, urls))), frozenset(filter(None, hashes)), signatures
+    )
     # An earlier takedown may have removed what the file names, and an unfinished download may yet come to it.
     if not (rows or earlier or (record and not is_complete)):
         raise OptionError(

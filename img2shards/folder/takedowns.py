@@ -7,9 +7,10 @@ import pyarrow as pa
 
 from img2shards.errors import DamageError
 from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import Job
 from img2shards.folder.names import PRIVATE
 from img2shards.folder.packing import read_private
-from img2shards.records import HASH_NAMES, LABEL, SERVED_URL, URL, stored_url
+from img2shards.records import HASH_NAMES, LABEL, SERVED_URL, URL, Sample, stored_url
 
 TAKEDOWNS = f"{PRIVATE}/takedowns.json"
 UNFINISHED = f"{PRIVATE}/takedown.unfinished"
@@ -26,15 +27,28 @@ class Takedowns:
 
     urls: frozenset[str] = frozenset()
     hashes: frozenset[str] = frozenset()
+    signatures: frozenset[str] = frozenset()
+    """They tell a copy that has other bytes. See `images/signature.py`."""
 
     def __bool__(self) -> bool:
         return bool(self.urls or self.hashes)
 
     def __or__(self, other: "Takedowns") -> "Takedowns":
-        return Takedowns(self.urls | other.urls, self.hashes | other.hashes)
+        return Takedowns(self.urls | other.urls, self.hashes | other.hashes, self.signatures | other.signatures)
 
     def has_url(self, url: str | None) -> bool:
         return bool(self.urls and url and stored_url(url.strip()) in self.urls)
+
+    def has_picture(self, sample: Sample, job: Job) -> bool:
+        if sample.hash in self.hashes or not self.signatures:
+            return sample.hash in self.hashes
+        from img2shards.images import likeness, signature
+
+        picture, padded = sample.picture, job.setting("resize_mode") != "center_crop"
+        framing = likeness.Framing(
+            picture.original_width or 0, picture.original_height or 0, padded, job.setting("apply_exif_orientation")
+        )
+        return bool((shown := framing.show(picture.data)) and signature.has_signature(self.signatures, shown))
 
     def among(self, rows: pa.Table) -> list[bool]:
         """For each row of some metadata, whether its URL or its hash is recorded, or it has failed for that reason."""
@@ -49,9 +63,9 @@ class Takedowns:
 
 def read_takedowns(folder: Folder) -> Takedowns:
     try:
-        document = json.loads(read_private(folder, TAKEDOWNS) or b'{"urls": [], "hashes": []}')
-        return Takedowns(frozenset(document["urls"]), frozenset(document["hashes"]))
-    except (ValueError, KeyError, TypeError) as error:
+        document = json.loads(read_private(folder, TAKEDOWNS) or b"{}")
+        return Takedowns(**{kind: frozenset(values) for kind, values in document.items()})
+    except (ValueError, AttributeError, TypeError) as error:
         raise DamageError(
             f"{folder.name}/{TAKEDOWNS} is damaged. Restore it, or delete it and run each takedown again."
         ) from error
@@ -60,9 +74,7 @@ def read_takedowns(folder: Folder) -> Takedowns:
 def add_takedowns(folder: Folder, more: Takedowns) -> None:
     """The caller holds a run's lock."""
     if more and (after := (before := read_takedowns(folder)) | more) != before:
-        folder.write(
-            TAKEDOWNS, json.dumps({"urls": sorted(after.urls), "hashes": sorted(after.hashes)}, indent=2).encode()
-        )
+        folder.write(TAKEDOWNS, json.dumps(vars(after), indent=2, default=sorted).encode())
 
 
 def blanked(metadata: pa.Table, gone: list[bool]) -> pa.Table:

@@ -25,8 +25,8 @@ _ADOBE_TO_SRGB = np.array([[1.398, -0.398, 0], [0, 1, 0], [0, -0.043, 1.043]], n
 _SHARED_DETAIL = 0.7
 """Of the smaller picture's resolution. Finer detail depends on the filter that resized it."""
 _ALIGNED_DETAIL = 0.6
-_GAINS, _MOST_OFFSET = (0.85, 1.3), 40
-"""How far brightening goes. Beyond it lie the gray and the black version of one product."""
+_GAINS, _MOST_OFFSET, _OFFSET_PER_GAIN = (0.85, 1.3), 40, 130
+"""How far brightening goes. Much gain together with much offset is another shade of one product."""
 _MOST_COLOR_ERROR, _MOST_SATURATION = 14, 1.2
 _FLAT_DETAIL = 30
 """Errors are measured against the detail around them, plus this much, which stands for a plain area's noise."""
@@ -34,6 +34,8 @@ _MOST_USUAL_ERROR, _MOST_ERROR = 0.07, 0.17
 _LEAST_NOISE, _MOST_UNEVENNESS = 0.05, 4
 """The largest error may be this much, plus so many times the usual one. One other digit in a text is far more."""
 _SUSPECT_UNEVENNESS = 3
+_ILLEGIBLE_SHRINKING, _SPECK = 3, 40
+"""A picture that was shrunk so far, and has only so many places with detail left, may have lost what set it apart."""
 _MOST_BLANK_ERROR = 6
 
 
@@ -55,24 +57,33 @@ class Shown(NamedTuple):
         return Shown(square, round(min(self.resolution * side / max(width, height), side * _ALIGNED_DETAIL)), True)
 
 
-def show(data: bytes, original: Size | None, *, may_have_padding: bool, upright: bool) -> Shown | None:
-    """Decode a sample's image, given the size that it was downloaded at. None if it cannot be decoded."""
-    try:
-        image = picture_of(open_image(data), original if may_have_padding else None, upright=upright)
-    except Rejection:
-        return None
-    cropped = original is not None and image.width == image.height and max(original) > 1.02 * min(original)
-    resolution = (min if cropped else max)(original or image.size)
-    return Shown(image.convert("RGB"), resolution, cropped)
+class Framing(NamedTuple):
+    """What it takes to see the picture in a stored image."""
+
+    width: int
+    """As it was downloaded, or 0 if that is not recorded."""
+    height: int
+    may_have_padding: bool
+    upright: bool
+
+    def show(self, data: bytes) -> Shown | None:
+        """None if it cannot be decoded."""
+        original = (self.width, self.height) if self.width and self.height else None
+        try:
+            image = picture_of(open_image(data), original if self.may_have_padding else None, upright=self.upright)
+        except Rejection:
+            return None
+        cropped = original is not None and image.width == image.height and max(original) > 1.02 * min(original)
+        return Shown(image.convert("RGB"), (min if cropped else max)(original or image.size), cropped)
 
 
-def _levels(image: Image.Image, size: Size) -> Levels:
+def levels_at(image: Image.Image, size: Size) -> Levels:
     return np.asarray(_resize(image, size, (0, 0, *image.size), "bilinear"), np.float32)
 
 
 def sketch(picture: Shown) -> Levels:
     """A vector of length 1. Of several pictures, a copy is among those whose product with it is the largest."""
-    parts = _levels(picture.image, (24, 24)) @ _LUMA, _levels(picture.image, (6, 6))
+    parts = levels_at(picture.image, (24, 24)) @ _LUMA, levels_at(picture.image, (6, 6))
     vector = np.concatenate([(part - part.mean()).ravel() for part in parts])
     return vector / max(np.linalg.norm(vector), np.float32(1))
 
@@ -91,11 +102,11 @@ def _brightening(dark: Levels, bright: Levels) -> tuple[float, float]:
     return float(gain), float(high - gain * low)
 
 
-def _color_error(first: Levels, second: Levels) -> float:
-    """The largest difference in colour. A copy that has lost its ICC profile is paler or more vivid throughout."""
+def _color_errors(first: Levels, second: Levels) -> Levels:
+    """Each pixel's difference in colour. A copy that has lost its ICC profile is paler or more vivid throughout."""
     first, second = ((each - (each @ _LUMA)[..., None]).ravel() for each in (first, second))
     saturation = np.clip(np.sqrt((second @ second + 1) / (first @ first + 1)), 1 / _MOST_SATURATION, _MOST_SATURATION)
-    return float(np.abs(first * np.sqrt(saturation) - second / np.sqrt(saturation)).max())
+    return np.abs(first * np.sqrt(saturation) - second / np.sqrt(saturation)).reshape(-1, 3).max(axis=1)
 
 
 def _local_size(squares: Levels) -> Levels:
@@ -109,7 +120,7 @@ def _local_size(squares: Levels) -> Levels:
 def _errors(dark: Image.Image, bright: Image.Image, side: float) -> tuple[Levels, Levels]:
     """Local differences in brightness at some size, as shares of the detail there: all, and those on strong detail."""
     width, height = (max(8, round(each * side / max(dark.size))) for each in dark.size)
-    first, second = _levels(dark, (width, height)), _levels(bright, (width, height))
+    first, second = levels_at(dark, (width, height)), levels_at(bright, (width, height))
     red, green, blue = np.moveaxis(first[1:-1, 1:-1], 2, 0)
     first, second = first @ _LUMA, second @ _LUMA
     mean, difference = (first + second) / 2, (first - second)[1:-1, 1:-1]
@@ -127,8 +138,9 @@ def _errors(dark: Image.Image, bright: Image.Image, side: float) -> tuple[Levels
     return errors, errors[detail >= detail.max() / 4]
 
 
-def _noise(errors: Levels) -> float:
-    return float(_LEAST_NOISE + _MOST_UNEVENNESS * np.median(errors))
+def _noise(errors: Levels, shrunk_by: float = 1) -> float:
+    """Shrinking averages away the marks that compression has left."""
+    return float(_LEAST_NOISE * min(1, 1.5 / shrunk_by) + _MOST_UNEVENNESS * np.median(errors))
 
 
 def _from_adobe_rgb(picture: Shown) -> Shown:
@@ -142,7 +154,7 @@ def are_copies(first: Shown, second: Shown) -> bool:
     if _match(first, second):
         return True
     # Sites strip ICC profiles, and Adobe RGB, the usual one of cameras, then looks much paler.
-    chroma = [np.ptp(_levels(each.image, (16, 16)), axis=2).mean() for each in (first, second)]
+    chroma = [np.ptp(levels_at(each.image, (16, 16)), axis=2).mean() for each in (first, second)]
     pale, vivid = (first, second) if chroma[0] < chroma[1] else (second, first)
     return bool(min(chroma) > max(1, max(chroma) / 2)) and _match(_from_adobe_rgb(pale), vivid, np.ptp(chroma))
 
@@ -150,17 +162,21 @@ def are_copies(first: Shown, second: Shown) -> bool:
 def _match(first: Shown, second: Shown, out_of_gamut: float = 0) -> bool:
     downloaded, stored = min(first.resolution, second.resolution), min(max(first.image.size), max(second.image.size))
     rough = (max(8, min(64, downloaded // 2, stored // 2)),) * 2
-    pairs = [(each.image, _levels(each.image, rough)) for each in (first, second)]
+    pairs = [(each.image, levels_at(each.image, rough)) for each in (first, second)]
     (dark, dark_levels), (bright, bright_levels) = sorted(pairs, key=lambda pair: pair[1].sum())
     gain, offset = _brightening(dark_levels, bright_levels)
-    if not (_GAINS[0] <= gain <= _GAINS[1] and abs(offset) <= _MOST_OFFSET):
+    # Resizing takes contrast from thin lines, which looks like both.
+    with_gain = _OFFSET_PER_GAIN * min(abs(gain - 1), 0.15) * (first.resolution == second.resolution)
+    if not (_GAINS[0] <= gain <= _GAINS[1] and abs(offset) <= _MOST_OFFSET - with_gain):
         return False
     # Highlights were cut off before the picture was resized, which no tone curve can repeat.
     clipped = max(0, dark_levels.max() * gain + offset - 255)
     clipped_finely = max(0, int(np.asarray(dark).max()) * gain + offset - 255)
-    dark = dark.point(np.clip(np.arange(256) * gain + offset + 0.5, 0, 255).astype(int).tolist() * 3)
     coarse = (min(24, rough[0]),) * 2
-    if _color_error(_levels(dark, coarse), _levels(bright, coarse)) > _MOST_COLOR_ERROR + 0.3 * clipped:
+    cut_off = dark.point(np.clip(np.arange(256) * gain + offset - 255, 0, 255).astype(int).tolist() * 3)
+    dark = dark.point(np.clip(np.arange(256) * gain + offset + 0.5, 0, 255).astype(int).tolist() * 3)
+    allowed = _MOST_COLOR_ERROR + 0.3 * levels_at(cut_off, coarse).reshape(-1, 3).max(axis=1)
+    if (_color_errors(levels_at(dark, coarse), levels_at(bright, coarse)) > allowed).any():
         return False
     slack = clipped / 255 + out_of_gamut / 100
     errors, on_detail = _errors(dark, bright, min(downloaded, stored) * _SHARED_DETAIL)
@@ -169,15 +185,17 @@ def _match(first: Shown, second: Shown, out_of_gamut: float = 0) -> bool:
         or errors.max() > min(_MOST_ERROR, _noise(on_detail)) + slack
     ):
         return False
+    if downloaded > _ILLEGIBLE_SHRINKING * stored and 0 < on_detail.size < _SPECK:
+        return False
     # A spot that stands out may be small print, which needs every stored pixel. Plain areas are too noisy at that size.
     if downloaded > stored and on_detail.max() > _SUSPECT_UNEVENNESS * np.median(on_detail):
         on_detail = _errors(dark, bright, min(downloaded * _SHARED_DETAIL, stored))[1]
-    return bool(on_detail.max() <= _noise(on_detail) + slack + clipped_finely / 255)
+    return bool(on_detail.max() <= _noise(on_detail, downloaded / stored) + slack + clipped_finely / 255)
 
 
 def shows_nothing(picture: Shown) -> bool:
     """Whether it is of one colour, or a smooth gradient. The outermost pixels may have a trace of padding."""
-    levels = _levels(picture.image, (128, 128))[2:-2, 2:-2].reshape(-1, 3)
+    levels = levels_at(picture.image, (128, 128))[2:-2, 2:-2].reshape(-1, 3)
     x, y = np.mgrid[-1:1:124j, -1:1:124j].reshape(2, -1)
     terms = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y])
     smooth = terms.T @ np.linalg.solve(terms @ terms.T, terms @ levels)

@@ -14,6 +14,7 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.locks import reading
 from img2shards.records import Failure
 from img2shards.storage.local import LocalStorage
+from tests.curate.pictures import ticket
 from tests.curate.scenes import COPIES, annotate, captions, download, saved, scene
 from tests.dataset.building import FORMATS, build_foreign, keys
 from tests.running import metadata, picture, run, serve_pictures, snapshot, write_list
@@ -204,3 +205,20 @@ def test_what_cannot_be_done_safely_is_refused(tmp_path):
     (folder / "00002_stats.json").unlink()
     with pytest.raises(DamageError, match=r"Shard 00002 .* may still hold"):
         takedown(folder, URL)
+
+
+@pytest.mark.parametrize("mode", ["border", "center_crop"])
+def test_a_copy_with_other_bytes_under_a_new_url_stays_out_and_similar_pictures_do_not(tmp_path, mode):
+    old = {"scene 1": SCENES["scene 1"], "seat 10": saved(ticket(10)), "scene 2": SCENES["scene 2"]}
+    download(raw := tmp_path / "raw", old, resize_mode=mode)
+    takedown(raw, URL, "http://images.test/seat-10")
+    copies = {
+        f"{name} {n}": copy(each) for name, copy in COPIES.items() for n, each in enumerate((scene(1), ticket(10)))
+    }
+    others = {f"seat {number}": saved(ticket(number)) for number in range(11, 20)}
+    download(raw, old | copies | others, resize_mode=mode)
+    assert captions(raw) == ["scene 2", *others]
+
+    download(tmp_path / "other", copies | others, resize_mode=mode)
+    img2shards.reshard([raw, tmp_path / "other"], tmp_path / "merged", **QUIET)
+    assert captions(tmp_path / "merged") == ["scene 2", *others, *others]

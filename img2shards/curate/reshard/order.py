@@ -18,7 +18,7 @@ from img2shards.dataset.query.database import connect
 from img2shards.dataset.query.samples import Stream
 from img2shards.dataset.read.manifest import running_total
 from img2shards.errors import Img2ShardsError, OptionError
-from img2shards.folder.shard.rows import pack_rows, unpack_rows
+from img2shards.folder.shard.rows import pack_rows, redact_rows, unpack_rows
 from img2shards.lists import RowStream
 from img2shards.machine import ordered_map
 from img2shards.options.reshard import ReshardOptions
@@ -164,7 +164,7 @@ class Order:
             earlier = {"source_key": free_name("source_key", "earlier_", rows.column_names)}
             rows = rows.rename_columns([earlier.get(name, name) for name in rows.column_names])
             rows = rows.set_column(rows.column_names.index("key"), "key", keys).add_column(0, "source_key", rows["key"])
-        rows = rows.drop_columns([NUMBER, _POSITION])
+        rows = redact_rows(rows.drop_columns([NUMBER, _POSITION]))  # img2dataset and earlier releases stored secrets.
         return rows.sort_by("key") if self.by_key else rows
 
 

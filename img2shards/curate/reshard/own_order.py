@@ -12,6 +12,7 @@ from img2shards.dataset.read.entries import ENTRY_COLUMNS
 from img2shards.dataset.schema import conform
 from img2shards.errors import DamageError, UsageError
 from img2shards.folder.inventory import Inventory, Shard
+from img2shards.folder.shard.rows import redact_rows
 from img2shards.folder.shard.seal import measure
 from img2shards.folder.takedowns import read_takedowns
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
@@ -75,7 +76,7 @@ class OwnOrder:
         )
         texts = {f"c{position}": pa.string() for position in range(len(ours))}
         wanted = (
-            conform(rows, ours)
+            redact_rows(conform(rows, ours))
             .append_column("shard", pa.repeat(number, len(rows)))
             .append_column("place", pa.array(range(len(rows))))
             for number in self.broken
@@ -86,7 +87,7 @@ class OwnOrder:
         held = (
             pa.table(
                 [
-                    *conform(rows, theirs).columns,
+                    *redact_rows(conform(rows, theirs)).columns,
                     rows[NUMBER],
                     pa.repeat(shard, len(rows)),
                     *rows.select(ENTRY_COLUMNS).columns,

@@ -38,6 +38,7 @@ def shared_settings(sources: Sources) -> dict[str, Any]:
     }
     settings = {name: value for name, value in first.settings.items() if name not in unsure}
     raw = any(job.setting("disable_all_reencoding") for job in (first, *others))
+    settings["keep_private_exif"] = all(job.setting("keep_private_exif") for job in (first, *others))
     return settings | {"encode_format": first.setting("encode_format"), "disable_all_reencoding": raw}
 
 

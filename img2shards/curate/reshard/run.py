@@ -107,7 +107,9 @@ def write_shards(
         if shards and order.scattered
         else None
     )
-    reader, leftovers = SampleReader(sources, copies, resizing), frozenset(filter(shards.get, shards))
+    # A set from before there was a choice has kept all, and its repair must too.
+    reader = SampleReader(sources, copies, resizing, job.settings.get("keep_private_exif", True))
+    leftovers = frozenset(filter(shards.get, shards))
     writer = (
         imagefolder.ImageWriter(reader, folder, job)
         if job.is_imagefolder

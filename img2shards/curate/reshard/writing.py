@@ -6,7 +6,7 @@ import struct
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,9 @@ from img2shards.folder.shard.marker import Marker
 from img2shards.folder.shard.rows import digest_rows, unpack_rows
 from img2shards.folder.shard.seal import seal
 from img2shards.formats.samples import Entry
+from img2shards.images.exif import public_exif
+from img2shards.images.privacy import without_private_metadata
+from img2shards.images.rejection import Rejection
 from img2shards.storage import disk
 from img2shards.storage.local import atomic_write
 
@@ -90,6 +93,22 @@ def key_digest(rows: pa.Table) -> str:
     return digest_rows(rows.select(["key"]))
 
 
+def _has_no_private_exif(job: Job) -> bool:
+    return job.settings.get("keep_private_exif") is False and not job.assumed
+
+
+def _without_private_exif(rows: pa.Table, images: Iterator[bytes]) -> tuple[pa.Table, Iterator[bytes]]:
+    def blanked(image: bytes) -> bytes:
+        with suppress(Rejection):  # Earlier releases kept files that this one cannot read.
+            return without_private_metadata(image)
+        return image
+
+    if "exif" in rows.column_names:
+        texts = pa.array([text and public_exif(text) for text in rows["exif"].to_pylist()], pa.string())
+        rows = rows.set_column(rows.column_names.index("exif"), "exif", texts)
+    return rows, map(blanked, images)
+
+
 @dataclass(frozen=True)
 class SampleReader:
     """Gets the samples that some planned rows stand for, as they are to be written."""
@@ -98,6 +117,7 @@ class SampleReader:
     copies: ImageCopies | None
     """None where samples are written in the order in which they are stored."""
     resizing: Resizing | None
+    keeps_private_exif: bool
 
     def _stored(self, rows: pa.Table) -> Iterator[bytes]:
         entries = entries_of(rows.select([STORED_KEY, *ENTRY_COLUMNS[1:]]).rename_columns(ENTRY_COLUMNS))
@@ -116,9 +136,11 @@ class SampleReader:
     def read(self, rows: pa.Table, work_dir: Path) -> AbstractContextManager[tuple[pa.Table, Iterator[bytes]]]:
         """Their metadata and their images."""
         metadata, images = rows.drop_columns(PLACE_COLUMNS), self._stored(rows)
+        jobs = [self.sources.locate(shard)[0].job for shard in rows[SOURCE_SHARD].to_pylist()]
+        if not self.keeps_private_exif and not all(map(_has_no_private_exif, jobs)):
+            metadata, images = _without_private_exif(metadata, images)
         if self.resizing is None:
             return nullcontext((metadata, images))
-        jobs = [self.sources.locate(shard)[0].job for shard in rows[SOURCE_SHARD].to_pylist()]
         return self.resizing.apply(metadata, images, jobs, work_dir)
 
 

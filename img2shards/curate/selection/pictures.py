@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from img2shards.errors import DamageError
 from img2shards.execution.engine import open_engine
 from img2shards.folder.shard.rows import pack_rows, unpack_rows
 from img2shards.images import likeness
+from img2shards.images.likeness import Framing
 from img2shards.images.measures import measure
 from img2shards.options.job import RunOptions
 from img2shards.records import CAPTION, HASH_NAMES
@@ -46,20 +47,6 @@ _NO_CAPTION = (
 """It is empty, or the name of a file."""
 
 
-class Framing(NamedTuple):
-    """What it takes to see the picture in a stored image."""
-
-    width: int
-    """As it was downloaded, or 0 if that is not recorded."""
-    height: int
-    may_have_padding: bool
-    upright: bool
-
-    def show(self, image: bytes) -> likeness.Shown | None:
-        original = (self.width, self.height) if self.width and self.height else None
-        return likeness.show(image, original, may_have_padding=self.may_have_padding, upright=self.upright)
-
-
 def _stored(manifest: Manifest, shard: int, rows: pa.Table, excused: Mask) -> Iterator[tuple[bytes, Framing]]:
     """Each row's image, which is empty if it is damaged and excused."""
     entries, images = list(entries_of(rows)), None
@@ -78,10 +65,10 @@ def _stored(manifest: Manifest, shard: int, rows: pa.Table, excused: Mask) -> It
         yield image, Framing(width or 0, height or 0, padded, upright)
 
 
-def _look(sources: Sources, describe: Callable[[likeness.Shown], Any], task: tuple[int, bytearray, Mask]) -> list[Any]:
+def _look(sources: Sources, function: Callable[[likeness.Shown], Any], task: tuple[int, bytearray, Mask]) -> list[Any]:
     shard, rows, excused = task
     pictures = (framing.show(image) for image, framing in _stored(*sources.locate(shard), unpack_rows(rows), excused))
-    return [picture and describe(picture) for picture in pictures]
+    return [picture and function(picture) for picture in pictures]
 
 
 def _phash(middles: bool, picture: likeness.Shown) -> str:
@@ -188,12 +175,14 @@ class Pictures:
             done = engine.map(function, range(count), stage, inputs=tasks, light=pictures < _BATCH, uses_pandas=True)
         return list(done.values())
 
-    def _describe(self, mask: Mask, describe: Callable[[likeness.Shown], Any]) -> list[Any]:
+    def describe(self, mask: Mask, function: Callable[[likeness.Shown], Any]) -> list[Any]:
         """What a function says of each picture in the mask, or None for one that cannot be decoded."""
         table, shards = self._table, self._table.shards_in(mask)
+        if not shards:
+            return []
         tables = ((shard, table.rows(shard, _SIZES, mask)) for shard in shards)
         tasks = ((shard, pack_rows(rows), self.excused[np.asarray(rows[NUMBER])]) for shard, rows in tables)
-        found = self._map(partial(_look, table.sources, describe), tasks, len(shards), int(mask.sum()), "Measuring")
+        found = self._map(partial(_look, table.sources, function), tasks, len(shards), int(mask.sum()), "Measuring")
         return list(itertools.chain.from_iterable(found))
 
     def _take_hashes(self, mask: Mask) -> None:
@@ -204,7 +193,7 @@ class Pictures:
         for _, rows in () if self._middles else self._table.scan(["phash"], mask & ~self._seen):
             take(np.asarray(rows[NUMBER]), rows["phash"])
         lacking = mask & ~self._seen
-        take(np.flatnonzero(lacking), pa.array(self._describe(lacking, partial(_phash, self._middles)), pa.string()))
+        take(np.flatnonzero(lacking), pa.array(self.describe(lacking, partial(_phash, self._middles)), pa.string()))
         self._seen |= lacking
 
     def twins(self, mask: Mask, texts: Callable[[int, pa.Table], Any] = lambda _, rows: rows[HASH]) -> Indexes:
@@ -310,7 +299,7 @@ class Pictures:
             numbers = np.asarray(rows[NUMBER])
             tiny[numbers] = np.minimum(width, height) < TINY_SIDE
             blank[numbers] = ~tiny[numbers] & ~(sharpness > _SMOOTH)
-        blank[blank] = list(map(bool, self._describe(blank, likeness.shows_nothing)))
+        blank[blank] = list(map(bool, self.describe(blank, likeness.shows_nothing)))
         return {"tiny": tiny[: len(chosen)], "blank": blank[: len(chosen)]}
 
 

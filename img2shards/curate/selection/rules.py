@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ from img2shards.dataset.query.samples import Stream
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.splits import SPLIT
 from img2shards.errors import OptionError, UsageError
+from img2shards.folder.takedowns import read_takedowns
+from img2shards.images.signature import has_signature
 from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
 from img2shards.records import CAPTION, HASH_NAMES, LABEL, SERVED_URL, URL
@@ -103,11 +106,14 @@ class SetCondition:
         return first
 
 
-def _taken_down(table: SampleTable) -> Mask:
+def _taken_down(table: SampleTable, pictures: Pictures) -> Mask:
     """What one source has taken down, another may still hold."""
     record, mask = table.sources.takedowns(), np.zeros(table.sources.total, bool)
     for _, rows in table.scan([URL, SERVED_URL, *HASH_NAMES]) if record else ():
         mask[np.asarray(rows[NUMBER])] = record.among(rows)
+    unaware = [not record.signatures <= read_takedowns(each.folder).signatures for each in table.sources.manifests]
+    unchecked = np.repeat(unaware, [each.total for each in table.sources.manifests]) & ~mask
+    mask[unchecked] = list(map(bool, pictures.describe(unchecked, partial(has_signature, record.signatures))))
     return mask
 
 
@@ -171,7 +177,7 @@ def select(table: SampleTable, options: ReshardOptions, run: RunOptions, referen
     if "drop" in files:
         named, found.matches["drop"] = files["drop"].find()
         remove_pictures("drop", named)
-    if (named := _taken_down(table)).any():
+    if (named := _taken_down(table, pictures)).any():
         remove_pictures("takedown", named)
     if where:
         remove("where", ~where.holds(chosen))

@@ -1,4 +1,4 @@
-"""--split: give each sample a side that depends only on itself and on the samples before it.
+"""--split: give each sample a side that depends only on itself and on the samples that were downloaded before it.
 
 A sample that is a copy of earlier ones goes where they are, and is left out if they lie on two sides. Any other draws
 its side. Samples that the rules leave out count too, so that other rules move no sample to another side.
@@ -6,7 +6,7 @@ its side. Samples that the rules leave out count too, so that other rules move n
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 
 from img2shards.curate.selection.pictures import NONE, Crowd, Pictures
 from img2shards.curate.selection.samples import HASH, NUMBER, SampleTable, Sources
+from img2shards.dataset.read.entries import ROW, sample_rows
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import conform
 from img2shards.dataset.splits import SPLIT
 from img2shards.errors import OptionError, UsageError
+from img2shards.folder.inventory import Inventory
 from img2shards.formats.parquet import read_metadata
 from img2shards.options.reshard import ReshardOptions
 from img2shards.records import LABEL, URL
@@ -118,6 +120,17 @@ def _deal_classes(sides: Sides, manifest: Manifest, column: str, options: Reshar
         sides[numbers[numbers != NONE]] = dealt[numbers != NONE]
 
 
+def _arrival_times(manifest: Manifest) -> Iterator[NDArray[np.float64]]:
+    """Shard by shard. The order in which workers finish is chance, so no shard counts as older than one before it."""
+    latest = 0.0
+    for position, shard in enumerate(Inventory(manifest.folder, manifest.job).shards(manifest.numbers)):
+        (first, _), *retries = shard.marker.arrivals if shard.marker else [(latest, 0)]
+        times = np.full(manifest.count(position), latest := max(latest, first))
+        for when, rows in retries:
+            times[[bool(rows >> row & 1) for row in sample_rows(manifest, position)[ROW].to_pylist()]] = when
+        yield times
+
+
 def _follow_copies(crowd: Crowd, values: NDArray[np.int8]) -> NDArray[np.int8]:
     """Each member has a side, and whether it was given and so cannot change."""
     values = values.copy()
@@ -142,7 +155,8 @@ def split(table: SampleTable, pictures: Pictures, options: ReshardOptions, given
         # Only a download keeps its rows in their places as it grows.
         if not manifest.job.resharded and (column := label if options.label_col else manifest.job.classes and LABEL):
             _deal_classes(sides[sources.starts[first] :], manifest, column, options)
-    order = np.argsort(~is_given, kind="stable")
+    arrived = np.concatenate([times for manifest in sources.manifests for times in _arrival_times(manifest)])
+    order = np.argsort(np.where(is_given, -1, arrived), kind="stable")
     values = np.stack([np.where(is_given, given, sides), is_given], axis=1).astype(np.int8)
     sides[order] = pictures.judged(order, values[order], _follow_copies)[:, 0]
     sides[is_given & (sides != given)] = NONE

@@ -19,6 +19,7 @@ from img2shards.dataset.schema import common_schema, conform, merged_schema
 from img2shards.dataset.splits import SPLIT, set_of
 from img2shards.errors import OptionError
 from img2shards.folder.folder import Folder
+from img2shards.folder.shard.rows import redact_rows
 from img2shards.folder.shard.seal import failures_of
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import IMAGE_EXTENSIONS
@@ -138,7 +139,8 @@ def run_query(
 
     tables = {
         "samples": Stream(
-            schema, lambda: (for_sql(rows, stored) for rows in each_shard(partial(sample_rows, columns=used)))
+            schema,
+            lambda: (for_sql(redact_rows(rows), stored) for rows in each_shard(partial(sample_rows, columns=used))),
         ),
         "failures": Stream(
             with_split(FAILURES.empty_table(), next(iter(manifests))).schema, lambda: each_shard(failure_rows)

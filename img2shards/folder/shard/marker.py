@@ -114,6 +114,8 @@ class Marker:
     """The commonest few."""
     redirected: int | None = None
     """How many samples came through a redirect, if that is on record. The parquet file names their hosts."""
+    arrivals: tuple[tuple[float, int], ...] = field(default=(), compare=False)
+    """When the shard was first fetched, and when each retry was, with a bit for each row that came then."""
 
     @property
     def foreign(self) -> bool:
@@ -184,6 +186,8 @@ def encode_marker(marker: Marker, failures: Iterable[Failure], start_time: float
         "redirected": marker.redirected,
         "files": {name: {"size": record.size, "sha256": record.sha256} for name, record in marker.files.items()},
     }
+    if marker.arrivals:
+        document["arrivals"] = [(when, f"{rows:x}") for when, rows in marker.arrivals if rows]
     return json.dumps(document, indent=4).encode()
 
 
@@ -193,12 +197,14 @@ def decode_marker(data: bytes, name: str, *, adopted: bool = False) -> Marker | 
     try:
         document: dict[str, Any] = json.loads(data)
         count, successes = int(document["count"]), int(document["successes"])
+        listed = document.get("arrivals") or [(document.get("start_time", 0), "-1")]
+        arrivals = tuple((float(when), int(rows, 16)) for when, rows in listed)
         if "format_version" not in document:
             reasons = Counter[str]()
             for message, rows in document["status_dict"].items():
                 if message != "success":
                     reasons[reason_for_message(message)] += rows
-            return Marker(count, successes, dict(reasons), identity=identity)
+            return Marker(count, successes, dict(reasons), identity=identity, arrivals=arrivals)
         require_known_version(document["format_version"], name)
         files = {name: FileRecord(int(entry["size"]), entry["sha256"]) for name, entry in document["files"].items()}
         reasons, digest, stamp = document["reasons"], document["rows_digest"], document["list_stamp"]
@@ -207,7 +213,7 @@ def decode_marker(data: bytes, name: str, *, adopted: bool = False) -> Marker | 
         require_known(reasons, REASONS, "reason", name)
         repeats = tuple(Repeat(**each) for each in document.get("repeats", ()))
         marker = Marker(count, successes, reasons, files, digest, stamp, document["unanswered"], identity, adopted)
-        return replace(marker, repeats=repeats, redirected=document.get("redirected"))
+        return replace(marker, repeats=repeats, redirected=document.get("redirected"), arrivals=arrivals)
     except UsageError:  # It is a ValueError too.
         raise
     except (ValueError, KeyError, TypeError, AttributeError):

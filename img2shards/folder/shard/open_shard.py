@@ -149,7 +149,7 @@ class OpenShard:
         """May be called from several threads. An unconfirmed failure is kept out of the spool."""
         if isinstance(outcome, Failure) and outcome.unconfirmed:
             self._unconfirmed[index] = outcome
-        elif isinstance(outcome, Sample) and outcome.hash in self._takedowns.hashes:
+        elif isinstance(outcome, Sample) and self._takedowns.has_picture(outcome, self._job):
             self._open_spool.append(index, _TAKEN_DOWN)
         else:
             self._open_spool.append(index, outcome)
@@ -230,7 +230,8 @@ class OpenShard:
             ours = replace(theirs, digest=ours.digest, list_stamp=ours.list_stamp)
         elif len(recorded.samples) != ours.successes or count_faults(folder, format, self._stem, theirs, Depth.BYTES):
             return None
-        ours = replace(ours, files={name: measure(folder, name) for name in format.file_names(self._stem)})
+        files = {name: measure(folder, name) for name in format.file_names(self._stem)}
+        ours = replace(ours, files=files, arrivals=theirs.arrivals)
         document = encode_marker(ours, recorded.failures.values(), self._start_time, time.time())
         folder.write(f"{ADOPTED}/{self._stem}{MARKER_SUFFIX}", document, owner=self._stem)
         return read_marker(folder, self._stem)
@@ -295,12 +296,14 @@ class OpenShard:
         metadata = metadata_table(job, task.number, self._stored_rows, outcomes)
         redirects = {keys[index]: each.redirects for index, each in samples.items() if each.redirects != ()}
         redirected = None if None in redirects.values() else len(redirects)
+        recovered = sum(1 << index for index in samples.keys() & self._recorded.failures.keys())
         marker = count_outcomes(task.count, failures, self._digest, self._stamp)
         marker = replace(
             marker,
             unanswered=marker.unanswered or any(failure.unconfirmed for failure in failures),
             repeats=commonest_repeats(pictures, [keys[index] for index in samples]),
             redirected=redirected,
+            arrivals=(*self._marker.arrivals, (self._start_time, recovered)) if self._marker else (),
         )
         marker = seal(
             self._folder,

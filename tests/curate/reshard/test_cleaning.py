@@ -11,7 +11,7 @@ from img2shards import open_dataset
 from img2shards.curate.near_duplicates import group_numbers, hash_values
 from img2shards.folder.folder import Folder
 from img2shards.folder.takedowns import Takedowns, add_takedowns, read_takedowns
-from tests.curate.pictures import available_kinds, card, chain, garment
+from tests.curate.pictures import available_kinds, card, chain, garment, product
 from tests.curate.scenes import COPIES, annotate, captions, download, dropped, needs_fashion, rows, saved, scene
 from tests.dataset.building import build, reshard
 from tests.running import run, snapshot
@@ -81,8 +81,16 @@ def test_garments_that_hash_alike_stay(tmp_path):
     assert reshard(tmp_path / "old", tmp_path / "new", drop_near_duplicates=True, dry_run=True).samples > 1500 * 0.995
 
 
-def test_one_digit_in_small_print_tells_cards_apart(tmp_path):
-    download(tmp_path / "old", {f"{n}": saved(card(f"Card number {n}", (640, 480), 11)) for n in range(10, 22)})
+@needs_fashion
+def test_close_shades_of_one_product_stay(tmp_path):
+    shades = ("firebrick", "maroon", "crimson", "green", "forestgreen", "gray", "dimgray", "lightblue")
+    download(tmp_path / "old", {shade: saved(product(9999, shade)) for shade in shades})
+    assert reshard(tmp_path / "old", tmp_path / "new", drop_near_duplicates=True).samples == len(shades)
+
+
+@pytest.mark.parametrize("size", [(640, 480), (1200, 630)])
+def test_one_digit_in_small_print_tells_cards_apart(tmp_path, size):
+    download(tmp_path / "old", {f"{n}": saved(card(f"Card number {n}", size, 11)) for n in range(10, 22)})
     assert (
         reshard(tmp_path / "old", tmp_path / "new", drop_junk=True, drop_near_duplicates=True, distance=12).samples
         == 12

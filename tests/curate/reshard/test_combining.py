@@ -3,14 +3,20 @@
 import io
 import shutil
 
+import pyarrow as pa
 import pytest
 from PIL import Image, ImageChops, ImageStat
 
+import img2shards
 from img2shards import TemporaryError, open_dataset
 from img2shards.folder.folder import Folder
+from img2shards.folder.job.record import Job, Segment, write_job
 from img2shards.folder.locks import rewriting
+from img2shards.folder.shard.seal import count_outcomes, metadata_table, seal
+from img2shards.records import Picture, Sample
 from tests.curate.scenes import download, rows, saved, scene
 from tests.dataset.building import FORMATS, build, build_foreign, keys, reshard
+from tests.images.test_exif import private_exif
 from tests.running import members, picture
 
 
@@ -84,3 +90,18 @@ def test_a_source_is_not_rewritten_while_it_is_read(tmp_path):
     stages = set()
     reshard(tmp_path / "old", tmp_path / "new", rewrite)
     assert stages == {"Choosing", "Writing"}
+
+
+def test_what_an_earlier_release_stored_of_secrets_and_places_is_neither_copied_nor_shown(tmp_path):
+    folder, data = Folder(old := tmp_path / "old"), saved(scene(0), exif=private_exif())
+    folder.prepare()
+    write_job(folder, job := Job({"output_format": "webdataset"}, [Segment(0, [], {}, shard_count=1)]))
+    sample = Sample(Picture(data, "jpg", 400, 300, 400, 300, '{"GPS GPSLatitude": "48", "Image Artist": "North"}'))
+    table = metadata_table(job, 0, pa.table({"url": ["https://me:Secret@a.test/x"]}), [sample])
+    seal(folder, job, 0, table, [data], count_outcomes(1, [], "digest", None), start_time=0, replacing=False)
+    assert img2shards.query(old, "SELECT url FROM samples").table[0].to_pylist() == ["https://REDACTED@a.test/x"]
+    reshard(old, new := tmp_path / "new")
+    assert rows(new)[0]["exif"] == '{"Image Artist": "North"}'
+    assert (b"Secret" in data, b"Secret" in (new / "00000.tar").read_bytes()) == (True, False)
+    (new / "00000.tar").write_bytes(b"")
+    assert img2shards.verify(new, repair=True, log_format="none").ok

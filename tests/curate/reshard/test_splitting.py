@@ -38,10 +38,22 @@ def test_copies_in_a_later_source_go_to_their_originals_side_with_no_measures(tm
     copies = {f"{seed} {name}": COPIES[name](scene(seed)) for seed in range(10) for name in ("halved", "brightened")}
     download(tmp_path / "later", copies, number_sample_per_shard=20, **later)
     reshard(tmp_path / "first", tmp_path / "before", split=HALVES)
-    reshard([tmp_path / "first", tmp_path / "later"], tmp_path / "after", split=HALVES)
-    before, after = sides(tmp_path / "before"), sides(tmp_path / "after")
-    assert len(after) == 30
-    assert {(caption.split()[0], side) for caption, side in after.items()} == set(before.items())
+    for names in (("first", "later"), ("later", "first")):
+        reshard([tmp_path / name for name in names], new := tmp_path / "-".join(names), split=HALVES)
+        assert len(after := sides(new)) == 30
+        assert {(name.split()[0], side) for name, side in after.items()} == set(sides(tmp_path / "before").items())
+
+
+def test_the_copies_that_a_retry_brings_move_no_sample_although_their_rows_come_first(tmp_path):
+    failed = {f"{seed} copy": Failure("timeout", "no reply") for seed in range(10)}
+    engine = download(raw := tmp_path / "raw", failed | {f"{seed}": saved(scene(seed)) for seed in range(10)})
+    reshard(raw, tmp_path / "before", split=HALVES)
+    for seeds in (range(5), range(5, 10)):
+        engine.replies |= {f"http://images.test/{seed}-copy": COPIES["halved"](scene(seed)) for seed in seeds}
+        assert engine.retry(raw).recovered == 5
+    reshard(raw, tmp_path / "after", split=HALVES)
+    assert len(after := sides(tmp_path / "after")) == 20
+    assert {(name.split()[0], side) for name, side in after.items()} == set(sides(tmp_path / "before").items())
 
 
 def test_a_new_copy_of_both_sides_is_left_out_and_counted(tmp_path):
