@@ -8,9 +8,9 @@ from typing import Any
 
 from img2shards.errors import AccessError, UsageError
 from img2shards.fetch.body import Body
+from img2shards.fetch.caps import Rate
 from img2shards.fetch.failures import TOO_LARGE, RowError, for_status
 from img2shards.fetch.scheduling.records import Attempt
-from img2shards.fetch.shared_state import Rate
 from img2shards.fetch.urls import ObjectUrl
 from img2shards.options.fetch import FetchOptions
 from img2shards.storage import remote

@@ -4,24 +4,27 @@ import asyncio
 import contextlib
 import math
 import random
-import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
 from img2shards.fetch.body import Body, BodyStore
+from img2shards.fetch.caps import Caps
 from img2shards.fetch.request import Requester, Route
-from img2shards.fetch.resources import TICK, Bottleneck, Clock, Descriptors, MemoryBudget
+from img2shards.fetch.resources import Bottleneck, Descriptors, MemoryBudget
 from img2shards.fetch.scheduling import constants
-from img2shards.fetch.scheduling.records import Attempt, QueuedRow, Rules
+from img2shards.fetch.scheduling.records import Attempt, QueuedRow, Rules, Wait
 from img2shards.fetch.scheduling.scheduler import Scheduler
-from img2shards.fetch.shared_state import Caps, SharedState
+from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
 T = TypeVar("T")
 
+_TICK, _LONGEST_TICK = 0.1, 0.3
+"""If a tick takes longer, this process stood still."""
 _BUSY_LOOP = 0.7
 """An event loop that works, or waits for a core, for this share of the time is limited by the CPU."""
 
@@ -46,15 +49,14 @@ class Fetcher(Generic[T]):
     ) -> None:
         """`workers` run on this machine, and meet in `shared_dir`. `check_start` is a `StartCheck` with a ticket."""
         self._options, self._deliver, self._wants_more, self._check_start = options, deliver, wants_more, check_start
-        self._loop, self._clock = asyncio.get_running_loop(), Clock()
+        self._loop = asyncio.get_running_loop()
         self._budget = MemoryBudget.of(options.max_memory, workers)
         self.bodies = BodyStore(self._budget.bodies, spill_dir, workers)
         self._shared = SharedState(shared_dir, rests_file)
         self._caps = caps = Caps(options, self._shared)
         self._descriptors = Descriptors(reserved_files, options.outage_patience)
-        self._requester = Requester(options, self._clock, self.bodies, caps, self._descriptors, storage_options)
-        self.admit, self.give_back, self.notify = caps.admit, caps.give_back, notify
-        self.forget_connections = self._requester.reset
+        self._requester = Requester(options, self.bodies, caps, self._descriptors, storage_options)
+        self.notify, self.forget_connections = notify, self._requester.reset
         patience = options.outage_patience
         rules = Rules(
             options.timeout, options.attempt_seconds, options.retries, patience, options.thread_count, workers
@@ -74,10 +76,10 @@ class Fetcher(Generic[T]):
         self._was_hungry = False
         self._wake()
 
-    def refused(self, url: str, ticket: T) -> None:
+    def refused(self, url: str, ticket: T, failure: Failure) -> None:
         """Say that the body for this URL was its host's way of refusing. One more `deliver` follows."""
         if isinstance(route := self._requester.route(url), Route):
-            self._scheduler.stood_in(route.host, self._clock.now())
+            self._scheduler.stood_in(route.host, failure, monotonic())
         self._loop.call_later(constants.FIRST_BACKOFF, self.submit, url, ticket)
 
     def release(self, body: Body) -> None:
@@ -90,12 +92,12 @@ class Fetcher(Generic[T]):
         """Take URLs that gave a sample in an earlier run. They can show an outage, or that a host has blocked us."""
         routes = ((self._requester.route(url), url) for url in saved)
         by_host = {route.host: url for route, url in routes if isinstance(route, Route) and route.host}
-        self._scheduler.add_served_earlier(by_host, self._clock.now())
+        self._scheduler.add_served_earlier(by_host)
 
     @property
     def hungry(self) -> bool:
         """Whether more rows would be used."""
-        return self._scheduler.wants_rows(self._clock.now())
+        return self._scheduler.wants_rows(monotonic())
 
     @property
     def bottleneck(self) -> Bottleneck | None:
@@ -106,8 +108,7 @@ class Fetcher(Generic[T]):
     @property
     def long_wait(self) -> tuple[str, float] | None:
         """A host and its seconds, if all that is left is to wait for longer than the patience, as it has asked."""
-        host = self._scheduler.long_wait(self._clock.now())
-        return (host.key, host.told_until - self._clock.now()) if host else None
+        return self._scheduler.long_wait(monotonic())
 
     async def run(self) -> None:
         """Serve until cancelled. Raises NetworkError if our own network stays down, and whatever a callback raises."""
@@ -133,11 +134,14 @@ class Fetcher(Generic[T]):
             return 0, "disk"
         if self._requester.congested:
             return 0, "dns"
-        files = self._descriptors.allowed(self._clock.now()) - self.bodies.files
+        files = self._descriptors.allowed(monotonic()) - self.bodies.files
         return min((files - in_flight, "files"), (self._budget.connections - in_flight, "memory"))
 
-    def start(self, row: QueuedRow, attempt: Attempt) -> None:
-        self._spawn(self._request(row, attempt))
+    def start(self, row: QueuedRow, host: str, attempt: Attempt) -> Wait | None:
+        if isinstance(place := self._caps.admit(host) if host else None, Wait):
+            return place
+        self._spawn(self._request(row, attempt, place))
+        return None
 
     def probe(self, url: str) -> None:
         self._spawn(self._probe(url))
@@ -148,12 +152,13 @@ class Fetcher(Generic[T]):
 
     # The event loop
 
-    async def _request(self, row: QueuedRow, attempt: Attempt) -> None:
+    async def _request(self, row: QueuedRow, attempt: Attempt, place: int | None) -> None:
         route, scheduler, is_row = row.route, self._scheduler, row.ticket is not None
         attempt.connected = route.target is None
         check_start = partial(self._check_start, row.ticket) if self._check_start and is_row else None
         result = await self._requester.request(route, attempt, check_start)
-        now = self._clock.now()
+        now = monotonic()
+        self._caps.give_back(place)
         if attempt.short:
             self._descriptors.ran_short(len(scheduler.in_flight) - 1 + self.bodies.files, now)
             self._requester.reset()
@@ -177,25 +182,24 @@ class Fetcher(Generic[T]):
         self._wake()
 
     async def _probe(self, url: str) -> None:
-        route, attempt, host = self._requester.route(url), Attempt(self._clock.now(), probe=True), ""
-        if isinstance(route, Route) and not self._shared.get_wait(host := route.host):
+        route, attempt, host = self._requester.route(url), Attempt(monotonic(), probe=True), ""
+        if isinstance(route, Route) and not self._scheduler.is_told_to_wait(host := route.host, monotonic()):
             async with self._caps.turn(host):
-                attempt.started = attempt.heard = self._clock.now()
+                attempt.started = attempt.heard = monotonic()
                 if isinstance(result := await self._requester.request(route, attempt), Body):
                     result.close()
-        self.outage.probed(attempt, host, url, self._clock.now())
+        self.outage.heard(attempt, host, url, monotonic())
 
     async def _keep_ticking(self) -> None:
         while True:
-            began, worked = time.monotonic(), time.thread_time()
-            await asyncio.sleep(TICK)
-            took = time.monotonic() - began
-            self._loop_busy += 0.2 * (max(time.thread_time() - worked, took - TICK) / took - self._loop_busy)
-            if self._clock.tick() > max(1.0, self._options.timeout / 4):
-                # The clock stood still meanwhile, but the servers' clocks did not.
-                self._scheduler.judge.our_fault_until = self._clock.now()
-            await self._requester.tick()
-            self._scheduler.tick(self._clock.now())
+            began, worked = monotonic(), thread_time()
+            await asyncio.sleep(_TICK)
+            took = (now := monotonic()) - began
+            self._loop_busy += 0.2 * (max(thread_time() - worked, took - _TICK) / took - self._loop_busy)
+            if (lost := max(0, took - _LONGEST_TICK)) > max(1.0, self._options.timeout / 4):
+                self._scheduler.judge.our_fault_until = now  # The servers' clocks went on meanwhile.
+            self._requester.end_overdue(now, lost)
+            self._scheduler.tick(now)
             self._wake()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -222,10 +226,10 @@ class Fetcher(Generic[T]):
         if self._fault.done():
             return
         try:
-            now = self._clock.now()
+            now = monotonic()
             if self._scheduler.start_rows(now):
                 self._wake()
-            if (due := self._scheduler.next_wakeup) < min(now + TICK, self._timer_due):
+            if (due := self._scheduler.next_wakeup(now)) < min(now + _TICK, self._timer_due):
                 self._timer_due = due
                 self._loop.call_later(max(due - now, 0.001), self._ring)
             if not self._was_hungry and self._scheduler.wants_rows(now):

@@ -5,19 +5,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from http.cookiejar import CookieJar
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from img2shards.fetch import failures, local, urls
 from img2shards.fetch.body import Body, BodyStore, StartCheck
+from img2shards.fetch.caps import Caps
 from img2shards.fetch.http import dns
 from img2shards.fetch.http.client import Client, Redirect
 from img2shards.fetch.http.hop import Hop
 from img2shards.fetch.policy.consent import OptOut, Robots
 from img2shards.fetch.policy.headers import Headers, keep_cookies
 from img2shards.fetch.policy.url_rules import UrlRules
-from img2shards.fetch.resources import Clock, Descriptors
+from img2shards.fetch.resources import Descriptors
 from img2shards.fetch.scheduling.records import Attempt
-from img2shards.fetch.shared_state import Caps
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure, is_short_form
 from img2shards.redaction import is_redacted
@@ -63,16 +64,16 @@ class Requester:
     def __init__(
         self,
         options: FetchOptions,
-        clock: Clock,
         bodies: BodyStore,
         caps: Caps,
         descriptors: Descriptors,
         storage_options: Mapping[str, Any] | None,
     ) -> None:
-        self._options, self._clock, self._bodies, self._caps = options, clock, bodies, caps
+        self._options, self._bodies, self._caps = options, bodies, caps
         self._rules, self._headers, self._opt_out = UrlRules(options), Headers(options), OptOut(options)
         self._robots = Robots(options.user_agent_token) if options.respect_robots_txt else None
         self._client = Client(options, bodies, caps.bandwidth, descriptors)
+        self.end_overdue = self._client.end_overdue
         self._buckets: BucketReader | None = None
         if options.allow_bucket_urls:
             from img2shards.fetch import buckets
@@ -83,9 +84,6 @@ class Requester:
     def congested(self) -> bool:
         """Many more names wait than can be looked up at once."""
         return self._client.resolver.waiting > 2 * dns.AT_ONCE
-
-    async def tick(self) -> None:
-        self._client.end_overdue(self._clock.now())
 
     def reset(self) -> None:
         """Drop the idle connections and the names that were looked up."""
@@ -132,7 +130,7 @@ class Requester:
         self, route: Route, target: urls.Target, attempt: Attempt, check_start: StartCheck | None
     ) -> Body | Failure | Route:
         headers = self._headers.to_send(target, None if attempt.probe else route.listed, route.cookies)
-        hop = Hop(target, headers, attempt, self._clock, route.public_only, route.seconds, route.fresh or attempt.probe)
+        hop = Hop(target, headers, attempt, route.public_only, route.seconds, route.fresh or attempt.probe)
         if attempt.probe:
             self._client.resolver.forget(target.site.name)
             result = await self._client.get(hop)
@@ -169,7 +167,7 @@ class Requester:
             target=target,
             public_only=public_only,
             fresh=False,
-            seconds=hop.attempt.deadline - self._clock.now(),
+            seconds=hop.attempt.deadline - monotonic(),
             hosts=(*route.hosts, target.site.name),
             cookies=keep_cookies(route.cookies, redirect.cookies, route.url) if redirect.cookies else route.cookies,
         )
@@ -206,8 +204,8 @@ class Requester:
             public_only, headers = hop.public_only or hop.public, self._headers.to_send(target, listed)
             if objection := self._rules.objection(target, public_only=public_only):
                 return objection
-            attempt = Attempt(self._clock.now(), keep_alive=listed is not None)
-            hop = Hop(target, headers, attempt, self._clock, public_only, self._options.attempt_seconds, True, most)
+            attempt = Attempt(monotonic(), keep_alive=listed is not None)
+            hop = Hop(target, headers, attempt, public_only, self._options.attempt_seconds, True, most)
             # A certificate must not need another, which could lead back to itself.
             result = await (self._get if listed else self._client.get)(hop)
             # This request used the row's turn, so the one after it needs another.

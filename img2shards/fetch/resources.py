@@ -1,10 +1,8 @@
-"""What a worker may use of memory, open files and time, and the names of what can run short."""
+"""What a worker may use of memory and open files, and the names of what can run short."""
 
 import contextlib
 import resource
-from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic
 
 from img2shards.errors import TemporaryError
 from img2shards.machine import usable_memory
@@ -97,29 +95,6 @@ class Descriptors:
                 "This machine has run out of open files or memory for connections. "
                 "Raise `ulimit -n` or lower --processes_count."
             )
-
-
-TICK = 0.1
-_LONGEST_STEP = 3 * TICK
-
-
-class Clock:
-    def __init__(self, source: Callable[[], float] = monotonic) -> None:
-        self._source = source
-        self._ticked = source()
-        self._time = 0.0
-
-    def now(self) -> float:
-        step = self._source() - self._ticked
-        return self._time + (step if step < _LONGEST_STEP else _LONGEST_STEP)
-
-    def tick(self) -> float:
-        """Call this every TICK. It returns the seconds lost. Each call counts for some time, so waits always end."""
-        real = self._source()
-        step = real - self._ticked
-        self._ticked = real
-        self._time += min(step, _LONGEST_STEP)
-        return max(0.0, step - _LONGEST_STEP)
 
 
 _REMEDIES = {

@@ -1,36 +1,41 @@
-"""Small files through which a job's workers on one machine share the link, the caps and what they know of hosts.
+"""Small files through which a job's workers on one machine share what they know of the link and of hosts.
 
-Only a cap on a rate waits for a lock, so without one nothing is serial and a frozen worker holds nobody up. A note
-carries its time, and one that is torn, stale or lost is as good as none.
+Nothing here waits for a lock, so nothing is serial and a frozen worker holds nobody up. Two workers that change one
+number at once lose one change, which the next requests make up for.
 """
 
-import asyncio
 import contextlib
+import ctypes
 import fcntl
 import itertools
+import mmap
 import os
 import shutil
 import struct
 import tempfile
 import time
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from img2shards.errors import StorageError
 from img2shards.fetch.scheduling.constants import NOTABLE_REST
-from img2shards.fetch.scheduling.records import Wait
-from img2shards.options.fetch import FetchOptions
+from img2shards.fetch.scheduling.window import HostState
 from img2shards.storage.disk import storage_errors
 
-_REPORT = struct.Struct("<ddd")
-"""The time, bytes a second and transfers."""
-_LIVE_SECONDS, _MOST_WORKERS = 2.0, 1024
-_NOTE_HEAD = struct.Struct("<IIHd")
-"""The checksums of the key and of the text, the text's length, and the time."""
+SHARED_HOSTS = 4096
+_MOST_WORKERS, _LIVE_SECONDS = 512, 2.0
+_NOTE_HEAD = struct.Struct("<IH")
+"""The checksum of the key and the text, and the text's length."""
 _NOTE_BYTES, _NOTES = 2048, 8192
 """The file is sparse. A note overwrites any other that has its place."""
+
+
+class _Table(ctypes.Structure):
+    _fields_ = (
+        ("network", HostState),
+        ("hosts", HostState * SHARED_HOSTS),
+        ("reports", ctypes.c_double * 3 * _MOST_WORKERS),  # Each worker's time, bytes a second and transfers.
+        ("loads", ctypes.c_uint8 * SHARED_HOSTS * _MOST_WORKERS),
+    )
 
 
 def remove_if_unused(folder: Path) -> None:
@@ -39,31 +44,31 @@ def remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def try_lock(descriptor: int, place: int) -> bool:
-    """Lock one byte of a file, unless another process has. The kernel frees the locks of a killed worker."""
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
+def _try_lock(descriptor: int) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 class SharedState:
     """Implements the scheduler's `Peers`. Without a folder, this worker is alone.
 
-    The folder is on the machine's own disk and goes when the job is done, so long waits are also added to `rests_file`.
+    The folder is on the machine's own disk and goes when the job is done, so long waits are added to `rests_file`.
     """
 
     def __init__(self, folder: Path | None, rests_file: Path | None = None) -> None:
-        self._resources, self._rests_file = contextlib.ExitStack(), rests_file
+        self._resources, self._rests_file = contextlib.ExitStack(), rests_file or Path(os.devnull)
         self._folder = folder or Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
-        self._rests = _read_rests(rests_file) if rests_file else {}
+        self._rests = _read_rests(self._rests_file)
         with storage_errors(self._folder):
-            # The notes hold URLs.
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._run_began = self._join()
-            self._reports, self._notes = self.open("link"), self.open("notes")
-            self._slot = next(slot for slot in itertools.count() if try_lock(self._reports, slot))
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # The notes hold URLs.
+            self._notes = self.open("notes")
+            self._table = _Table.from_buffer(self._join())
+            self._worker = next(filter(self._take_number, itertools.count())) % _MOST_WORKERS
+        self.network: HostState = self._table.network
+        self._loads, self._others = self._table.loads[self._worker], list[ctypes.Array[ctypes.c_uint8]]()
+        ctypes.memset(self._loads, 0, SHARED_HOSTS)
 
     def open(self, name: str) -> int:
         """Give a file that all the workers see, open until `close`."""
@@ -75,55 +80,69 @@ class SharedState:
     def close(self) -> None:
         self._resources.close()
 
+    def host_state(self, number: int) -> HostState:
+        return self._table.hosts[number % SHARED_HOSTS]  # type: ignore[no-any-return]
+
+    def set_load(self, number: int, requests: int) -> None:
+        self._loads[number % SHARED_HOSTS] = min(requests, 255)
+
+    def load(self, number: int) -> int:
+        return sum([loads[number % SHARED_HOSTS] for loads in self._others])
+
     def add_up(self, rate: float, transfers: float) -> tuple[float, float]:
-        now = time.monotonic()
-        with contextlib.suppress(OSError):
-            os.pwrite(self._reports, _REPORT.pack(now, rate, transfers), self._slot * _REPORT.size)
-        for slot, report in enumerate(_REPORT.iter_unpack(os.pread(self._reports, _MOST_WORKERS * _REPORT.size, 0))):
-            if slot != self._slot and abs(now - report[0]) < _LIVE_SECONDS:
-                rate, transfers = rate + report[1], transfers + report[2]
-        return rate, transfers
+        now, reports = time.monotonic(), self._table.reports
+        reports[self._worker][:] = now, rate, transfers
+        live = [
+            at for at, seen in enumerate(memoryview(reports).cast("B").cast("d")[::3]) if now - seen < _LIVE_SECONDS
+        ]
+        self._others = [self._table.loads[at] for at in live if at != self._worker]
+        return sum(reports[at][1] for at in live), sum(reports[at][2] for at in live)
 
     def put(self, key: str, text: str) -> None:
         name, data = zlib.crc32(key.encode()), text.encode(errors="replace")
-        if _NOTE_HEAD.size + len(data) <= _NOTE_BYTES:
-            record = _NOTE_HEAD.pack(name, zlib.crc32(data), len(data), time.time()) + data
-            with contextlib.suppress(OSError):
-                os.pwrite(self._notes, record, name % _NOTES * _NOTE_BYTES)
+        record = _NOTE_HEAD.pack(zlib.crc32(data, name), min(len(data), _NOTE_BYTES)) + data
+        with contextlib.suppress(OSError):
+            os.pwrite(self._notes, record[:_NOTE_BYTES], name % _NOTES * _NOTE_BYTES)
 
-    def get(self, key: str, *, any_run: bool = False) -> tuple[str, float] | None:
+    def get(self, key: str) -> str | None:
         name = zlib.crc32(key.encode())
         record = os.pread(self._notes, _NOTE_BYTES, name % _NOTES * _NOTE_BYTES).ljust(_NOTE_HEAD.size, b"\0")
-        found, checksum, length, written = _NOTE_HEAD.unpack_from(record)
-        if found != name or zlib.crc32(data := record[_NOTE_HEAD.size :][:length]) != checksum:
-            return None
-        return (data.decode(), time.time() - written) if any_run or written >= self._run_began else None
+        checksum, length = _NOTE_HEAD.unpack_from(record)
+        return data.decode() if zlib.crc32(data := record[_NOTE_HEAD.size :][:length], name) == checksum else None
 
     def put_wait(self, host: str, seconds: float) -> None:
-        self.put(f"wait {host}", str(seconds))
         if seconds > NOTABLE_REST:
             self._rests[host] = time.time() + seconds, seconds
             # Losing the line costs the host one early request, which is no reason to stop the run.
-            with contextlib.suppress(OSError), open(self._rests_file or os.devnull, "a", encoding="utf-8") as file:
+            with contextlib.suppress(OSError), self._rests_file.open("a", encoding="utf-8") as file:
                 file.write(f"{host} {self._rests[host][0]:.3f} {seconds:.0f}\n")
 
     def get_wait(self, host: str) -> float:
-        note = self.get(f"wait {host}", any_run=True)
-        kept = self._rests[host][0] - time.time() if host in self._rests else 0.0
-        return max(0.0, kept, float(note[0]) - note[1] if note else 0.0)
+        return max(0.0, self._rests[host][0] - time.time()) if host in self._rests else 0.0
 
     def waited_for(self, *, longer_than: float) -> set[str]:
         """Give the hosts for which an earlier run was told to wait this long, if that wait is over."""
         return {host for host, (until, seconds) in self._rests.items() if seconds > longer_than and until < time.time()}
 
-    def _join(self) -> float:
-        """Give the time when the first of the workers that are here now began. The locked file's time says so."""
-        run = self.open("run")
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(run, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.utime(run)
+    def _join(self) -> mmap.mmap:
+        """The first worker of a run writes the whole table, since a full disk kills whoever fills a hole in it."""
+        run, table, size = self.open("run"), self.open("table"), ctypes.sizeof(_Table)
+        if _try_lock(run):
+            for descriptor in (self._notes, table):
+                os.ftruncate(descriptor, 0)
+            with contextlib.suppress(OSError):
+                os.write(table, bytes(size))
         fcntl.flock(run, fcntl.LOCK_SH)
-        return os.fstat(run).st_mtime
+        return mmap.mmap(table if os.fstat(table).st_size == size else -1, size)
+
+    def _take_number(self, number: int) -> bool:
+        if is_free := _try_lock(
+            descriptor := os.open(self._folder / f"worker-{number}", os.O_RDWR | os.O_CREAT, 0o600)
+        ):
+            self._resources.callback(os.close, descriptor)
+        else:
+            os.close(descriptor)
+        return is_free
 
 
 def _read_rests(path: Path) -> dict[str, tuple[float, float]]:
@@ -135,97 +154,3 @@ def _read_rests(path: Path) -> dict[str, tuple[float, float]]:
                 host, until, seconds = line.split()
                 rests[host] = float(until), float(seconds)
     return rests
-
-
-_POLL, _RANGE = 0.02, 1 << 16
-_STATE = struct.Struct("dd")
-
-
-class Rate:
-    """A token bucket, stored as the time at which all that was taken is paid for."""
-
-    def __init__(self, descriptor: int, per_second: float, burst_seconds: float) -> None:
-        self._descriptor, self._per_second, self._burst = descriptor, per_second, burst_seconds
-
-    def take(self, amount: float, *, on_credit: bool) -> float:
-        """The seconds to wait. Without credit, nothing is taken unless that is 0."""
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
-            now = time.monotonic()
-            written, paid = _STATE.unpack(os.pread(self._descriptor, _STATE.size, 0).ljust(_STATE.size, b"\0"))
-            # A file written "later" than now is from before a reboot.
-            paid = now if written > now else max(paid, now)
-            if not on_credit and paid - self._burst > now:
-                return paid - self._burst - now
-            paid += amount / self._per_second
-            os.pwrite(self._descriptor, _STATE.pack(now, paid), 0)
-            return max(0.0, paid - self._burst - now) if on_credit else 0.0
-        except OSError as error:
-            raise StorageError(f"Cannot update the file of a shared rate limit: {error.strerror}.") from error
-        finally:
-            with suppress(OSError):
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
-
-
-class Caps:
-    """A host's places are the bytes of a range in an empty file, and taking one is locking it.
-
-    The first byte is the one place that processes take in turns. The rest are those of --max_per_host.
-    """
-
-    def __init__(self, options: FetchOptions, shared: SharedState) -> None:
-        requests, bandwidth = options.max_requests_per_second, options.max_bandwidth
-        self._places, self._per_host = shared.open("hosts"), min(options.max_per_host or 0, _RANGE - 1)
-        self._requests = Rate(shared.open("requests"), requests, 0.02) if requests else None
-        self.bandwidth = Rate(shared.open("bandwidth"), bandwidth, 0.1) if bandwidth else None
-        # A process can lock a byte twice, so it must remember its own.
-        self._held: set[int] = set()
-        self._awaited: list[str] = []
-
-    def admit(self, host: str, *, take_turns: bool) -> Wait | tuple[int, ...]:
-        """Unless it gives a wait, a request is counted, and what it gives must go to `give_back` at its end."""
-        places: tuple[int, ...] = ()
-        if take_turns and not (places := self._lock(host, range(1))):
-            return Wait(_POLL, "host")
-        if self._per_host:
-            if host in self._awaited or not (place := self._lock(host, range(1, 1 + self._per_host))):
-                self.give_back(places)
-                return Wait(_POLL, "max_per_host")
-            places += place
-        for rate, count, flag in ((self.bandwidth, 0, "max_bandwidth"), (self._requests, 1, "max_requests_per_second")):
-            if rate and (seconds := rate.take(count, on_credit=False)):
-                self.give_back(places)
-                return Wait(seconds, flag, whole_machine=True)
-        return places
-
-    def give_back(self, places: tuple[int, ...]) -> None:
-        for place in places:
-            self._held.remove(place)
-            fcntl.lockf(self._places, fcntl.LOCK_UN, 1, place)
-
-    async def wait_turn(self) -> None:
-        """Count a request that is not a row's, ahead of the rows."""
-        if self._requests:
-            await asyncio.sleep(self._requests.take(1, on_credit=True))
-
-    @asynccontextmanager
-    async def turn(self, host: str) -> AsyncIterator[None]:
-        """Do the same, with one of its host's places."""
-        places: tuple[int, ...] = ()
-        self._awaited.append(host)
-        try:
-            while self._per_host and not (places := self._lock(host, range(1, 1 + self._per_host))):
-                await asyncio.sleep(_POLL)
-            await self.wait_turn()
-            yield
-        finally:
-            self._awaited.remove(host)
-            self.give_back(places)
-
-    def _lock(self, host: str, offsets: range) -> tuple[int, ...]:
-        first = zlib.crc32(host.encode()) * _RANGE
-        for place in (first + offset for offset in offsets):
-            if place not in self._held and try_lock(self._places, place):
-                self._held.add(place)
-                return (place,)
-        return ()

@@ -15,7 +15,7 @@ BODY = bytes(range(256)) * 20
 class Driver:
     """An async context manager. Outcomes are kept by the order of submission."""
 
-    def __init__(self, *, release=True, shared_dir=None, reserved_files=48, check_start=None, **options):
+    def __init__(self, *, release=True, shared_dir=None, reserved_files=48, check_start=None, workers=1, **options):
         self.outcomes: dict[int, bytes | Failure] = {}
         self.notices: list[str] = []
         self.unreleased: list[Body] = []
@@ -23,7 +23,7 @@ class Driver:
         self.submitted = 0
         self.releasing = release
         named = {"shared_dir": shared_dir, "reserved_files": reserved_files, "check_start": check_start}
-        self._settings = FetchOptions(**{"public_only": False, **options}), named
+        self._settings = FetchOptions(**{"public_only": False, **options}), named | {"workers": workers}
 
     async def __aenter__(self):
         options, named = self._settings

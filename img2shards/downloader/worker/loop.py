@@ -193,8 +193,7 @@ class DownloadWorker:
         while not outage.sample_complete:
             await asyncio.sleep(_SAMPLE_POLL_SECONDS)
             if outage.wants_sample:
-                urls, complete = await asyncio.to_thread(read_sample, self._folder, name)
-                outage.add_sample(urls, complete=complete)
+                outage.sample, outage.sample_complete = await asyncio.to_thread(read_sample, self._folder, name)
 
     async def _in_thread(self, pool: ThreadPoolExecutor, call: Callable[[], T]) -> T:
         with storage_errors(self._folder.name):
@@ -292,7 +291,7 @@ class DownloadWorker:
             return
         elif stand_in.busy and owned.refusals[url] < MOST_REFUSALS:
             owned.refusals[url] += 1
-            self._fetcher.refused(url, ticket)
+            self._fetcher.refused(url, ticket, _BUSY)
         else:
             self._failed(owned, owned.requested.pop(url), _BUSY if stand_in.busy else _MISSING)
         if isinstance(result, Body):

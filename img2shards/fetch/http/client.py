@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import partial
+from time import monotonic
 from typing import NamedTuple, cast
 
 import aiohttp
@@ -18,6 +19,7 @@ from yarl import URL
 
 from img2shards.fetch import failures
 from img2shards.fetch.body import Body, BodyStore
+from img2shards.fetch.caps import Rate
 from img2shards.fetch.failures import RowError
 from img2shards.fetch.http import compression
 from img2shards.fetch.http.connections import Connector, HopRequest
@@ -26,7 +28,6 @@ from img2shards.fetch.http.hop import MAX_HEAD, Hop
 from img2shards.fetch.http.proxies import Proxies
 from img2shards.fetch.http.tls import Contexts, failure_of_handshake
 from img2shards.fetch.resources import Descriptors
-from img2shards.fetch.shared_state import Rate
 from img2shards.fetch.urls import Target, follow
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
@@ -73,21 +74,19 @@ class Client:
         await self._session.close()
         await self.resolver.close()
 
-    def end_overdue(self, now: float) -> None:
-        """One sweep over all requests is far cheaper than a timer for each read."""
+    def end_overdue(self, now: float, lost: float) -> None:
+        """One sweep is far cheaper than a timer for each read. Seconds that this process has `lost` do not count."""
         for hop in self._running:
             attempt = hop.attempt
-            if (
-                (now > attempt.deadline or now - attempt.heard > self._options.timeout)
-                and not attempt.holding
-                and hop.task
-            ):
+            attempt.heard, attempt.deadline = min(now, attempt.heard + lost), attempt.deadline + lost
+            overdue = now > attempt.deadline or now - attempt.heard > self._options.timeout
+            if overdue and not attempt.holding and hop.task:
                 hop.task.cancel()
                 hop.task = None
 
     async def get(self, hop: Hop) -> Body | Failure | Redirect:
         attempt, site, task = hop.attempt, hop.target.site, asyncio.current_task()
-        attempt.status, attempt.holding, attempt.heard = 0, False, hop.clock.now()
+        attempt.status, attempt.holding, attempt.heard = 0, False, monotonic()
         attempt.deadline, hop.task, hop.proxy = attempt.heard + hop.seconds, task, self._proxies.url_for(site)
         self._running.add(hop)
         try:
@@ -124,7 +123,7 @@ class Client:
         if hop.proxy and hop.target.site.scheme == "http" and status in (407, 502, 504):
             # These most likely come from the proxy itself, and then say nothing for the network beyond it.
             return Failure("proxy", f"The proxy answered {status}")
-        attempt.status, attempt.replied, attempt.retry_after = status, hop.clock.now(), retry_after(headers)
+        attempt.status, attempt.replied, attempt.retry_after = status, monotonic(), retry_after(headers)
         if status < 400 and hop.check_headers and (objection := hop.check_headers(headers.items())):
             return objection
         if 200 <= status < 300:
@@ -219,7 +218,7 @@ def _raise_if_ours(error: Exception) -> None:
 def _failure_of_timeout(hop: Hop) -> Failure:
     if not hop.replies:
         return failures.CONNECT_TIMEOUT
-    return failures.TOO_SLOW if hop.attempt.received and hop.clock.now() > hop.attempt.deadline else failures.SILENT
+    return failures.TOO_SLOW if hop.attempt.received and monotonic() > hop.attempt.deadline else failures.SILENT
 
 
 def _failure_of(error: Exception, hop: Hop) -> Failure:

@@ -6,6 +6,7 @@ import math
 import random
 import socket
 import ssl
+from time import monotonic
 from typing import Any, cast
 
 import aiohttp
@@ -152,7 +153,7 @@ class Connector(aiohttp.TCPConnector):
             if hop.target.site.scheme == "https" and not await self._secure(replies, above, hop):
                 return False
         replies.serve(hop, keep=self._keeps(hop))
-        hop.replies, hop.attempt.heard = replies, hop.clock.now()
+        hop.replies, hop.attempt.heard = replies, monotonic()
         return True
 
     async def _secure(self, replies: ReplyFilter, above: asyncio.Protocol, hop: Hop) -> bool:

@@ -6,12 +6,12 @@ import re
 import ssl
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from time import monotonic
 
 from aiohttp import StreamReader
 
 from img2shards.fetch.body import StartCheck
 from img2shards.fetch.failures import NOT_HTTP, RowError
-from img2shards.fetch.resources import Clock
 from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.urls import Target
 from img2shards.records import Failure
@@ -39,7 +39,6 @@ class Hop:
     headers: dict[str, str]
     attempt: Attempt
     """What the scheduler is told."""
-    clock: Clock
     public_only: bool
     seconds: float
     """What is left of the row's total timeout."""
@@ -66,12 +65,12 @@ class Hop:
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         """Stop the time limits for a wait that is not the server's doing."""
-        attempt, began = self.attempt, self.clock.now()
+        attempt, began = self.attempt, monotonic()
         attempt.holding = True
         try:
             yield
         finally:
-            attempt.holding, attempt.heard = False, self.clock.now()
+            attempt.holding, attempt.heard = False, monotonic()
             attempt.deadline += attempt.heard - began
 
 
@@ -92,7 +91,7 @@ class ReplyFilter(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if hop := self.hop:
-            hop.attempt.heard = hop.clock.now()
+            hop.attempt.heard = monotonic()
             hop.attempt.received += len(data)
         while data and self._head is not None:
             searched, data = max(0, len(self._head) - 2), self._head + data

@@ -1,10 +1,10 @@
 """Decide which row to request when, and whose fault a failure is, by five rules.
 
 1. Windows (`window.py`, `hosts.py`). A request starts when its host, the link and the machine all have room. A window
-   widens with each success, and narrows with each refusal or silence.
-2. Doubt (`doubt.py`). A failure counts against its row only if the host went on to answer a later request. The more
-   often our load has proved to be the cause, the more often a failure must repeat before it is final.
-3. Rest (`doubt.py`). A host that has stopped serving, or that says Retry-After, is left alone but for single trials.
+   widens with each success, and narrows with each refusal. A machine's processes share that of a host that refuses.
+2. Doubt (`doubt.py`). A refusal counts against its row only if the host went on to answer a later request. The more
+   often our load has proved to be the cause, the more often it must repeat before it is final.
+3. Rest (`doubt.py`). A host that has stopped serving, or that says Retry-After, is left alone but for single requests.
 4. Our own network is a host too (`link.py`, `outage.py`). It has a window, and the run rests when nobody answers.
 5. The machine counts what it holds (`link.py`): bodies that wait for the CPU take places in the same window.
 

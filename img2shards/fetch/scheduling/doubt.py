@@ -1,15 +1,13 @@
-"""Decide whose fault each failure was, and give a rest to the hosts that have stopped serving."""
+"""Decide whose fault each refusal was, and give a rest to the hosts that have stopped serving."""
 
 import dataclasses
 import heapq
 import itertools
-import math
 import random
 from typing import NamedTuple
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.hosts import Host, HostQueue
-from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
 from img2shards.fetch.scheduling.records import Attempt, Driver, Peers, QueuedRow, Rules
 from img2shards.fetch.scheduling.window import Window
@@ -17,7 +15,6 @@ from img2shards.reasons import UNANSWERED
 from img2shards.records import Failure
 
 _BLOCKED = Failure("blocked_by_host", "The host now refuses even URLs that it has served")
-_BUSY = ("rate_limited", "http_503", "disconnected")
 
 
 class Refusal(NamedTuple):
@@ -28,35 +25,22 @@ class Refusal(NamedTuple):
     attempt: Attempt
     failure: Failure
     ended: float
-    alone: bool
-    """This process had no other request at the host."""
-
-    @property
-    def dropped(self) -> bool:
-        """Whether the request vanished on its way, which our own router or resolver may have caused."""
-        return self.failure.reason in ("timeout", "dns_timeout") and not self.attempt.connected
+    window: Window
+    """That of the host or, if the request vanished on its way, of our own link."""
 
 
 class Judge:
-    """Holds each refusal, with no place in any window, until later requests show what it meant.
+    """Holds each refusal, with no place in any window, until the host has answered a later request.
 
-    A trial is a single request for a URL that the host has served, or else for any of its rows. If
-    the trial is answered, the refusals before it count against their rows. If not, the host rests.
+    If no row would bring that answer, a trial is sent: a request for a URL that the host has answered before.
     """
 
     def __init__(
-        self,
-        rules: Rules,
-        driver: Driver,
-        peers: Peers,
-        queue: HostQueue,
-        link: Link,
-        outage: Outage,
-        chance: random.Random,
+        self, rules: Rules, driver: Driver, peers: Peers, queue: HostQueue, outage: Outage, chance: random.Random
     ) -> None:
-        self._rules, self._driver, self._peers, self._queue = rules, driver, peers, queue
-        self._link, self._outage, self._chance = link, outage, chance
-        self.our_fault_until = -math.inf
+        self._rules, self._driver, self._peers = rules, driver, peers
+        self._queue, self._outage, self._chance = queue, outage, chance
+        self.our_fault_until = 0.0
         """The end of the last outage, or of the last time that our own process stood still."""
         self.waited_for: set[str] = set()
         """Hosts whose Retry-After ended an earlier run. If they only ask for another, they are as good as gone."""
@@ -64,24 +48,28 @@ class Judge:
         self._order = itertools.count()
 
     def add(self, refusal: Refusal) -> None:
-        row, host, attempt, failure, now, _ = refusal
+        row, host, attempt, failure, now, window = refusal
+        state, seconds = host.state, attempt.retry_after or 0
+        row.refusals, row.crowding = row.refusals + 1, max(row.crowding, window.refused)
+        # A 429 speaks of us. A 503 may speak of its URL alone, so after a long one we first see how others fare.
+        believed = attempt.status == 429 or (seconds <= self._rules.patience and window.blame > constants.MOST_BLAME)
+        if attempt.status in (429, 503):
+            self._obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
+        if row.ticket is None or (row.doubted and not host.resting):
+            window.learn(mended=row.ticket is None)
+        if row.ticket is None or host.resting:
+            self._rest(refusal, now)
+        if state.streak >= constants.SHORT_STREAK and state.rested_at <= state.served_at:
+            self._try(host, now)
+        if state.streak >= constants.SHORT_STREAK and host.rows and not host.good_url:
+            # Bad URLs come in runs. Only a sample of all its rows can tell that the host itself is bad.
+            host.rows.rotate(self._chance.randrange(len(host.rows)))
+        doublings = min(row.failures, constants.MOST_DOUBLINGS) if row.failures < self._rules.retries else 0
+        if not (failure.transient or row.failures):
+            # The window learns from a second try, so it comes soon. Without one, this verdict is the last.
+            doublings = -2 if host.has_served() else 1
         host.undecided += 1
-        if row.trial_of == host.key and host.streak:
-            host.resting, host.rested_at, host.streak = True, now, max(host.streak, constants.STREAK)
-        if seconds := attempt.retry_after:
-            # A 429 speaks of us. A 503 may speak of its URL alone, as other statuses do.
-            believable = (
-                attempt.status == 503 and seconds <= self._rules.patience and host.window.blame > constants.MOST_BLAME
-            )
-            if attempt.status == 429 or believable or host.streak >= constants.SHORT_STREAK:
-                self._obey(host, failure, now + seconds, now)
-        spent = row.failures if row.failures < self._rules.retries else 0
-        if not failure.transient and row.refusals == 1:
-            spent = -2  # Its second try tells whether the window should narrow, so it must come soon.
-        elif spent + 1 == self._rules.retries > 1 and failure.reason in _BUSY and not host.good_url:
-            spent += 2  # No trial can show whether it is busy, so the last try must not meet the same spell.
-        backoff = min(constants.LONGEST_BACKOFF, constants.FIRST_BACKOFF * 2 ** min(spent, constants.MOST_TRIES))
-        self._look_again(refusal, now + backoff * self._chance.uniform(0.5, 1))
+        self._look_again(refusal, now + constants.FIRST_BACKOFF * 2**doublings * self._chance.uniform(0.5, 1))
 
     def tick(self, now: float, *, idle: bool) -> None:
         while self.waiting and self.waiting[0][0] <= now:
@@ -90,30 +78,18 @@ class Judge:
                 refusal.host.undecided -= 1
                 self._queue.review(refusal.host, now)
             else:
-                poll = (now - refusal.ended) * constants.WAIT_GROWTH
-                self._look_again(refusal, now + min(constants.LONGEST_POLL, max(constants.SHORTEST_POLL, poll)))
-        for host in list(self._queue.blocked):
-            if host.told_until > now:
-                self._review_wait(host, now, idle=idle)
-            elif host.streak >= constants.STREAK:
-                self._try(host, now)
+                poll = min(constants.LONGEST_POLL, (now - refusal.ended) * constants.WAIT_GROWTH)
+                self._look_again(refusal, now + max(constants.SHORTEST_POLL, poll))
+        for host in [host for host in self._queue.blocked if host.state.told_until > now]:
+            self._review_wait(host, now, idle=idle)
 
-    def settle(self, row: QueuedRow, failure: Failure | None, now: float) -> None:
-        """The row has a body, or a failure that is final."""
-        if host := self._end_trial(row, now):
-            if row.ticket is None and host.window.size < constants.SMALL_WINDOW and host.undecided:
-                # The trial may have used up a limit on the rate, and the row that it was for must not meet that.
-                host.not_before = max(host.not_before, now + min(constants.LONGEST_TRIAL_GAP, now - host.failing_since))
-            host.answered, host.cleared_at, host.streak, host.resting = now, now, 0, False
-        if failure and row.ticket is not None:
-            self._driver.fail(row, failure)
-
-    def _requeue(self, row: QueuedRow, now: float) -> None:
-        self._end_trial(row, now)
-        if row.ticket is not None:
-            row.route = None
-            # A second try comes soon, since the window learns from it. Further ones must not crowd out other rows.
-            self._queue.put(row, now, first=row.refusals < 2)
+    def end_trial(self, row: QueuedRow, now: float, refused_by: str | None = None) -> None:
+        """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
+        host = self._queue.host(row.trial_of, now)
+        if refused_by != host.key:
+            host.state.answered, host.state.streak = now, 0
+        host.on_trial = False
+        self._queue.review(host, now)
 
     def _look_again(self, refusal: Refusal, when: float) -> None:
         heapq.heappush(self.waiting, (when, next(self._order), refusal))
@@ -121,163 +97,147 @@ class Judge:
     def _decide(self, refusal: Refusal, now: float) -> bool:
         """Deal with the row and give True, unless the evidence is still to come."""
         row, host, attempt, failure, ended, _ = refusal
-        host.hear_peers(self._peers, now)
-        unanswered = failure.reason in UNANSWERED
-        starved = attempt.status and self._link.full_at > attempt.started
-        ours = attempt.hindered or (unanswered and (starved or attempt.started < self.our_fault_until))
-        if ours and self._excuse(row, now):
-            return True
-        if host.served_at < ended:
-            # The request that keeps the host too busy for this one may be about to get its reply.
-            busy = now - host.busy_at < constants.FRESH_NOTE and failure.reason != "timeout"
-            unproven = attempt.status and not (failure.transient or host.good_url)
-            if now < ended + (self._rules.timeout if busy else 2 * constants.FIRST_BACKOFF if unproven else 0):
-                return False
-            # A host that has just served, and now closes connections, is as much of an answer as a 503.
-            closes = failure.reason == "disconnected" and ended - host.served_at < self._rules.timeout
-            if unanswered and not closes and not self._outage.was_up(ended, failure.reason):
-                self._outage.suspect(ended, failure.reason, host.key)
-                if not self._outage.unknowable:
-                    return False
-                failure = dataclasses.replace(failure, unconfirmed=True)
-        return self._decide_by_host(refusal._replace(failure=failure), now)
-
-    def _decide_by_host(self, refusal: Refusal, now: float) -> bool:
-        """Our own network was up, so the fault is the host's or the URL's."""
-        row, host, attempt, failure, ended, _ = refusal
-        nothing_since = host.answered < ended
-        if attempt.retry_after and attempt.status == 503 and host.served_at < attempt.started and not host.active:
-            self._obey(host, failure, ended + attempt.retry_after, now)
-        if host.resting or row.ticket is None:
-            was_trial = row.trial_of == host.key
-            self._requeue(row, now)
-            if was_trial and host.resting:
-                self._rest(host, failure, now)
-            return True
-        its_mood = host.rested_at > attempt.started or (host.told_until > ended and nothing_since)
-        if its_mood and self._excuse(row, now):
-            return True
-        if host.good_url and row.failures and host.window.mostly_refused and host.cleared_at < ended:
-            # A limit on our rate looks like a list of mostly bad URLs, until a URL that was served meets it too.
-            self._try(host, now)
+        state, unanswered = host.state, failure.reason in UNANSWERED
+        if attempt.hindered or (unanswered and attempt.started < self.our_fault_until):
+            return row.ticket is None or self._excuse(refusal, now)
+        # The request that keeps the host too busy for this one may be about to get its reply.
+        busy = now - state.busy_at < constants.FIRST_BACKOFF and now < ended + self._rules.timeout
+        if busy and state.served_at < ended and failure.reason != "timeout":
             return False
-        if not (nothing_since and host.good_url):
+        # A host that has just served, and now closes connections, has answered as much as with a 503.
+        closes = failure.reason == "disconnected" and ended - state.served_at < self._rules.timeout and state.served_at
+        if unanswered and not closes and not self._outage.was_up(ended, failure.reason, host):
+            if not self._outage.unknowable:
+                return False
+            refusal = refusal._replace(failure=dataclasses.replace(failure, unconfirmed=True))
+        if attempt.status == 503 and attempt.retry_after and state.served_at < attempt.started:
+            self._obey(refusal, ended + attempt.retry_after - now, now)
+        if host.resting and self._age(host, state.rested_at) >= self._patience(host) - 1e-6:
+            host.rows.extend([row] if row.ticket is not None else [])
+            return self._give_up(host, refusal.failure if failure.transient or not host.good_url else _BLOCKED, now)
+        if row.ticket is None:
+            return True
+        if state.answered > ended:
+            beside_another = (
+                attempt.load > 1 and state.size < constants.SMALL_WINDOW and state.mended and failure.transient
+            )
+            excused = beside_another or state.rested_at > attempt.started
+            return self._excuse(refusal, now) if excused else self._count(refusal, now)
+        resting = state.rested_at > state.served_at
+        if resting and self._chance.random() < constants.KNOWN_TRIALS:
+            self._try(host, now)
+        if resting or state.told_until > ended + 2 * constants.FIRST_BACKOFF:
+            return self._requeue(row, now, first=False)
+        if not host.has_served():
             return self._count(refusal, now)
-        rows_will_tell = host.rows and host.streak < constants.SHORT_STREAK
-        if not rows_will_tell and (not host.active or now - ended > constants.LONGEST_GAP + 2 * host.turn):
+        if not host.rows or state.streak >= constants.SHORT_STREAK:
             self._try(host, now)
         return False
 
+    def _try(self, host: Host, now: float) -> None:
+        if host.good_url and not host.on_trial:
+            host.on_trial = True
+            self._queue.put(QueuedRow(host.good_url, None, 0, host.key), now, first=True)
+
+    def _risk(self, refusal: Refusal) -> float:
+        """The chance that our load would make a sound URL fail like this. One failure among successes shows none."""
+        row, host, attempt, failure, _, window = refusal
+        crowding = max(row.crowding, window.refused)
+        if window is not host.state or not host.has_served():
+            return row.drop_risk
+        if window.mended and window.size < constants.SMALL_WINDOW:
+            return window.blame
+        turned_away = (
+            not failure.transient or attempt.status == 429 or not (attempt.status or failure.reason == "timeout")
+        )
+        suspect = turned_away or window.mended or crowding > constants.CROWDED
+        return window.blame * crowding**constants.CLUSTERING if suspect else 0
+
     def _count(self, refusal: Refusal, now: float) -> bool:
-        """Count the failure against the row, which is tried again while our load may explain all its failures."""
-        row, host, attempt, failure, ended, _ = refusal
-        window = self._link.window if refusal.dropped else host.window
-        tries, row.risk = self._least_tries(refusal, window), max(row.risk, window.risk)
-        if window.size < constants.SMALL_WINDOW and window.blame > constants.MOST_BLAME and window.risk:
-            row.risk = max(row.risk, window.blame)  # A row's tries can fall into step with a limit on the rate.
+        """Count the refusal against the row, which is tried again while our load may explain all of them."""
+        row, host, attempt, failure, ended, window = refusal
         failures, wait = row.failures + 1, attempt.retry_after or 0.0
-        in_doubt = failures < constants.MOST_TRIES and row.risk**failures > constants.NEGLIGIBLE
-        if (failures >= tries and not in_doubt) or wait > min(self._rules.patience, constants.MINOR_HOST_PATIENCE):
-            if host.window.blame < constants.LITTLE_BLAME or not host.good_url:
-                # It was an answer like any other, and a host may give no other kind.
-                host.window.succeeded(host.active)
-            self.settle(row, failure, now)
-        elif now < ended + wait:
+        tries = 1 + self._rules.retries if failure.transient else 1 + host.has_served()
+        in_doubt = failures < constants.MOST_TRIES and self._risk(refusal) ** failures > constants.NEGLIGIBLE
+        again = (failures < tries or in_doubt) and wait <= min(self._rules.patience, constants.MINOR_HOST_PATIENCE)
+        if again and now < ended + wait:
             return False
-        else:
-            row.failures = failures
-            self._requeue(row, now)
+        row.failures, row.doubted = failures, window
+        if again:
+            return self._requeue(row, now)
+        if not host.has_served():  # It may give no other kind of answer.
+            host.state.widen(1, host.active, constants.MOST_PER_HOST)
+        self._driver.fail(row, failure)
         return True
 
-    def _least_tries(self, refusal: Refusal, window: Window) -> int:
-        _, host, attempt, failure, ended, alone = refusal
-        tries = 1 + self._rules.retries if failure.transient else 1
-        if not (host.good_url or refusal.dropped):
-            # Its first success may have gone to another process.
-            unproven = (
-                attempt.status and not failure.transient and host.seen > 1 and window.blame > constants.MOST_BLAME
-            )
-            return 2 if unproven else tries
-        crowded = window.crowded_at >= attempt.started
-        turned_away = not attempt.status and failure.reason in ("connect", "disconnected")
-        narrow = (window.size < constants.SMALL_WINDOW or turned_away) and window.blame > constants.LITTLE_BLAME
-        moody = host.rested_at > ended - constants.LONGEST_TRIAL_GAP
-        if moody or (narrow and (not alone or host.shared_with_at > ended - constants.FRESH_NOTE)):
-            return max(tries, constants.TRIES_ON_NARROW_HOST)
-        if not failure.transient:
-            return 2 if window.blame < constants.LITTLE_BLAME else 5 if crowded else 3
-        return max(tries, 2) if turned_away or crowded or attempt.status == 429 else tries
+    def _excuse(self, refusal: Refusal, now: float) -> bool:
+        refusal.row.excuses += 1
+        return (
+            self._requeue(refusal.row, now)
+            if refusal.row.excuses <= constants.MOST_TRIES
+            else self._count(refusal, now)
+        )
 
-    def _excuse(self, row: QueuedRow, now: float) -> bool:
-        row.excuses += 1
-        if row.excuses <= constants.MOST_EXCUSES:
-            self._requeue(row, now)
-        return row.excuses <= constants.MOST_EXCUSES
+    def _requeue(self, row: QueuedRow, now: float, *, first: bool = True) -> bool:
+        row.route = None
+        # A second try comes soon, since the window learns from it. Further ones must not crowd out other rows.
+        self._queue.put(row, now, first=first and row.refusals < 2)
+        return True
 
-    def _try(self, host: Host, now: float) -> None:
-        if not host.on_trial and now >= host.not_before:
-            # The one request that a narrow host takes should mostly do some good.
-            useful = host.resting and host.rows and self._age(host, now) < self._patience(host)
-            known = host.good_url and not (useful and self._chance.random() > constants.KNOWN_TRIALS)
-            row = QueuedRow(host.good_url or "", None, 0) if known else self._queue.take(host)
-            host.on_trial, row.trial_of = True, host.key
-            self._queue.put(row, now, first=True)
-
-    def _end_trial(self, row: QueuedRow, now: float) -> Host | None:
-        if row.trial_of is None:
-            return None
-        host, row.trial_of = self._queue.host(row.trial_of), None
-        host.on_trial = False
-        self._queue.review(host, now)
-        return host
-
-    def _rest(self, host: Host, failure: Failure, now: float) -> None:
-        """Its trial has failed. After the patience, each one that does stands for all the rows that wait."""
+    def _rest(self, refusal: Refusal, now: float) -> None:
+        """Leave the host alone until its next trial."""
+        _, host, attempt, failure, *_ = refusal
+        state, patience = host.state, self._patience(host)
+        if state.served_at > attempt.started:
+            return
         age = self._age(host, now)
-        gap = min(constants.LONGEST_TRIAL_GAP, max(constants.SHORTEST_TRIAL_GAP, age * constants.WAIT_GROWTH))
-        patience = self._patience(host)
-        host.not_before = max(host.not_before, now + (min(gap, patience - age) if age < patience else gap))
-        if age >= patience:
-            self._give_up(host, failure if failure.transient or not host.good_url else _BLOCKED, now)
-        elif age > constants.NOTABLE_REST and host.good_url and self._announce(host):
-            self._driver.notify(
-                f"{host.key} has stopped serving ({failure.message}). Its rows wait for up to {patience:g} s, "
-                "and others go on."
-            )
+        gap = min(constants.LONGEST_REST, max(constants.SHORTEST_REST, age * constants.WAIT_GROWTH))
+        state.not_before = max(state.not_before, now + (min(gap, patience - age) if age < patience else gap))
+        state.streak = max(state.streak, constants.STREAK)
+        if refusal.row.ticket is None or state.rested_at > state.served_at or not host.has_served():
+            state.rested_at = now
+        if age > constants.NOTABLE_REST and host.good_url and state.streak > constants.STREAK:
+            self._announce(host, f"has stopped serving ({failure.message}). Its rows wait for up to {patience:g} s")
 
-    def _obey(self, host: Host, failure: Failure, until: float, now: float) -> None:
-        if until > host.told_until:
-            self._peers.put_wait(host.key, until - now)
-            host.told_until, host.told_with, host.not_before = until, failure, max(host.not_before, until)
+    def _obey(self, refusal: Refusal, seconds: float, now: float) -> None:
+        host, state = refusal.host, refusal.host.state
+        if seconds > 0 and now + seconds > state.told_until:
+            self._peers.put_wait(host.key, seconds)
+            host.told_with, state.told_until = refusal.failure, now + seconds
+            state.not_before = max(state.not_before, state.told_until)
+            host.share(now)
 
     def _review_wait(self, host: Host, now: float, *, idle: bool) -> None:
         """If only this wait is left, the run ends for now. Otherwise its rows must not hold their shards for ever."""
-        deadline = now - self._age(host, now) + self._patience(host)
-        hopeless = not self._is_major(host) or (host.key in self.waited_for and host.answered == -math.inf)
-        ends_run = idle and host.told_until - now > self._rules.patience
-        if (hopeless and host.told_until > deadline) or (now > deadline and not ends_run):
+        left, patience = host.state.told_until - now, self._patience(host) - self._age(host, now)
+        hopeless = not self._is_major(host) or (host.key in self.waited_for and not host.state.served_at)
+        if (hopeless and left > patience) or (patience < 0 and not (idle and left > self._rules.patience)):
             self._give_up(host, host.told_with, now)
-        elif host.told_until - now > constants.NOTABLE_REST and self._announce(host):
-            self._driver.notify(
-                f"{host.key} asked us to wait {host.told_until - now:,.0f} s. Its rows wait, and others go on."
-            )
+        elif left > constants.NOTABLE_REST:
+            self._announce(host, f"asked us to wait {left:,.0f} s. Its rows wait")
 
-    def _give_up(self, host: Host, failure: Failure, now: float) -> None:
-        while host.rows or host.trial:
-            self.settle(self._queue.take(host, in_order=True), failure, now)
+    def _give_up(self, host: Host, failure: Failure, now: float) -> bool:
+        while host.rows:
+            row = host.rows.popleft()
+            self.end_trial(row, now, host.key) if row.ticket is None else self._driver.fail(row, failure)
+        host.publish()
         self._queue.review(host, now)
+        return True
 
-    def _announce(self, host: Host) -> bool:
-        first, host.announced = not host.announced, True
-        return first and self._is_major(host)
+    def _announce(self, host: Host, news: str) -> None:
+        if not host.announced and self._is_major(host):
+            host.announced = True
+            self._driver.notify(f"{host.key} {news}, and others go on.")
 
     def _age(self, host: Host, now: float) -> float:
-        return now - max(host.failing_since, host.served_at)
+        return now - max(host.state.failing_since, self.our_fault_until)
 
     def _is_major(self, host: Host) -> bool:
         return host.seen >= constants.MINOR_SHARE * self._queue.added or len(host.rows) >= constants.MINOR_ROWS
 
     def _patience(self, host: Host) -> float:
-        if not host.good_url and host.told_until == -math.inf:
+        if not (host.good_url or host.state.told_until):
             return min(self._rules.patience, constants.NEW_HOST_PATIENCE)
-        return min(self._rules.patience, math.inf if self._is_major(host) else constants.MINOR_HOST_PATIENCE)
+        return (
+            self._rules.patience if self._is_major(host) else min(self._rules.patience, constants.MINOR_HOST_PATIENCE)
+        )

@@ -2,169 +2,173 @@
 
 import heapq
 import itertools
-import math
-import random
+import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.records import Attempt, Peers, QueuedRow, Rules
-from img2shards.fetch.scheduling.window import Window, towards_median
+from img2shards.fetch.scheduling.window import HostState, towards_median
 from img2shards.records import Failure
 
 
 class Host:
-    """A name, with its port unless that is the scheme's own."""
+    """A name, with its port unless that is the scheme's own.
+
+    Its state is this process's own until it refuses any process. From then on they all have the same one.
+    """
 
     # Most hosts have a row or two and no trouble, so they never set most of these.
     seen = active = 0
     undecided = 0
-    """Its failures that wait to be judged."""
-    queued = False
-    not_before = 0.0
+    """Its refusals that wait to be judged."""
+    queued = on_trial = announced = _joined = False
     good_url: str | None = None
-    """A URL that it has served to any process, in this run or an earlier one."""
-    answered = -math.inf
-    """When the latest request began that it has answered."""
-    served_at = busy_at = -math.inf
-    """When it last sent any process an image, and when it last kept one waiting."""
-    shared_with_at = -math.inf
-    """When another process was last seen to use it."""
-    streak = 0.0
-    """Its refusals since its last answer. Those of a host that is known for bad URLs count for less."""
-    failing_since = 0.0
-    told_until = -math.inf
-    """The end of its Retry-After."""
+    """A URL that it has answered, in this run or an earlier one."""
     told_with = Failure("rate_limited", "The host has asked us to wait")
-    trial: QueuedRow | None = None
-    """The trial that waits to start."""
-    on_trial = resting = announced = False
-    """A trial is out. The last trial failed. The user has been told."""
-    rested_at = cleared_at = -math.inf
-    """When a trial was last refused, and when one was last answered."""
     limit = "host"
     """What last kept it from starting a row."""
-    turn = 0.0
-    """How long a request usually lasts."""
-    _quickest, _best_speed = math.inf, 0.0
-    _strained = True
-    _read_at = _shared_at = _served_shared_at = -math.inf
+    not_before = 0.0
+    """For this process alone."""
+    _turn_began = 0.0
+    _holds = False
+    """This process has an open connection to it."""
+    _quickest, _best_speed = float("inf"), 0.0
 
-    def __init__(self, key: str, most: int) -> None:
-        self.key = key
+    def __init__(self, key: str, rules: Rules, peers: Peers) -> None:
+        self.key, self._rules, self._peers = key, rules, peers
         self.rows: deque[QueuedRow] = deque()
-        self.window = Window(constants.FIRST_PER_HOST if key else most, most)
+        self._number = zlib.crc32(key.encode()) + 1
+        self._most = rules.thread_count or constants.MOST_PER_HOST
+        size = constants.FIRST_PER_HOST if key else self._most
+        self._own = HostState(size=size, round_size=size, gain=1, presumed=1)
+        self._shared = peers.host_state(self._number)
 
     @property
-    def least(self) -> float:
-        return min(1, (self.turn or constants.FIRST_TURN) / constants.LONGEST_GAP)
+    def state(self) -> HostState:
+        return self._shared if self._shared.owner == self._number else self._own
+
+    @property
+    def load(self) -> int:
+        """The requests that count against its window."""
+        return self.active + (self._peers.load(self._number) if self._shared.owner == self._number else 0)
+
+    @property
+    def resting(self) -> bool:
+        return self.state.streak >= constants.STREAK
+
+    def share(self, now: float) -> None:
+        """Let the other processes know of it, unless another host has its place. Calling again renews the lease."""
+        shared = self._shared
+        if shared.owner != self._number and shared.leased_until < now:
+            memoryview(shared).cast("B")[:] = bytes(self._own)
+            shared.owner = self._number
+            self._joined = True
+        if shared.owner == self._number:
+            shared.leased_until = max(now, shared.not_before) + constants.LEASE
+
+    def publish(self) -> None:
+        """An idle connection takes a place too, since the host may count connections."""
+        if (is_shared := self._shared.owner == self._number) and not self._joined:
+            # Its requests come with their places, so that one refusal does not cut the window of many processes.
+            self._shared.size += self.active
+        if is_shared or self._joined:
+            self._peers.set_load(self._number, (self.active or (self._holds and bool(self.rows))) * is_shared)
+        self._joined = is_shared
+
+    def has_served(self) -> bool:
+        self.good_url = self.good_url or self._peers.get(self.key)
+        return bool(self.good_url)
 
     def can_start(self, now: float) -> bool:
-        places = (
-            self.window.size
-            if self.streak < constants.SHORT_STREAK
-            else min(self.window.size, constants.FIRST_PER_HOST)
-        )
-        allowed = self.trial or self.streak < constants.STREAK
-        return bool(allowed) and now >= self.not_before and (not self.active or self.active + 1 <= places)
+        state = self.state
+        places = 1 if state.streak >= constants.STREAK else state.size
+        has_room = (self._holds and not self.active) or (self.load or -1) + 1 <= places
+        return bool(has_room) and self.active < self._most and now >= max(state.not_before, self.not_before)
 
-    def place_seconds(self, *, refused: bool) -> float:
-        """How long a request keeps its place at the least. Refusals come back soon, and must not raise our rate."""
-        turn = self.turn or constants.FIRST_TURN
-        if self.window.size < 1 and not self.resting:
-            return turn / self.window.size
-        return turn * self.window.blame if refused else 0.0
+    def started(self, attempt: Attempt) -> None:
+        self.active, self.limit = self.active + 1, "host"
+        self.publish()
+        if self.state.size < 1 and not self.resting:
+            self.pace(1, attempt.started)
 
-    def succeeded(self, attempt: Attempt, speed: float, lasts: float, share: float, rules: Rules) -> None:
+    def ends_turn(self, now: float) -> bool:
+        """Whether its next request should close its connection, so that another process can have a narrow host."""
+        is_long = self._rules.processes > 1 and 0 < self._turn_began < now - constants.TURN_SECONDS
+        return self.state.size < constants.SMALL_WINDOW and (is_long or len(self.rows) == 1)
+
+    def ended(self, attempt: Attempt, now: float) -> None:
+        self.active -= 1
+        if self._joined:
+            self.share(now)
+        self._holds = attempt.succeeded and bool(self.rows) and not attempt.close
+        self._turn_began = 0 if attempt.close else self._turn_began or now * attempt.succeeded
+        self.not_before = now + constants.HANDOVER if attempt.close and self._rules.processes > 1 else self.not_before
+        self.publish()
+
+    def pace(self, share: float, now: float) -> None:
+        """Let some of the time go by in which the window would turn over one place."""
+        state = self.state
+        state.not_before = max(state.not_before, now + share * (state.turn or constants.FIRST_TURN) / state.size)
+
+    def succeeded(self, url: str, attempt: Attempt, speed: float, lasts: float, share: float, now: float) -> None:
         """It has given an answer that is no refusal, and that will take `lasts` seconds in all."""
+        state, rules, waited = self.state, self._rules, attempt.replied - attempt.started
+        if not self.good_url:
+            self._peers.put(self.key, url)
         if self.resting:
-            self.window.size = max(self.window.size, 1)
-        if attempt.started - self.answered > constants.LONGEST_GAP + 2 * self.turn and self.window.size >= 1:
-            # After a rest, or a wait for our turn, the limit may have moved.
-            self.window.gain = max(self.window.gain, constants.FRESH_GAIN)
-        self.answered, self.streak, self.resting = max(self.answered, attempt.started), 0, False
-        self.turn = towards_median(self.turn, lasts)
-        waited = attempt.replied - attempt.started
+            state.not_before = state.told_until
+        self.good_url, state.served_at, state.streak = url, now, 0
+        state.answered, state.turn = max(state.answered, attempt.started), towards_median(state.turn, lasts)
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
         queued = waited > max(constants.STRAIN * rules.timeout, 2 * self._quickest)
-        self._strained = queued or (lasts > constants.STRAIN * rules.total_timeout and 2 * speed < self._best_speed)
-        if self._strained:
-            self.window.narrow(constants.STRAIN_LOSS, least=1)
+        if queued or (lasts > constants.STRAIN * rules.total_timeout and 2 * speed < self._best_speed):
+            state.narrow(constants.STRAIN_LOSS, least=1)
         else:
-            self.window.succeeded(self.active, share if self.window.gain == constants.FIRST_GAIN else 1)
+            # Where the refusals belong to URLs, there is no limit to go gently with.
+            gain = share if state.gain == 1 else max(state.gain, 1 - state.blame / constants.LITTLE_BLAME)
+            state.widen(gain, self.load, self._most * rules.processes)
 
-    def refused(self, row: QueuedRow, attempt: Attempt, failure: Failure, now: float) -> None:
-        silent = failure.reason == "timeout" and not self._strained
-        if silent and attempt.connected and self.answered > attempt.started:
-            return  # It was in no queue, since a later request was answered promptly.
-        if not self.streak:
-            self.failing_since = now
-        if silent or not self.good_url:
-            least = float(constants.FIRST_PER_HOST)
-        else:
-            # Requests are spaced out only for a status that speaks of pace, or where second tries mostly succeed.
-            about_pace = attempt.status in (429, 503) or (self.window.risk and self.window.blame > constants.MOST_BLAME)
-            least = self.least if about_pace else 1
-        weight = self.window.refused(
-            max(self.active, attempt.load), least, now, 0 if attempt.status == 429 else row.refusals
-        )
-        shared = self.shared_with_at > now - constants.FRESH_NOTE
-        if shared and attempt.status and self.window.size < constants.TAKE_TURNS_BELOW:
-            # Other processes have crowded it out, so it must not rush back in when they pause.
-            self.window.gain = min(self.window.gain, constants.CROWDED_OUT_GAIN)
-        if self.good_url and self.window.blame < constants.LITTLE_BLAME:
-            weight *= constants.LITTLE_BLAME
-        # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
-        self.streak = self.streak + weight if self.good_url or failure.transient else 0
-        self.resting &= self.streak > 0
-
-    def tell_peers(self, peers: Peers, url: str | None, now: float) -> None:
-        """Note that it is serving this URL, or else keeping us waiting, which may be why it refuses the others."""
-        if url:
-            self.good_url, self.served_at = url, now
-            if self.seen > 1 and now - self._served_shared_at > constants.SHARE_EVERY:
-                self._served_shared_at = now
-                peers.put(f"served {self.key}", url)
-        else:
-            self.busy_at = now
-        if self.seen > 1 and now - self._shared_at > constants.SHARE_EVERY:
-            self._shared_at = now
-            peers.put(f"busy {self.key}", "")
-
-    def hear_peers(self, peers: Peers, now: float) -> None:
-        if note := peers.get(f"served {self.key}", any_run=True):
-            self.good_url, self.served_at = self.good_url or note[0], max(self.served_at, now - note[1])
-        # A note that is newer than our own last one is another process's.
-        if (note := peers.get(f"busy {self.key}")) and now - note[1] > self._shared_at + constants.SHORTEST_TURN:
-            self.busy_at = self.shared_with_at = now - note[1]
-
-    def told_elsewhere(self, peers: Peers, now: float) -> bool:
-        """Whether it turns out that another process or an earlier run was told to stay away."""
-        if now - self._read_at < constants.SHARE_EVERY / 4:
-            return False
-        self._read_at, seconds = now, peers.get_wait(self.key)
-        if seconds > 0:
-            self.told_until = self.not_before = now + seconds
-            self.failing_since = self.failing_since if self.streak else now
-        return seconds > 0
+    def refused(self, failure: Failure, started: float, now: float, *, is_repeat: bool = False) -> None:
+        state, has_served = self.state, self.has_served()
+        if failure.reason == "timeout" and started < state.answered:
+            return  # It was in no queue, since a later request has been answered.
+        if not state.streak:
+            state.failing_since = now
+        if started >= state.answered:
+            # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
+            state.streak += max(state.blame, constants.LITTLE_BLAME) if has_served else failure.transient
+        if state.streak >= constants.SHORT_STREAK:
+            state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
+        if state.streak < constants.STREAK:
+            # Fewer requests do not help with dead hosts, and their waits would add up.
+            about_pace = failure.reason == "rate_limited" or state.mended
+            slowest = min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP) if about_pace else 1
+            state.refuse(
+                slowest if has_served and failure.reason != "timeout" else constants.FIRST_PER_HOST, is_repeat=is_repeat
+            )
+            if has_served:
+                self.pace(state.blame, now)
 
 
 class HostQueue:
     """The oldest row whose host has room goes next, so shards are finished in order."""
 
-    def __init__(self, most_per_host: int, route: Callable[[QueuedRow], str | None], chance: random.Random) -> None:
+    def __init__(self, rules: Rules, peers: Peers, route: Callable[[QueuedRow], str | None]) -> None:
         """`route` gives a row's host, or deals with the row and gives None."""
         self.added = 0
+        self.hosts: dict[str, Host] = {}
         self.blocked: dict[Host, None] = {}
         """The hosts whose rows cannot start now."""
-        self.hosts: dict[str, Host] = {}
-        self._most_per_host, self._route, self._chance = most_per_host, route, chance
+        self.warm: deque[Host] = deque()
+        """Hosts with an idle connection. They go first, since a new one costs as much CPU time as an image."""
+        self.next_due = float("inf")
+        """When the first of those that are only pausing can go on."""
+        self._rules, self._peers, self._route = rules, peers, route
         self._unsorted: deque[tuple[str, object, bool]] = deque()
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._ready: list[tuple[int, int, Host]] = []
-        self.warm: deque[Host] = deque()
-        """Hosts with an idle connection. They go first, since a new one costs as much CPU time as an image."""
         self._order = itertools.count()
         self._batch = self._stuck = 0
 
@@ -174,9 +178,8 @@ class HostQueue:
 
     @property
     def stuck(self) -> bool:
-        """Whether nearly all the rows of the last shard had to queue behind full hosts, and many still do."""
-        many = sum(len(host.rows) for host in self.blocked) >= self._most_per_host
-        return many and self._stuck >= constants.STUCK_SHARE * self._batch
+        """Whether nearly all the rows of the last shard had to queue behind full hosts, and some still do."""
+        return bool(self.blocked) and self._stuck >= constants.STUCK_SHARE * self._batch
 
     def add(self, url: str, ticket: object, *, first: bool = False) -> None:
         if not self._unsorted:
@@ -186,32 +189,28 @@ class HostQueue:
 
     def sort(self, now: float) -> None:
         """Hand some new rows to their hosts."""
-        for _ in range(min(constants.BATCH, len(self._unsorted))):
-            if len(self._ready) >= constants.READY_HOSTS:
-                return
+        for _ in range(min(constants.BATCH, len(self._unsorted), constants.READY_HOSTS - len(self._ready))):
             self.added += 1
             url, ticket, first = self._unsorted.popleft()
-            if (host := self.put(QueuedRow(url, ticket, self.added), now, first=first)) and len(host.rows) > 1:
-                self._stuck += 1
+            if host := self.put(QueuedRow(url, ticket, self.added), now, first=first):
+                self._stuck += len(host.rows) > 1
 
-    def host(self, key: str) -> Host:
+    def host(self, key: str, now: float) -> Host:
         self._idle.pop(key, None)
         if (host := self.hosts.get(key)) is None:
-            host = self.hosts[key] = Host(key, self._most_per_host)
+            host = self.hosts[key] = Host(key, self._rules, self._peers)
+            if (seconds := self._peers.get_wait(key)) and not host.state.told_until:
+                host.state.failing_since, host.state.told_until = now, now + seconds
+                host.state.not_before = host.state.told_until
         return host
 
     def put(self, row: QueuedRow, now: float, *, first: bool = False) -> Host | None:
         if (key := self._route(row)) is None:
             return None
-        host = self.host(key)
-        host.seen += not (row.refusals or row.trial_of)
-        if row.trial_of == key:
-            host.trial = row
-        elif first:
-            host.rows.appendleft(row)
-        else:
-            host.rows.append(row)
-        if first or row.refusals or len(host.rows) == 1:
+        host = self.host(key, now)
+        host.seen += bool(row.number and not row.refusals)
+        host.rows.insert(0 if first else len(host.rows), row)
+        if len(host.rows) == 1:
             self.review(host, now)
         return host
 
@@ -223,34 +222,29 @@ class HostQueue:
         while self._ready:
             host = heapq.heappop(self._ready)[2]
             host.queued = False
-            if (host.rows or host.trial) and host.can_start(now):
+            if host.rows and host.can_start(now):
                 return host
             self.review(host, now)
         return None
-
-    def take(self, host: Host, *, in_order: bool = False) -> QueuedRow:
-        if row := host.trial:
-            host.trial = None
-            return row
-        if in_order or host.streak < constants.SHORT_STREAK:
-            return host.rows.popleft()
-        # Bad URLs come in runs. Only a sample of all its rows can tell that the host itself is bad.
-        row = host.rows[index := self._chance.randrange(len(host.rows))]
-        del host.rows[index]
-        return row
 
     def review(self, host: Host, now: float) -> None:
         """File the host anew after any change to it."""
         if host.queued:
             return
         self.blocked.pop(host, None)
-        if not (host.rows or host.trial):
-            if not (host.active or host.undecided or host.on_trial):
-                self._idle[host.key] = None
-                if len(self._idle) > constants.IDLE_HOSTS:
-                    del self.hosts[self._idle.popitem(last=False)[0]]
-        elif host.can_start(now):
+        if host.rows and host.can_start(now):
             host.queued = True
-            heapq.heappush(self._ready, (0 if host.trial else host.rows[0].number, next(self._order), host))
-        else:
+            heapq.heappush(self._ready, (host.rows[0].number, next(self._order), host))
+        elif host.rows:
             self.blocked[host] = None
+            if now < (due := max(host.state.not_before, host.not_before)):
+                self.next_due = min(self.next_due, due)
+        elif not (host.active or host.undecided or host.on_trial):
+            self._idle[host.key] = None
+            if len(self._idle) > constants.IDLE_HOSTS:
+                del self.hosts[self._idle.popitem(last=False)[0]]
+
+    def review_blocked(self, now: float) -> None:
+        self.next_due = float("inf")
+        for host in list(self.blocked):
+            self.review(host, now)

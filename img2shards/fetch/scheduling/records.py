@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from img2shards.fetch.scheduling.window import Window
+from img2shards.fetch.scheduling.window import HostState, Window
 from img2shards.records import Failure
 
 
@@ -27,15 +27,17 @@ class QueuedRow:
     ticket: Any
     """None for a URL that is asked for only to see whether its host still serves it."""
     number: int
+    trial_of: str = ""
+    """That host."""
     route: Any = None
     """The driver's note of where redirects have led. A retry clears it, since a redirect's target may expire."""
-    trial_of: str | None = None
-    """The host that is on trial with this request."""
     refusals: int = 0
     failures: int = 0
     """The refusals that have been counted against it."""
-    risk: float = 0.0
-    """The highest chance so far that our load caused one of them."""
+    crowding: float = 0.0
+    """The highest share of requests that were being refused when it was."""
+    drop_risk: float = 0.0
+    """The highest chance that our own router caused one of its timeouts."""
     excuses: int = 0
     doubted: Window | None = None
     """The window that learns from its next try whether our load caused its refusal."""
@@ -76,7 +78,8 @@ class Attempt:
 
     load: int = 0
     """The requests that its host had from this process when it began."""
-    dropped: bool = False
+    silent: float = 0.0
+    """The seconds for which it was seen to wait for a connection."""
     overdue: bool = False
     """It has been silent for so long that it probably uses nothing but a socket."""
     counted: int = 0
@@ -86,7 +89,7 @@ class Attempt:
 
 
 class Wait(NamedTuple):
-    """Something that the machine's processes share allows no request now."""
+    """A cap that the user has set allows no request now."""
 
     seconds: float
     limit: str
@@ -102,17 +105,11 @@ class Driver(Protocol):
     def room(self, in_flight: int) -> tuple[int, str]:
         """Give the number of further requests that the machine can hold, and what sets that number."""
 
-    def admit(self, host: str, *, take_turns: bool) -> Wait | tuple[int, ...]:
-        """Count a request against what the machine's processes share. The places must go to `give_back`."""
-
-    def give_back(self, places: tuple[int, ...]) -> None:
-        """Free the places."""
-
-    def start(self, row: QueuedRow, attempt: Attempt) -> None:
-        """Begin a request, and report its end to `Scheduler.finished`."""
+    def start(self, row: QueuedRow, host: str, attempt: Attempt) -> Wait | None:
+        """Begin a request and report its end to `Scheduler.finished`, unless a cap of the user's forbids it now."""
 
     def probe(self, url: str) -> None:
-        """Ask for any reply on a new connection, and report the end to `Outage.probed`."""
+        """Ask for any reply on a new connection, and report the end to `Outage.heard`."""
 
     def fail(self, row: QueuedRow, failure: Failure) -> None:
         """Deliver the row's outcome."""
@@ -127,17 +124,30 @@ class Driver(Protocol):
 class Peers(Protocol):
     """What the processes of a job on one machine share."""
 
+    @property
+    def network(self) -> HostState:
+        """The state of all hosts taken as one."""
+
+    def host_state(self, number: int) -> HostState:
+        """The place in the shared memory for this number. Several numbers have the same place."""
+
+    def set_load(self, number: int, requests: int) -> None:
+        """Publish this process's requests at the host that has the place."""
+
+    def load(self, number: int) -> int:
+        """Give the sum of those of the others."""
+
     def add_up(self, rate: float, transfers: float) -> tuple[float, float]:
         """Publish this process's bytes a second and transfers, and give the machine's."""
 
     def put(self, key: str, text: str) -> None:
         """Leave a note for the others. It may be lost."""
 
-    def get(self, key: str, *, any_run: bool = False) -> tuple[str, float] | None:
-        """Give a note and its age."""
+    def get(self, key: str) -> str | None:
+        """Give a note of this run."""
 
     def put_wait(self, host: str, seconds: float) -> None:
-        """Record a Retry-After, for the others and for later runs."""
+        """Record a Retry-After, for later runs."""
 
     def get_wait(self, host: str) -> float:
-        """Give the seconds that are left of it."""
+        """Give the seconds that are left of one from an earlier run."""

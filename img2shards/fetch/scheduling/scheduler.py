@@ -1,8 +1,5 @@
 """Start a row whenever its host, the link and the machine all have room, and tell each of them how it went."""
 
-import heapq
-import itertools
-import math
 import random
 
 from img2shards.fetch.scheduling import constants
@@ -10,7 +7,7 @@ from img2shards.fetch.scheduling.doubt import Judge, Refusal
 from img2shards.fetch.scheduling.hosts import Host, HostQueue
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
-from img2shards.fetch.scheduling.records import Attempt, Driver, Peers, QueuedRow, Rules, Wait
+from img2shards.fetch.scheduling.records import Attempt, Driver, Peers, QueuedRow, Rules
 from img2shards.reasons import TRANSIENT, UNANSWERED
 from img2shards.records import Failure
 
@@ -21,31 +18,24 @@ _REFUSALS = TRANSIENT | UNANSWERED | {"http_401", "http_403", "http_4xx", "tls"}
 class Scheduler:
     def __init__(self, rules: Rules, driver: Driver, peers: Peers, chance: random.Random) -> None:
         self._rules, self._driver, self._peers = rules, driver, peers
-        self.queue = HostQueue(rules.thread_count or constants.MOST_PER_HOST, self._route, chance)
+        self.queue = HostQueue(rules, peers, self._route)
         self.link = Link(rules, peers)
         self.outage = Outage(rules.patience, driver, peers)
-        self.judge = Judge(rules, driver, peers, self.queue, self.link, self.outage, chance)
-        self.in_flight: dict[Attempt, tuple[QueuedRow, Host, tuple[int, ...]]] = {}
+        self.judge = Judge(rules, driver, peers, self.queue, self.outage, chance)
+        self.in_flight: dict[Attempt, tuple[QueuedRow, Host]] = {}
         self.limited_by: str | None = None
         """Why no more rows started, or None if there were none."""
-        self._alarms: list[tuple[float, int, Host, tuple[int, ...] | None]] = []
-        """When to look at a host again, with the places to free then if a request has kept its own."""
-        self._order = itertools.count()
-        self._now = self._capped_until = self._scouted_at = self._spare_since = 0.0
+        self._now = self._capped_until = self._started_at = self._spare_since = 0.0
 
-    @property
-    def next_wakeup(self) -> float:
+    def next_wakeup(self, now: float) -> float:
         """When `start_rows` is next worth calling, if no event comes first."""
-        capped = self._capped_until if self._capped_until > self._now else math.inf
-        return min(capped, self._alarms[0][0] if self._alarms else math.inf)
+        return self._capped_until if self._capped_until > now else self.queue.next_due
 
-    def add_served_earlier(self, urls: dict[str, str], now: float) -> None:
+    def add_served_earlier(self, urls: dict[str, str]) -> None:
         """Take URLs that gave a sample in an earlier run, by host."""
         self.outage.add_earlier(urls.values())
         for key, url in urls.items():
-            host = self.queue.host(key)
-            host.good_url = host.good_url or url
-            self.queue.review(host, now)
+            self._peers.put(key, url)
 
     def wants_rows(self, now: float) -> bool:
         """Whether more rows would be used. Whether there is memory for them is for the caller to say."""
@@ -53,12 +43,15 @@ class Scheduler:
             return False
         return not self.queue.stuck or (now - self._spare_since > constants.LOOK_AHEAD and not self.link.full)
 
-    def long_wait(self, now: float) -> Host | None:
-        """Give a host, if all that is left is to wait for longer than the patience, as hosts have asked."""
-        if self.in_flight or self.queue.any_ready or self.judge.waiting:
-            return None
-        host = min(self.queue.blocked, key=lambda host: host.told_until, default=None)
-        return host if host and host.told_until - now > self._rules.patience else None
+    def long_wait(self, now: float) -> tuple[str, float] | None:
+        """Give a host and its seconds, if all that is left is to wait for longer than the patience, as hosts ask."""
+        first = min(((host.state.told_until - now, host.key) for host in self.queue.blocked), default=(0, ""))
+        busy = self.in_flight or self.queue.any_ready or self.judge.waiting
+        return None if busy or first[0] <= self._rules.patience else first[::-1]
+
+    def is_told_to_wait(self, key: str, now: float) -> bool:
+        self.queue.review(host := self.queue.host(key, now), now)
+        return host.state.told_until > now
 
     def bottleneck(self) -> tuple[str | None, str]:
         """Give the kind of limit that holds the run back, and its host if it is one."""
@@ -68,7 +61,7 @@ class Scheduler:
         elif kind in ("window", "host", None) and link.full:
             kind = "link"
         elif kind == "window":
-            kind = "router" if link.window.risk > constants.SMOOTHING else None
+            kind = "router" if link.dropping > constants.DROPPING else None
         elif kind == "host" and self.queue.blocked:
             host = max(self.queue.blocked, key=lambda host: len(host.rows))
             return host.limit, host.key if host.limit == "host" else ""
@@ -79,118 +72,99 @@ class Scheduler:
     def start_rows(self, now: float) -> bool:
         """Give True if it stopped only to give the driver a turn."""
         queue = self.queue
-        while self._alarms and self._alarms[0][0] <= now:
-            _, _, due, kept = heapq.heappop(self._alarms)
-            self._free(due, kept, now)
         if now < self._capped_until:
             return False
+        if now >= queue.next_due:
+            queue.review_blocked(now)
+        self._spare_since = now if queue.any_ready else self._spare_since
         queue.sort(now)
         room, self.limited_by = self._room(now)
         for _ in range(min(room, constants.BATCH)):
             if (host := queue.next_host(now)) is None:
                 self.limited_by = "host" if queue.blocked else None
                 return queue.any_ready
-            if not host.key:
-                self._start(host, (), now)
-            elif not host.told_elsewhere(self._peers, now):
-                places = self._admit(host)
-                if not isinstance(places, Wait):
-                    self._start(host, places, now)
-                elif not places.whole_machine:
-                    host.not_before, host.limit = now + places.seconds, places.limit
-                    self._alarm(host.not_before, host, None)
-                else:
-                    self._capped_until, self.limited_by = now + places.seconds, places.limit
-                    queue.review(host, now)
-                    return False
+            self._start(host, now)
             queue.review(host, now)
-        return room > 0 and self._room(now)[0] > 0
+            if now < self._capped_until:
+                return False
+        return room > constants.BATCH
 
     def finished(self, attempt: Attempt, failure: Failure | None, now: float, *, again: bool = False) -> None:
         """With no failure the driver has the row's body, unless the row is to queue `again`, as after a redirect."""
-        row, host, places = self.in_flight.pop(attempt)
-        if attempt.overdue:
-            self.link.end_silence(attempt)
-        self.link.load -= 1
+        row, host = self.in_flight.pop(attempt)
+        self.link.load -= not attempt.overdue
         self.link.received += attempt.received - attempt.counted
         refused = failure is not None and failure.reason in _REFUSALS and bool(host.key)
         # A redirect within the host, as from http to https, does not show that it serves.
         stays = again and self.queue.put(row, now, first=True) is host
-        if not attempt.succeeded and (attempt.status or attempt.looked_up):
+        if not attempt.succeeded:
             self._replied(attempt, row, host, now, success=not (refused or stays))
+        if row.ticket is None and not again:
+            self.judge.end_trial(row, now, refused_by=host.key if refused else None)
         if failure and refused:
-            self._refused(Refusal(row, host, attempt, failure, now, alone=host.active == 1))
-        elif failure or (row.trial_of and not again):
-            self.judge.settle(row, failure, now)
-        free_at = attempt.started + host.place_seconds(refused=refused)
-        if free_at > now:
-            self._alarm(free_at, host, places)
-        else:
-            self._free(host, places, now)
-            if host.rows and not refused and self.limited_by == "window":
-                self.queue.warm.append(host)
+            if attempt.connected or host.has_served():
+                host.share(now)
+            dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
+            # TCP has tried several times, and the router would have had to drop them all.
+            row.drop_risk = max(row.drop_risk, self.link.dropping ** (2 * constants.CLUSTERING) * dropped)
+            if not (dropped and self.link.dropping > constants.DROPPING):
+                host.refused(failure, attempt.started, now, is_repeat=row.refusals > 0)
+            attempt.hindered |= failure.reason in UNANSWERED and bool(attempt.status) and self.link.full
+            self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
+        elif failure and row.ticket is not None:
+            self._driver.fail(row, failure)
+        host.ended(attempt, now)
+        self.queue.review(host, now)
+        if host.rows and not refused and self.limited_by == "window":
+            self.queue.warm.append(host)
 
-    def stood_in(self, key: str, now: float) -> None:
+    def stood_in(self, key: str, failure: Failure, now: float) -> None:
         """Count a success of this host as the refusal that it was, and take back what it gained."""
-        host = self.queue.host(key)
-        host.window.narrow(2 * constants.FIRST_GAIN, host.least)
-        host.window.refused(host.active + 1, host.least, now)
+        (host := self.queue.host(key, now)).share(now)
+        host.state.narrow(host.state.gain, least=1)
+        host.refused(failure, now, now)
         self.queue.review(host, now)
 
     def tick(self, now: float) -> None:
         """Call this about ten times a second. It raises NetworkError if our own network stays down."""
         elapsed, self._now = max(now - self._now, 1e-3), now
-        self.link.tick(now, elapsed, self._watch(now, elapsed))
-        if self.queue.any_ready or self.limited_by not in (None, "host") or self.link.backlog > constants.SHORT_OF_WORK:
+        self.link.tick(elapsed, self._watch(now, elapsed))
+        if self.limited_by not in (None, "host") or self.link.backlog > constants.SHORT_OF_WORK:
             self._spare_since = now
-        idle, was_paused = not self.in_flight and not self.queue.any_ready, self.outage.paused
+        idle, was_paused = not self.in_flight and not self.queue.any_ready, self.outage.paused_at
         self.outage.tick(now, idle=idle)
-        if was_paused and not self.outage.paused:
+        if was_paused and not self.outage.paused_at:
             self._recover(now)
-        if not self.outage.paused:
+        if not self.outage.paused_at:
             self.judge.tick(now, idle=idle)
-        for host in list(self.queue.blocked):
-            self.queue.review(host, now)
+        self.queue.review_blocked(now)
 
     def _route(self, row: QueuedRow) -> str | None:
-        if isinstance(key := self._driver.route(row), Failure):
-            self.judge.settle(row, key, self._now)
-            return None
-        return key
+        if not isinstance(key := self._driver.route(row), Failure):
+            return key
+        self.judge.end_trial(row, self._now) if row.ticket is None else self._driver.fail(row, key)
+        return None
 
     def _room(self, now: float) -> tuple[int, str]:
-        if self.outage.paused:
+        if self.outage.paused_at:
             # All that answered before may have died while the network is fine, so a few rows go on being tried.
-            return int(now - self._scouted_at > constants.PROBE_GAP), "outage"
+            return int(now - self._started_at > constants.PROBE_GAP), "outage"
         in_flight, most = len(self.in_flight), self._rules.thread_count
         fixed = (most or constants.MOST_PER_PROCESS) - in_flight, "thread_count" if most else "connections"
-        return min((int(self.link.window.size) - self.link.taken, "window"), fixed, self._driver.room(in_flight))
+        return min((int(self.link.window.size) - self.link.load, "window"), fixed, self._driver.room(in_flight))
 
-    def _admit(self, host: Host) -> Wait | tuple[int, ...]:
-        """On a narrow host, a process that was refused waits its turn. One that is being served keeps it, if it can."""
-        places = self._driver.admit(host.key, take_turns=host.window.size < constants.SMALL_WINDOW or host.resting)
-        must_wait = host.resting or (host.streak and host.window.size < constants.TAKE_TURNS_BELOW)
-        if isinstance(places, Wait) and places.limit == "host" and not must_wait:
-            return self._driver.admit(host.key, take_turns=False)
-        return places
-
-    def _start(self, host: Host, places: tuple[int, ...], now: float) -> None:
-        row, self._scouted_at = self.queue.take(host), now
-        attempt = Attempt(now, keep_alive=bool(host.rows or host.active), heard=now, load=host.active + 1)
-        attempt.close = not host.rows and host.window.size < constants.SMALL_WINDOW
-        self.in_flight[attempt] = row, host, places
-        host.active, host.limit = host.active + 1, "host"
+    def _start(self, host: Host, now: float) -> None:
+        attempt = Attempt(now, keep_alive=bool(len(host.rows) > 1 or host.active), heard=now, load=host.load + 1)
+        attempt.close = host.ends_turn(now)
+        if wait := self._driver.start(host.rows[0], host.key, attempt):
+            if wait.whole_machine:
+                self._capped_until, self.limited_by = now + wait.seconds, wait.limit
+            else:
+                host.not_before, host.limit = now + wait.seconds, wait.limit
+            return
+        self.in_flight[attempt], self._started_at = (host.rows.popleft(), host), now
         self.link.load += 1
-        self._driver.start(row, attempt)
-
-    def _alarm(self, when: float, host: Host, places: tuple[int, ...] | None) -> None:
-        heapq.heappush(self._alarms, (when, next(self._order), host, places))
-
-    def _free(self, host: Host, places: tuple[int, ...] | None, now: float) -> None:
-        host.active -= places is not None
-        if places:
-            self._driver.give_back(places)
-        self.queue.review(host, now)
+        host.started(attempt)
 
     def _replied(self, attempt: Attempt, row: QueuedRow, host: Host, now: float, *, success: bool) -> None:
         """The request has ended, or its body is well under way."""
@@ -205,59 +179,38 @@ class Scheduler:
         share = 2 if attempt in self.in_flight and speed > constants.AMPLE_SPEED else 1
         self.link.answered(attempt, share, slow=slow and flowed >= constants.UNDER_WAY)
         if success:
-            # The end of a rest shows, as a second try does, that sound URLs were refused.
-            if (window := host.window if host.resting else row.doubted) and attempt.status // 100 != 3:
-                window.retried(mended=True)
-                row.doubted = None
+            if row.doubted and attempt.status // 100 != 3:
+                row.doubted.learn(mended=True)
             attempt.succeeded = True
-            host.succeeded(attempt, speed, lasts, share, self._rules)
-            if attempt.status < 400:
-                host.tell_peers(self._peers, row.url, now)
-
-    def _refused(self, refusal: Refusal) -> None:
-        row, host, attempt, failure, now, alone = refusal
-        if not host.good_url:
-            host.hear_peers(self._peers, now)
-        host.refused(row, attempt, failure, now)
-        # On a narrow host, a second try that fails beside another request is no evidence against its URL.
-        beside = failure.transient and not alone and host.window.size < constants.SMALL_WINDOW
-        if row.doubted and row.refusals == 1 and not beside:
-            row.doubted.retried(mended=row.doubted is self.link.window and attempt.connected)
-        row.refusals, row.doubted = row.refusals + 1, self.link.window if refusal.dropped else host.window
-        self.judge.add(refusal)
+            host.succeeded(row.url, attempt, speed, lasts, share, now)
 
     def _watch(self, now: float, elapsed: float) -> int:
         """Look at the requests that take a while, and give the number that are receiving."""
         link, transfers = self.link, 0
-        under_way, silent = now - constants.UNDER_WAY, now - link.silent_seconds
+        link.connected = sum(attempt.connected for attempt in self.in_flight)
         respite = elapsed * (1 - constants.CLOCK_ON_FULL_LINK) * link.full
-        for attempt, (row, host, _) in self.in_flight.items():
+        for attempt, (row, host) in self.in_flight.items():
+            waited, has_failed = now - attempt.started, bool(row.refusals or host.state.streak)
             if attempt.status:
                 transfers += 1
                 link.received += attempt.received - attempt.counted
                 attempt.counted, attempt.deadline = attempt.received, attempt.deadline + respite
-                if attempt.overdue:
-                    link.end_silence(attempt)
-                if attempt.status == 200 and attempt.replied < under_way:
-                    if not attempt.succeeded:
-                        self._replied(attempt, row, host, now, success=True)
-                    elif attempt.heard > under_way:
-                        host.tell_peers(self._peers, row.url, now)
-            elif attempt.started < now - constants.SHORTEST_POLL and host.key and not attempt.holding:
-                host.tell_peers(self._peers, None, now)
-                if attempt.started < silent and not (attempt.connected or attempt.dropped):
-                    attempt.dropped = True
-                    link.unanswered(now, row.refusals)
-                if attempt.started < silent - link.overdue_seconds and not attempt.overdue:
-                    attempt.overdue, link.overdue, link.load = True, link.overdue + 1, link.load - 1
+                if attempt.status == 200 and now - attempt.replied > constants.UNDER_WAY and not attempt.succeeded:
+                    self._replied(attempt, row, host, now, success=True)
+            elif not (attempt.connected or attempt.holding):
+                link.watch_connecting(attempt, now, has_failed=has_failed)
+            if attempt.connected and waited > constants.SHORTEST_POLL:
+                host.state.busy_at = now
+                host.publish()
+            overdue = attempt.silent > (constants.SILENT if has_failed else constants.OVERDUE) and not attempt.connected
+            link.load, attempt.overdue = link.load + attempt.overdue - overdue, overdue
         return transfers
 
     def _recover(self, now: float) -> None:
         """Forget the failures of an outage."""
-        self.judge.our_fault_until = now
+        self._driver.notify("The network is back. Going on.")
         self._driver.forget_connections()
-        self.link.open_window()
-        for host in self.queue.hosts.values():
-            if host.streak and host.told_until < now:
-                host.streak, host.resting, host.not_before = 0, False, now
-                host.window.size = max(host.window.size, constants.FIRST_PER_HOST)
+        self.judge.our_fault_until = now
+        for state in (host.state for host in self.queue.hosts.values() if host.state.streak):
+            state.streak, state.not_before = 0, state.told_until
+            state.size = max(state.size, constants.FIRST_PER_HOST)

@@ -1,88 +1,95 @@
-"""How many requests a host, or our own network, may have at once."""
+"""How many requests a host, or our own network, may have at once, and how far its refusals are due to that number."""
 
-import math
+import ctypes
 
 from img2shards.fetch.scheduling import constants
 
 
-class Window:
+class Window(ctypes.Structure):
     """It widens with each success and narrows with each refusal, so it settles where the two balance.
 
-    A window that stands still is at a limit. Its gain then fades, so that few requests are wasted on finding the same
-    limit again. One that keeps moving has met no limit, as when refusals come at random, and its gain grows. Refusals
-    that repeat on a second try belong to their URLs, so the more of them do, the less a refusal narrows it.
+    It is a structure of plain numbers, so that it can lie in memory that a machine's processes share.
     """
 
-    def __init__(self, size: float, most: float, gains: tuple[float, float] = constants.HOST_GAINS) -> None:
-        self.size = self._mark = min(size, most)
-        self.crowded_at = -math.inf
-        """When many requests last failed together."""
-        self._most, self._gains, self.gain = most, gains, constants.FIRST_GAIN
-        self._answered = self._prior = 1.0
-        self._retried = self._mended = self._lost = self._won = self._busiest = 0.0
+    size: float
+    refused: float
+    """The share of requests that have been refused of late."""
+    retried: float
+    mended: float
+    """Recent second tries of refused URLs, and those of them that succeeded."""
+    presumed: float
+    """Counts as that many more of both. It fades as second tries fail."""
 
     @property
     def blame(self) -> float:
-        """The share of refusals that are due to our load. They all are, until second tries show otherwise."""
-        return min(1.0, (self._mended + self._prior) / (self._retried * self._answered + self._prior))
+        """The share of refusals that are due to our load. Those are the ones that a second try can mend."""
+        return min(1, (self.mended + self.presumed) / (self.retried * max(0.1, 1 - self.refused) + self.presumed))
 
-    @property
-    def mostly_refused(self) -> bool:
-        return self._answered < constants.OVERLOADED
-
-    @property
-    def risk(self) -> float:
-        """The chance that a sound URL is refused, as far as second tries have shown it."""
-        mended = self._mended / (self._retried + 1)
-        # Refusals come in waves, so a calm moment says little while most of them are mended.
-        return max((1 - self._answered) * min(1, mended / self._answered), mended**2 / 2)
-
-    def succeeded(self, load: int, share: float = 1.0) -> None:
-        self._answered += (1 - self._answered) * constants.SMOOTHING
-        # Places that are not used prove nothing.
-        if 2 * load >= self.size < self._most:
-            self.size = min(self._most, self.size + share * self.gain * min(1, self.size / constants.SMALL_WINDOW))
-            self._won += self.gain
-            if self._won > constants.CLEAR_RUN and self.gain < constants.FIRST_GAIN:
-                self.gain, self._won = min(constants.FIRST_GAIN, self.gain * constants.FAR), 0.0
-
-    def refused(self, load: int, least: float, now: float, repeats: int = 0) -> float:
-        """Narrow, and give the refusal's weight. A repeat weighs little unless most refusals are due to our load."""
-        weight = max((1 - self._answered) ** repeats, min(1, self._mended / (self._retried * self._answered + 1)) ** 2)
-        if not repeats:
-            self._answered -= self._answered * constants.SMOOTHING
-        if self._answered < constants.CROWDED:
-            self.crowded_at = now
-        self.narrow(lost := weight * self.blame, least if weight > constants.MOST_BLAME else max(least, 1))
-        self._lost, self._won = self._lost + lost, 0.0
-        self._busiest = max(self._busiest, load)
-        if self._lost > constants.ROUND_REFUSALS + self.size / 2:
-            at_an_end = self.size == least < 1 or self.size > self._most - 2
-            self._end_round(at_limit=self._busiest + 1 >= constants.IN_USE * self.size and not at_an_end)
-        return weight
+    def widen(self, places: float, load: int, most: float) -> None:
+        self.refused -= self.refused * constants.SMOOTHING
+        if 2 * load >= self.size:  # Places that are not used prove nothing.
+            self.size = min(most, self.size + places * min(1, self.size / constants.SMALL_WINDOW))
 
     def narrow(self, places: float, least: float) -> None:
         self.size = max(min(least, self.size), self.size - places * min(1, self.size / constants.SMALL_WINDOW))
 
-    def retried(self, *, mended: bool) -> None:
-        """Learn from a later try of a URL that was refused."""
-        kept = 1 - constants.SMOOTHING / 2
-        self._retried, self._mended = self._retried * kept + 1, self._mended * kept + mended
-        self._prior *= 1 - constants.SMOOTHING
-        if self.blame < constants.LITTLE_BLAME:
-            self.gain = max(self.gain, constants.FIRST_GAIN)
+    def refuse(self, least: float, *, is_repeat: bool = False) -> None:
+        if self.mended or not is_repeat:
+            self.refused += (1 - self.refused) * constants.SMOOTHING
+        self.narrow(self.blame, least)
 
-    def _end_round(self, *, at_limit: bool) -> None:
-        # Processes trade a few places all the time, which is no movement.
-        slack = constants.SMALL_WINDOW * (max(self.size, self._mark) >= 1)
-        moved = abs(math.log((self.size + slack) / (self._mark + slack))) > math.log(constants.FAR)
-        overloaded = self.mostly_refused and self.size > constants.SMALL_WINDOW
-        if (moved or not at_limit) and not overloaded:
-            most = self._gains[1] if self.size < self._mark else max(self.gain, constants.FIRST_GAIN)
-            self.gain = min(most, self.gain / constants.FADING**2)
-        else:
-            self.gain = max(self._gains[0], self.gain * constants.FADING)
-        self._mark, self._lost, self._busiest = self.size, 0.0, 0.0
+    def learn(self, *, mended: bool) -> None:
+        """Take note of a second try."""
+        self.retried += 1 - self.retried * constants.SMOOTHING / 2
+        self.mended += mended - self.mended * constants.SMOOTHING / 2
+        self.presumed = self.presumed * constants.PRESUMPTION_LEFT + 1e-9
+
+
+Window._fields_ = [(name, ctypes.c_double) for name in Window.__annotations__]
+
+
+class HostState(Window):
+    """What is known of a host. A time is 0 if that has never happened."""
+
+    owner: float
+    leased_until: float
+    """A number for the host's name, and until when no other host may have this place in the shared memory."""
+    answered: float
+    """When the latest request began that got an answer other than a refusal."""
+    served_at: float
+    busy_at: float
+    """When such an answer last came, and when a request was last seen waiting for one."""
+    streak: float
+    """The refusals since then. Those of a host that is known for bad URLs count for less."""
+    failing_since: float
+    rested_at: float
+    """When a trial was last refused."""
+    not_before: float
+    told_until: float
+    """The end of its Retry-After."""
+    turn: float
+    """How long a request usually lasts."""
+    gain: float
+    """The places that a success gains, against one that a refusal loses."""
+    round_size: float
+    round_loss: float
+    """The size when the gain was last set, and the places lost since."""
+
+    def narrow(self, places: float, least: float) -> None:
+        """A window that stands still is at a limit, and a low gain wastes few requests on finding that again.
+
+        One that keeps moving has met none, as when refusals come at random, and its gain rises.
+        """
+        super().narrow(places, least)
+        self.round_loss += places
+        if self.round_loss > constants.ROUND + self.size / 2:
+            change = (self.size + constants.SMALL_WINDOW) / (self.round_size + constants.SMALL_WINDOW)
+            factor = constants.GAIN_DOWN if 1 / constants.STILL < change < constants.STILL else constants.GAIN_UP
+            self.gain = min(1, max(constants.LEAST_GAIN, self.gain * factor))
+            self.round_size, self.round_loss = self.size, 0
+
+
+HostState._fields_ = [(name, ctypes.c_double) for name in HostState.__annotations__]
 
 
 def towards_median(estimate: float, seconds: float) -> float:

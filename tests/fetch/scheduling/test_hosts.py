@@ -26,28 +26,23 @@ def test_a_host_that_serves_four_at_a_time_is_not_swamped(web, tmp_path, status,
             drivers = [
                 await stack.enter_async_context(Driver(shared_dir=tmp_path, retries=allowed)) for _ in range(workers)
             ]
-            for driver in drivers:
-                # The kernel lets one process take a lock twice, which separate workers cannot.
-                driver.fetcher._caps._held = drivers[0].fetcher._caps._held
             return await asyncio.gather(*(driver.fetch(urls[n::workers]) for n, driver in enumerate(drivers)))
 
     assert list(itertools.chain(*run(main()))).count(BODY) >= 396
     assert crowded.refusals < 150
 
 
-def test_a_worker_that_is_crowded_out_by_another_does_not_give_the_host_up(web, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "SHORTEST_TRIAL_GAP", 0.02)
-    busy, starved = web.add("/busy", BODY, delay=0.02), web.add("/starved", b"", 503)
+def test_a_worker_with_endless_rows_lets_another_have_its_turn_at_a_narrow_host(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "TURN_SECONDS", 0.3)
+    url = web.route("/a", Crowded(BODY, 1, status=503))
 
     async def main():
-        async with Driver(shared_dir=tmp_path, thread_count=2) as one, Driver(shared_dir=tmp_path) as two:
-            one.submit([busy] * 100_000)
-            tickets = two.submit(numbered(starved, 50))
-            await two.until(lambda: web.count("/starved") > 35 or two.outcomes)
-            web.add("/starved", BODY)
-            return await two.collect(tickets)
+        async with Driver(shared_dir=tmp_path, workers=2) as one, Driver(shared_dir=tmp_path, workers=2) as two:
+            one.submit([url] * 100_000)
+            await one.until(lambda: len(one.outcomes) > 30)
+            return await two.fetch(numbered(url, 50)), set(one.outcomes.values())
 
-    assert run(main()) == [BODY] * 50
+    assert run(main()) == ([BODY] * 50, {BODY})
 
 
 def test_long_bodies_open_the_windows_before_any_is_whole(web):
@@ -143,6 +138,16 @@ def test_a_host_that_still_redirects_to_itself_but_forbids_the_images_is_given_a
             return await driver.collect(tickets)
 
     assert run(main()) == [BODY] * 200
+
+
+def test_a_forbidden_url_is_settled_although_the_one_way_to_its_host_that_worked_has_gone(web, other):
+    async def main():
+        async with Driver() as driver:
+            await driver.fetch([other.add("/way", b"", 302, {"Location": web.add("/a", BODY)})])
+            other.add("/way", b"", 404)
+            return await driver.fetch([web.add("/private", b"", 403)])
+
+    assert reasons(run(main())) == ["http_403"]
 
 
 def test_a_block_is_noticed_by_a_resumed_run_too(web):

@@ -33,7 +33,7 @@ def test_an_outage_pauses_the_run_and_loses_no_row(web, plain):
             await driver.until(lambda: len(driver.outcomes) >= 20)
             web.stop()
             await driver.until(lambda: driver.notices)
-            assert driver.fetcher.outage.paused
+            assert driver.fetcher.outage.paused_at
             web.start()
             return await driver.collect(tickets), driver.notices
 
@@ -136,7 +136,7 @@ def test_a_url_from_elsewhere_confirms_failures(web, dead, tmp_path, source):
             elif source == "an earlier run":
                 driver.fetcher.add_saved_urls(["not a URL", web.url("/a")])
             else:
-                driver.fetcher.outage.add_sample([dead.url("/robots.txt"), web.url("/robots.txt")], complete=True)
+                driver.fetcher.outage.sample = [dead.url("/robots.txt"), web.url("/robots.txt")]
             assert driver.fetcher.outage.has_reply == (source == "another worker")
             return await driver.fetch([dead.url("/a")]), driver.fetcher.outage.has_reply
 

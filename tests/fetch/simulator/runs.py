@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from img2shards.fetch.scheduling.constants import FIRST_PER_HOST, MOST_PER_HOST
-from img2shards.fetch.scheduling.records import Attempt, Rules, Wait
+from img2shards.fetch.scheduling.records import Attempt, Rules
 from img2shards.fetch.scheduling.scheduler import Scheduler
+from img2shards.fetch.scheduling.window import HostState
+from img2shards.fetch.shared_state import SHARED_HOSTS
 from tests.fetch.simulator.network import TIMEOUT, TOTAL_TIMEOUT, Network
 from tests.fetch.simulator.worlds import CLOSES, Url, random_world
 
@@ -83,37 +85,45 @@ class _Process:
 class _Machine:
     """What the processes share."""
 
-    def __init__(self, network):
-        self.network, self.reports, self.notes, self.waits, self.turns = network, {}, {}, {}, set()
+    def __init__(self, run):
+        self.reports, self.notes, self.manners = (
+            {},
+            {},
+            _Manners(run.result.rudeness, run.world.processes),
+        )
+        self.all_hosts, self.hosts, self.loads = HostState(), defaultdict(HostState), defaultdict(dict)
 
 
 class _Peers:
     def __init__(self, machine):
-        self._machine, self._network = machine, machine.network
+        self._machine, self.network = machine, machine.all_hosts
+        self.put, self.get = machine.notes.__setitem__, machine.notes.get
+
+    def host_state(self, number):
+        return self._machine.hosts[number % SHARED_HOSTS]
+
+    def set_load(self, number, requests):
+        self._machine.loads[number % SHARED_HOSTS][self] = requests
+
+    def load(self, number):
+        return sum(count for peer, count in self._machine.loads[number % SHARED_HOSTS].items() if peer is not self)
 
     def add_up(self, rate, transfers):
         self._machine.reports[self] = rate, transfers
         return tuple(map(sum, zip(*self._machine.reports.values(), strict=True)))
 
-    def put(self, key, text):
-        self._machine.notes[key] = text, self._network.now
-
-    def get(self, key, *, any_run=False):
-        note = self._machine.notes.get(key)
-        return note and (note[0], self._network.now - note[1])
-
     def put_wait(self, host, seconds):
-        self._machine.waits[host] = self._network.now + seconds
+        """There is no later run."""
 
     def get_wait(self, host):
-        return max(0, self._machine.waits.get(host, 0) - self._network.now)
+        return 0
 
 
 class _Manners:
-    """While a host refuses a process for its load, four times in a row or more, it may get no more than before."""
+    """While a host refuses a machine for its load, four times in a row or more, it may get no more than before."""
 
-    def __init__(self, complaints):
-        self._complaints = complaints
+    def __init__(self, complaints, processes):
+        self._complaints, self._processes = complaints, processes
         self._in_flight, self._away_until = defaultdict(set), {}
         self._loads = defaultdict(lambda: deque(maxlen=32))
         self._objections, self._objected_to = Counter(), {}
@@ -123,7 +133,7 @@ class _Manners:
         load = len(others) + 1
         if now < self._away_until.get(site.name, 0) - 1e-6:
             self._complaints.append(f"{site.name} was asked at {now:.1f} s, during its Retry-After")
-        if load > MOST_PER_HOST:
+        if load > MOST_PER_HOST * self._processes:
             self._complaints.append(f"{site.name} had {load} requests at once")
         if self._objections[site.name] >= 4:
             if any(other.status == 200 and now - other.replied < 0.5 for other in others):
@@ -139,7 +149,7 @@ class _Manners:
         if request.crowded and attempt.status == site.refusal != CLOSES:
             self._objections[site.name] += 1
             if self._objections[site.name] <= 4:
-                self._objected_to[site.name] = max(*self._loads[site.name], FIRST_PER_HOST)
+                self._objected_to[site.name] = max(*self._loads[site.name], FIRST_PER_HOST * self._processes)
         elif attempt.status:
             self._objections[site.name] = 0
         if attempt.retry_after and attempt.status == 429:
@@ -155,8 +165,8 @@ class _Scheduled(_Process):
         rules = Rules(TIMEOUT, TOTAL_TIMEOUT, world.retries, world.patience, processes=world.processes)
         self.scheduler = Scheduler(rules, self, _Peers(machine), random.Random(world.seed * 100 + index))
         self.scheduler.outage.sample_complete = False
-        self._manners = _Manners(run.result.rudeness)
-        self._waiting, self._wakeup, self._turns = 0, None, machine.turns
+        self._manners = machine.manners
+        self._waiting, self._wakeup = 0, None
 
     def step(self):
         now, scheduler, run = self.network.now, self.scheduler, self.run
@@ -171,7 +181,7 @@ class _Scheduled(_Process):
         if scheduler.outage.wants_sample:
             rows = range(len(self.urls) - 1, -1, -100)
             sample = {self.urls[row].site.name: self._url(row) for row in rows}
-            scheduler.outage.add_sample(list(sample.values())[:256], complete=True)
+            scheduler.outage.sample, scheduler.outage.sample_complete = list(sample.values())[:256], True
         if not run.shards and all(not p._waiting or p.scheduler.long_wait(now) for p in run.processes):
             run.result.stranded = any(process._waiting for process in run.processes)
         self._start_rows()
@@ -183,7 +193,7 @@ class _Scheduled(_Process):
         now = self.network.now
         while self.scheduler.start_rows(now):
             pass
-        if (when := self.scheduler.next_wakeup) < now + 0.1 and when != self._wakeup:
+        if (when := self.scheduler.next_wakeup(now)) < now + 0.1 and when != self._wakeup:
             self._wakeup = when
             self.network.at(when + 1e-9, self._start_rows)
 
@@ -197,17 +207,7 @@ class _Scheduled(_Process):
     def room(self, in_flight):
         return 10**6, "memory"
 
-    def admit(self, host, *, take_turns):
-        if take_turns and host in self._turns:
-            return Wait(0.02, "host")
-        places = (host,) if take_turns else ()
-        self._turns.update(places)
-        return places
-
-    def give_back(self, places):
-        self._turns.difference_update(places)
-
-    def start(self, row, attempt):
+    def start(self, row, host, attempt):
         def on_end(request, failure):
             self._manners.ended(request, self.network.now)
             self.scheduler.finished(attempt, failure, self.network.now)
@@ -228,7 +228,7 @@ class _Scheduled(_Process):
 
     def probe(self, url):
         def on_end(request, _):
-            self.scheduler.outage.probed(request.attempt, request.url.site.name, url, self.network.now)
+            self.scheduler.outage.heard(request.attempt, request.url.site.name, url, self.network.now)
 
         self.network.request(self._target(url), Attempt(self.network.now, probe=True), on_end)
 
@@ -294,7 +294,7 @@ class _Fixed(_Process):
 
 def scheduled(world, watch=None):
     run = _Run(world)
-    machine = _Machine(run.network)
+    machine = _Machine(run)
     run.processes = [_Scheduled(run, machine, index) for index in range(world.processes)]
     return run.finish([*run.processes, *([watch(run)] if watch else [])])
 
