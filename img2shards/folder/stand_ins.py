@@ -1,10 +1,12 @@
 """Pictures that hosts were shown to give in place of the real ones, and the folder's record of them."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -21,6 +23,7 @@ STAND_INS = f"{PRIVATE}/stand_ins.json"
 FILTERED = "filtered"
 """This reason also serves as the `picture_id` of whatever a size filter rejected, of which nothing else is recorded."""
 _REPEATS_IN_MARKER = 3
+_ORIGIN = re.compile(r"(?:\w+:[/\\]*|//)?[^/\\?#]*")
 
 
 def fingerprint(data: bytes) -> str:
@@ -35,7 +38,17 @@ def picture_id(saved_hash: str | None, image: bytes) -> str:
 
 def host_of(url: str) -> str:
     """Empty for a local file or a data: URL."""
-    return target.site.host if (target := urls.parse(url)) else ""
+    return _host_at(origin_of(url))
+
+
+def origin_of(url: str) -> str:
+    """As it is written, since parsing every sample's URL once more would cost too much."""
+    return match[0] if (match := _ORIGIN.match(url)) else ""
+
+
+@lru_cache(maxsize=1024)
+def _host_at(origin: str) -> str:
+    return target.site.host if (target := urls.parse(origin + "/")) else ""
 
 
 class StandIn(NamedTuple):

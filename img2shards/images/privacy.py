@@ -5,7 +5,7 @@ import zlib
 
 from img2shards.images.decoding.containers import png_chunks
 from img2shards.images.decoding.decoders import open_image
-from img2shards.images.decoding.jpeg import END_MARKER, JpegImage
+from img2shards.images.decoding.jpeg import MARKER, JpegImage
 from img2shards.images.decoding.png import TEXT_CHUNKS
 from img2shards.images.decoding.signatures import identify
 from img2shards.images.exif import PRIVATE, private_spans
@@ -25,7 +25,7 @@ def without_private_metadata(body: bytes) -> bytes:
     """The same object if it holds nothing private."""
     if (format := identify(body)) == "jpg":  # Its coded data is most of it, and need not be searched.
         start = JpegImage(body).scans[-1].end
-        end = max(start, body.find(END_MARKER, start))
+        end = marker.start() if (marker := MARKER.search(body, start)) else start
         head, tail = _blanked(body[:start], format), _blanked(body[end:], format)
         return body if body.startswith(head) and body.endswith(tail) else head + body[start:end] + tail
     if format == "tiff" and b"+" in body[2:4]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from img2shards.fetch.body import Body
-from img2shards.folder.stand_ins import StandIn, fingerprint, host_of
+from img2shards.folder.stand_ins import StandIn, fingerprint, host_of, origin_of
 
 _ASKED = 4
 """So many URLs that gave the picture are asked again, and as many that gave others."""
@@ -24,7 +24,6 @@ MOST_REFUSALS = 16
 """So many stand-ins in a row are not chance, even from a host that gives one for every third request."""
 _REFUSAL_SECONDS = 0.25
 _MOST_NOTED = 10_000
-_ORIGIN = re.compile(r"(?:\w+:[/\\]*|//)?[^/\\?#]*")
 _WORD = re.compile(r"(\d+|[^\W\d_]+)")
 
 
@@ -59,7 +58,7 @@ def impossible_url(url: str, others: Sequence[str]) -> str | None:
     """A URL of the same shape that cannot exist: each word in which it differs from any of the others is random."""
 
     def words(text: str) -> list[str]:
-        return _WORD.split(_ORIGIN.sub("", text, count=1).partition("#")[0])
+        return _WORD.split(text.removeprefix(origin_of(text)).partition("#")[0])
 
     own, theirs = words(url), list(map(words, others))
     made = own.copy()
@@ -67,15 +66,11 @@ def impossible_url(url: str, others: Sequence[str]) -> str | None:
         is_extension = own[at - 1].endswith(".") and own[at].isalpha() and len(own[at]) <= 4
         if not is_extension and any(other[at : at + 1] != [own[at]] for other in theirs):
             made[at] = "".join(random.choices("123456789" if own[at].isdigit() else "abcdef", k=17))
-    return None if made == own else _origin(url) + "".join(made)
+    return None if made == own else origin_of(url) + "".join(made)
 
 
 def _size(body: str) -> int:
     return int(body.partition("-")[0])
-
-
-def _origin(url: str) -> str:
-    return match[0] if (match := _ORIGIN.match(url)) else ""
 
 
 class StandInDetector:
@@ -115,7 +110,7 @@ class StandInDetector:
             return None
         if self._noted > _MOST_NOTED:
             self._origins, self._noted = {name: each for name, each in self._origins.items() if each.is_asked}, 0
-        if (origin := self._origins.get(name := _origin(url))) is None:
+        if (origin := self._origins.get(name := origin_of(url))) is None:
             origin = self._origins[name] = _Origin()
         if (first := origin.pictures.get(picture)) is None:
             origin.pictures[picture] = _Seen(url, body.size)
