@@ -33,6 +33,8 @@ FIRST_BACKOFF, MOST_DOUBLINGS = 0.5, 4
 """A refusal is judged after a wait that doubles with each retry. The requests beside it have ended by then."""
 NEGLIGIBLE, MOST_TRIES = 1e-7, 20
 """A failure is final once the chance that our load caused all of a row's is below this, or after so many tries."""
+VERDICT_TURNS = 2
+"""A row's last refusal waits as long as so many of its host's requests, which may show that our load was at fault."""
 CLUSTERING = 0.7
 """Refusals come in waves, so each counts for only so much of an independent one."""
 PRESUMPTION_LEFT = 0.8
@@ -105,3 +107,5 @@ READY_HOSTS, IDLE_HOSTS = 2048, 1024
 """The hosts with rows, and those without, of which there is a record. One is far larger than a row."""
 STUCK_SHARE, LOOK_AHEAD = 0.9, 1.0
 """If this share of a shard queues behind full hosts, the next would too. It is opened after so long all the same."""
+SHARDS_AHEAD = 4
+"""Once so many shards' rows queue, the list is taken to have no other host. More are opened only if nothing starts."""

@@ -83,11 +83,11 @@ class Judge:
         for host in [host for host in self._queue.blocked if host.state.told_until > now]:
             self._review_wait(host, now, idle=idle)
 
-    def end_trial(self, row: QueuedRow, now: float, refused_by: str | None = None) -> None:
+    def end_trial(self, row: QueuedRow, now: float, refused_by: str | None = None, began: float = 0) -> None:
         """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
         host = self._queue.host(row.trial_of, now)
         if refused_by != host.key:
-            host.state.answered, host.state.streak = now, 0
+            host.state.answered, host.state.streak = max(host.state.answered, began or now), 0
         host.on_trial = False
         self._queue.review(host, now)
 
@@ -160,7 +160,8 @@ class Judge:
         tries = 1 + self._rules.retries if failure.transient else 1 + host.has_served()
         in_doubt = failures < constants.MOST_TRIES and self._risk(refusal) ** failures > constants.NEGLIGIBLE
         again = (failures < tries or in_doubt) and wait <= min(self._rules.patience, constants.MINOR_HOST_PATIENCE)
-        if again and now < ended + wait:
+        # A second try that is refused says so at once, and one that mends only after a turn. Both must be in.
+        if now < ended + (wait if again else constants.VERDICT_TURNS * host.state.turn):
             return False
         row.failures, row.doubted = failures, window
         if again:

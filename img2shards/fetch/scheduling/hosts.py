@@ -112,7 +112,10 @@ class Host:
         state.not_before = max(state.not_before, now + share * (state.turn or constants.FIRST_TURN) / state.size)
 
     def succeeded(self, url: str, attempt: Attempt, speed: float, lasts: float, share: float, now: float) -> None:
-        """It has given an answer that is no refusal, and that will take `lasts` seconds in all."""
+        """It has given an answer that is no refusal, and that will take `lasts` seconds in all.
+
+        `share` is the places that this gains, and 0 if the host's transfers have filled a link.
+        """
         state, rules, waited = self.state, self._rules, attempt.replied - attempt.started
         if not self.good_url:
             self._peers.put(self.key, url)
@@ -123,9 +126,12 @@ class Host:
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
         queued = waited > max(constants.STRAIN * rules.timeout, 2 * self._quickest)
-        if queued or (lasts > constants.STRAIN * rules.total_timeout and 2 * speed < self._best_speed):
+        if not share:
+            state.size = min(state.size, max(1, self.load))
+            state.narrow(1, least=2)
+        elif queued or (lasts > constants.STRAIN * rules.total_timeout and 2 * speed < self._best_speed):
             state.narrow(constants.STRAIN_LOSS, least=1)
-        else:
+        elif now >= state.told_until:  # Replies to what it has objected to are no reason to send more.
             # Where the refusals belong to URLs, there is no limit to go gently with.
             gain = share if state.gain == 1 else max(state.gain, 1 - state.blame / constants.LITTLE_BLAME)
             state.widen(gain, self.load, self._most * rules.processes)
@@ -136,7 +142,7 @@ class Host:
             return  # It was in no queue, since a later request has been answered.
         if not state.streak:
             state.failing_since = now
-        if started >= state.answered:
+        if started >= state.answered and not (is_repeat and state.blame < constants.LITTLE_BLAME):
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
             state.streak += max(state.blame, constants.LITTLE_BLAME) if has_served else failure.transient
         if state.streak >= constants.SHORT_STREAK:
@@ -177,9 +183,16 @@ class HostQueue:
         return bool(self._ready or self._unsorted)
 
     @property
+    def any_unsorted(self) -> bool:
+        return bool(self._unsorted)
+
+    @property
     def stuck(self) -> bool:
         """Whether nearly all the rows of the last shard had to queue behind full hosts, and some still do."""
         return bool(self.blocked) and self._stuck >= constants.STUCK_SHARE * self._batch
+
+    def is_deep(self) -> bool:
+        return sum(len(host.rows) for host in self.blocked) > constants.SHARDS_AHEAD * self._batch
 
     def add(self, url: str, ticket: object, *, first: bool = False) -> None:
         if not self._unsorted:

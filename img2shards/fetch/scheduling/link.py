@@ -39,7 +39,7 @@ class Link:
         if bodies > 0 and self.backlog > 1:
             self._narrow(constants.BACKLOG_LOSS)
 
-    def answered(self, attempt: Attempt, share: float, *, slow: bool) -> None:
+    def answered(self, attempt: Attempt, share: float, *, slow: bool, loss: float) -> None:
         self._slow_share += (slow - self._slow_share) * constants.SMOOTHING
         is_late = attempt.silent > constants.SECOND_SYN
         self.dropping += (is_late - self.dropping) * constants.SMOOTHING / 2
@@ -47,9 +47,9 @@ class Link:
             self.window.learn(mended=is_late)
             self._pace = constants.SETTLED_GAIN if is_late else self._pace
         if slow and self.full:
-            self._narrow(1)
+            self._narrow(loss)
         else:
-            load = self.load if self.backlog < constants.SHORT_OF_WORK else 0
+            load = self.load + 1 if self.backlog < constants.SHORT_OF_WORK else 0
             self.window.widen(self._pace or share, load, self._most)
 
     def watch_connecting(self, attempt: Attempt, now: float, *, has_failed: bool) -> None:

@@ -41,7 +41,10 @@ class Scheduler:
         """Whether more rows would be used. Whether there is memory for them is for the caller to say."""
         if self.queue.any_ready or self.limited_by not in (None, "host") or self.link.backlog >= 1:
             return False
-        return not self.queue.stuck or (now - self._spare_since > constants.LOOK_AHEAD and not self.link.full)
+        if not self.queue.stuck:
+            return True
+        since = max(self._spare_since, self._started_at) if self.queue.is_deep() else self._spare_since
+        return now - since > constants.LOOK_AHEAD
 
     def long_wait(self, now: float) -> tuple[str, float] | None:
         """Give a host and its seconds, if all that is left is to wait for longer than the patience, as hosts ask."""
@@ -76,7 +79,7 @@ class Scheduler:
             return False
         if now >= queue.next_due:
             queue.review_blocked(now)
-        self._spare_since = now if queue.any_ready else self._spare_since
+        self._spare_since = now if queue.any_unsorted else self._spare_since
         queue.sort(now)
         room, self.limited_by = self._room(now)
         for _ in range(min(room, constants.BATCH)):
@@ -100,7 +103,7 @@ class Scheduler:
         if not attempt.succeeded:
             self._replied(attempt, row, host, now, success=not (refused or stays))
         if row.ticket is None and not again:
-            self.judge.end_trial(row, now, refused_by=host.key if refused else None)
+            self.judge.end_trial(row, now, host.key if refused else None, attempt.started)
         if failure and refused:
             if attempt.connected or host.has_served():
                 host.share(now)
@@ -177,12 +180,15 @@ class Scheduler:
         slow = speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._rules.total_timeout
         # A body that is still coming frees no place, so it must gain one more for the windows to double.
         share = 2 if attempt in self.in_flight and speed > constants.AMPLE_SPEED else 1
-        self.link.answered(attempt, share, slow=slow and flowed >= constants.UNDER_WAY)
+        slow &= flowed >= constants.UNDER_WAY
+        # With most transfers at one host, the full link may be that host's own, and other hosts would have room.
+        fills_host = slow and self.link.full and 2 * host.active > len(self.in_flight) and bool(host.key)
+        self.link.answered(attempt, share, slow=slow, loss=0 if fills_host else 1)
         if success:
             if row.doubted and attempt.status // 100 != 3:
                 row.doubted.learn(mended=True)
             attempt.succeeded = True
-            host.succeeded(row.url, attempt, speed, lasts, share, now)
+            host.succeeded(row.url, attempt, speed, lasts, 0 if fills_host else share, now)
 
     def _watch(self, now: float, elapsed: float) -> int:
         """Look at the requests that take a while, and give the number that are receiving."""

@@ -8,6 +8,8 @@ from collections import Counter
 import pytest
 
 from img2shards.errors import NetworkError
+from img2shards.fetch.scheduling.link import Link
+from img2shards.fetch.scheduling.records import Attempt, Rules
 from tests.fetch.simulator.runs import best_fixed, scheduled
 from tests.fetch.simulator.worlds import CLOSES, Site, World, random_world, urls_of
 
@@ -142,6 +144,19 @@ def test_a_short_list_loses_no_row_to_a_rate_limit_that_refuses_most_requests(ra
     assert outcomes(run(world)) == {"ok": 40}
 
 
+@pytest.mark.parametrize(("delay", "capacity"), [(1.5, 80), (3, 80), (2, 200)])
+def test_a_slow_host_that_forbids_at_once_loses_no_row_before_its_second_tries_are_answered(delay, capacity):
+    site = Site("a.test", delay, speed=500_000, capacity=capacity, refusal=403)
+    assert outcomes(run(World(urls_of(site, 1700), 2, shard=50))) == {"ok": 1700}
+
+
+@pytest.mark.parametrize("narrow", [{"workers": 1}, {"uplink": 1e6}])
+def test_in_a_sorted_list_the_hosts_behind_a_narrow_one_do_not_wait_for_it(narrow):
+    urls = urls_of(Site("a.test", 0.1, **narrow), 400) + over_hosts(4000)
+    # The narrow host and the CPU each need 40 seconds.
+    assert run(World(urls)).seconds < 60
+
+
 def test_a_host_that_forbids_most_urls_at_any_load_gives_each_row_its_own_answer():
     world = World(urls_of(Site("a.test", 0.1, forbidden=0.9), 1000), 2, shard=250)
     result, forbidden = run(world), sum(url.forbidden for url in world.urls)
@@ -235,3 +250,15 @@ def test_a_host_that_our_other_processes_keep_full_is_not_taken_for_a_flaky_one(
 def test_a_router_that_drops_connections_costs_no_row(retries):
     world = World(over_hosts(3000, hosts=3000, delay=1), 2, router=60, retries=retries)
     assert outcomes(run(world)) == {"ok": 3000}
+
+
+def test_the_narrowest_window_of_the_link_opens_again():
+    link = Link(Rules(10, 60, 2, 600, processes=8), peers=None)
+    link.window.size, link.load = 2.5, 1
+    link.answered(Attempt(0), 1, slow=False, loss=1)
+    assert link.window.size > 2.5
+
+
+def test_a_host_gets_no_more_after_its_retry_after_than_it_objected_to():
+    site = Site("a.test", 0.16, speed=350_000, rate=15, retry_after=1)
+    assert outcomes(run(World(urls_of(site, 200, 60_000), 4, link=750_000, shard=10))) == {"ok": 200}
