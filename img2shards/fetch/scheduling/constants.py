@@ -81,7 +81,7 @@ LOAD_STEP, FEWEST_TRANSFERS = 1.4, 8
 """The link is judged whenever the transfers have changed by this factor, unless they are too few to fill one."""
 RATE_MEMORY = 0.5
 """Servers send in bursts, so bytes are averaged over this long."""
-FULL_SHARE = 0.25
+FULL_SHARE = 0.1
 """The link is full if more transfers bring no more bytes, and this share of them is slow."""
 CLOCK_ON_FULL_LINK = 1 / 8
 """Time spent on a link that we have filled is not the server's slowness, but --total_timeout must still come."""

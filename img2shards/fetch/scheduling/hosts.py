@@ -144,7 +144,8 @@ class Host:
             state.failing_since = now
         if started >= state.answered and not (is_repeat and state.blame < constants.LITTLE_BLAME):
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
-            state.streak += max(state.blame, constants.LITTLE_BLAME) if has_served else failure.transient
+            weight = 1 if state.blame > constants.LITTLE_BLAME else constants.LITTLE_BLAME
+            state.streak += weight if has_served else failure.transient
         if state.streak >= constants.SHORT_STREAK:
             state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
         if state.streak < constants.STREAK:

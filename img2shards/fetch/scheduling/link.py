@@ -46,8 +46,8 @@ class Link:
         if attempt.silent > constants.SILENT:
             self.window.learn(mended=is_late)
             self._pace = constants.SETTLED_GAIN if is_late else self._pace
-        if slow and self.full:
-            self._narrow(loss)
+        if self.full:
+            self._narrow(loss * slow)
         else:
             load = self.load + 1 if self.backlog < constants.SHORT_OF_WORK else 0
             self.window.widen(self._pace or share, load, self._most)

@@ -82,6 +82,8 @@ class Attempt:
     """The seconds for which it was seen to wait for a connection."""
     overdue: bool = False
     """It has been silent for so long that it probably uses nothing but a socket."""
+    squeezed: bool = False
+    """Our link was full at some time while its body came."""
     counted: int = 0
     """The bytes that are already in the link's rate."""
     succeeded: bool = False

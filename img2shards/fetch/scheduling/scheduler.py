@@ -112,7 +112,7 @@ class Scheduler:
             row.drop_risk = max(row.drop_risk, self.link.dropping ** (2 * constants.CLUSTERING) * dropped)
             if not (dropped and self.link.dropping > constants.DROPPING):
                 host.refused(failure, attempt.started, now, is_repeat=row.refusals > 0)
-            attempt.hindered |= failure.reason in UNANSWERED and bool(attempt.status) and self.link.full
+            attempt.hindered |= failure.reason in UNANSWERED and attempt.squeezed
             self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
         elif failure and row.ticket is not None:
             self._driver.fail(row, failure)
@@ -198,7 +198,7 @@ class Scheduler:
         for attempt, (row, host) in self.in_flight.items():
             waited, has_failed = now - attempt.started, bool(row.refusals or host.state.streak)
             if attempt.status:
-                transfers += 1
+                transfers, attempt.squeezed = transfers + 1, attempt.squeezed or link.full
                 link.received += attempt.received - attempt.counted
                 attempt.counted, attempt.deadline = attempt.received, attempt.deadline + respite
                 if attempt.status == 200 and now - attempt.replied > constants.UNDER_WAY and not attempt.succeeded:

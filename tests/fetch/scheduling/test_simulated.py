@@ -262,3 +262,11 @@ def test_the_narrowest_window_of_the_link_opens_again():
 def test_a_host_gets_no_more_after_its_retry_after_than_it_objected_to():
     site = Site("a.test", 0.16, speed=350_000, rate=15, retry_after=1)
     assert outcomes(run(World(urls_of(site, 200, 60_000), 4, link=750_000, shard=10))) == {"ok": 200}
+
+
+def test_the_largest_files_get_through_a_link_that_is_always_full():
+    chance = random.Random(0)
+    sizes = [30_000_000 if row % 300 == 50 else int(600_000 * chance.lognormvariate(0, 1)) for row in range(6000)]
+    urls = [dataclasses.replace(url, size=size) for url, size in zip(over_hosts(6000), sizes, strict=True)]
+    result = run(World(urls, 2, link=4e6, shard=1000, retries=0))
+    assert sum(site.requests for site in result.sites.values()) < len(urls) + 10
