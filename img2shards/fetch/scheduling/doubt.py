@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.hosts import Host, HostQueue
+from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
 from img2shards.fetch.scheduling.records import Attempt, Driver, Peers, QueuedRow, Rules
 from img2shards.fetch.scheduling.window import Window
@@ -36,9 +37,16 @@ class Judge:
     """
 
     def __init__(
-        self, rules: Rules, driver: Driver, peers: Peers, queue: HostQueue, outage: Outage, chance: random.Random
+        self,
+        rules: Rules,
+        driver: Driver,
+        peers: Peers,
+        queue: HostQueue,
+        link: Link,
+        outage: Outage,
+        chance: random.Random,
     ) -> None:
-        self._rules, self._driver, self._peers = rules, driver, peers
+        self._rules, self._driver, self._peers, self._link = rules, driver, peers, link
         self._queue, self._outage, self._chance = queue, outage, chance
         self.our_fault_until = 0.0
         """The end of the last outage, or of the last time that our own process stood still."""
@@ -191,6 +199,8 @@ class Judge:
         state, patience = host.state, self._patience(host)
         if state.served_at > attempt.started:
             return
+        if not state.streak:  # Our router may have dropped all that it was sent, which counts against no host.
+            state.failing_since = now
         age = self._age(host, now)
         gap = min(constants.LONGEST_REST, max(constants.SHORTEST_REST, age * constants.WAIT_GROWTH))
         state.not_before = max(state.not_before, now + (min(gap, patience - age) if age < patience else gap))
@@ -239,6 +249,7 @@ class Judge:
     def _patience(self, host: Host) -> float:
         if not (host.good_url or host.state.told_until):
             return min(self._rules.patience, constants.NEW_HOST_PATIENCE)
-        return (
-            self._rules.patience if self._is_major(host) else min(self._rules.patience, constants.MINOR_HOST_PATIENCE)
-        )
+        # Behind a router that drops connections, it takes many trials to show that a host is gone.
+        if self._is_major(host) or self._link.dropping > constants.DROPPING:
+            return self._rules.patience
+        return min(self._rules.patience, constants.MINOR_HOST_PATIENCE)

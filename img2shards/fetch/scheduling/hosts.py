@@ -111,6 +111,11 @@ class Host:
         state = self.state
         state.not_before = max(state.not_before, now + share * (state.turn or constants.FIRST_TURN) / state.size)
 
+    def is_choked(self, speed: float, lasts: float = 0) -> bool:
+        """Whether this transfer or its usual one takes long, at half the speed that the host has shown it can give."""
+        is_long = max(lasts, self.state.turn) > constants.STRAIN * self._rules.total_timeout
+        return is_long and 2 * speed < self._best_speed
+
     def succeeded(self, url: str, attempt: Attempt, speed: float, lasts: float, share: float, now: float) -> None:
         """It has given an answer that is no refusal, and that will take `lasts` seconds in all.
 
@@ -129,7 +134,7 @@ class Host:
         if not share:
             state.size = min(state.size, max(1, self.load))
             state.narrow(1, least=2)
-        elif queued or (lasts > constants.STRAIN * rules.total_timeout and 2 * speed < self._best_speed):
+        elif queued or self.is_choked(speed, lasts):
             state.narrow(constants.STRAIN_LOSS, least=1)
         elif now >= state.told_until:  # Replies to what it has objected to are no reason to send more.
             # Where the refusals belong to URLs, there is no limit to go gently with.

@@ -83,7 +83,7 @@ class Attempt:
     overdue: bool = False
     """It has been silent for so long that it probably uses nothing but a socket."""
     squeezed: bool = False
-    """Our link was full at some time while its body came."""
+    """Our link, or its host's, was full at some time while its body came."""
     counted: int = 0
     """The bytes that are already in the link's rate."""
     succeeded: bool = False

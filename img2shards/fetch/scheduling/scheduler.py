@@ -21,7 +21,7 @@ class Scheduler:
         self.queue = HostQueue(rules, peers, self._route)
         self.link = Link(rules, peers)
         self.outage = Outage(rules.patience, driver, peers)
-        self.judge = Judge(rules, driver, peers, self.queue, self.outage, chance)
+        self.judge = Judge(rules, driver, peers, self.queue, self.link, self.outage, chance)
         self.in_flight: dict[Attempt, tuple[QueuedRow, Host]] = {}
         self.limited_by: str | None = None
         """Why no more rows started, or None if there were none."""
@@ -112,6 +112,9 @@ class Scheduler:
             row.drop_risk = max(row.drop_risk, self.link.dropping ** (2 * constants.CLUSTERING) * dropped)
             if not (dropped and self.link.dropping > constants.DROPPING):
                 host.refused(failure, attempt.started, now, is_repeat=row.refusals > 0)
+            speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
+            if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
+                host.state.size, attempt.squeezed = min(host.state.size, max(1, host.load / 2)), True
             attempt.hindered |= failure.reason in UNANSWERED and attempt.squeezed
             self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
         elif failure and row.ticket is not None:

@@ -270,3 +270,15 @@ def test_the_largest_files_get_through_a_link_that_is_always_full():
     urls = [dataclasses.replace(url, size=size) for url, size in zip(over_hosts(6000), sizes, strict=True)]
     result = run(World(urls, 2, link=4e6, shard=1000, retries=0))
     assert sum(site.requests for site in result.sites.values()) < len(urls) + 10
+
+
+def test_no_small_host_is_given_up_because_the_router_dropped_its_trials():
+    urls = over_hosts(2000, hosts=400, delay=0.4, size=2_000_000, speed=400_000)
+    assert outcomes(run(World(urls, 2, router=60))) == {"ok": 2000}
+
+
+def test_a_host_with_a_thin_link_of_its_own_loses_no_row_among_quick_hosts():
+    chance, thin = random.Random(0), Site("thin.test", 0.02, speed=200_000, uplink=700_000)
+    urls = [dataclasses.replace(url, size=int(300_000 * chance.lognormvariate(0, 0.6))) for url in urls_of(thin, 250)]
+    world = World(urls + over_hosts(1000, hosts=500, size=400_000, speed=200_000), 4, cpu=5, shard=32, retries=0)
+    assert outcomes(run(world)) == {"ok": 1250}

@@ -39,6 +39,7 @@ class SiteState:
     requests: int = 0
     overloads: int = 0
     requests_in_mood: int = 0
+    first_served: float = math.inf
 
 
 class Network:
@@ -59,7 +60,7 @@ class Network:
         now, state, request = self.now, self.sites[url.site.name], Request(url, attempt, on_end)
         attempt.heard, attempt.deadline = now, now + TOTAL_TIMEOUT
         state.requests += 1
-        state.requests_in_mood += url.site.mood[0] <= now < url.site.mood[1]
+        state.requests_in_mood += self._in_mood(url.site)
         self._connect(request, 1.0)
         self.at(now + TIMEOUT + 1e-6, self._check_silence, request)
         return request
@@ -78,6 +79,11 @@ class Network:
     def _down(self):
         return self.world.outage[0] <= self.now < self.world.outage[1]
 
+    def _in_mood(self, site):
+        """A host that forbids every URL from our first request on cannot be told from one that always does."""
+        begins, ends = site.mood
+        return begins <= self.now < ends and (site.refusal != 403 or self.sites[site.name].first_served <= begins)
+
     def _connect(self, request, backoff):
         url, now = request.url, self.now
         site, state = url.site, self.sites[url.site.name]
@@ -95,7 +101,7 @@ class Network:
             request.routed, request.attempt.connected, request.attempt.heard = True, True, now
             if dead or url.forbidden:
                 self.at(now + _QUICK, self._reply, request, 403)
-            elif site.mood[0] <= now < site.mood[1]:
+            elif self._in_mood(site):
                 request.crowded = True
                 self._refuse(request, site.mood[1] - now if site.retry_after else None)
             elif not url.hangs:
@@ -141,7 +147,8 @@ class Network:
         if status == CLOSES:
             self._end(request, Failure("disconnected", "closed"))
             return
-        attempt = request.attempt
+        attempt, state = request.attempt, self.sites[request.url.site.name]
+        state.first_served = min(state.first_served, self.now if status == 200 else math.inf)
         attempt.status, attempt.heard, attempt.replied, attempt.received = status, self.now, self.now, 200
         attempt.expected = request.url.size if status == 200 else 0
         if status != 200:
