@@ -124,9 +124,10 @@ class Host:
         state, rules, waited = self.state, self._rules, attempt.replied - attempt.started
         if not self.good_url:
             self._peers.put(self.key, url)
-        if self.resting:
-            state.not_before = state.told_until
-        self.good_url, state.served_at, state.streak = url, now, 0
+        if attempt.replied >= state.failing_since:  # A long body may have begun before the refusals did.
+            state.not_before = state.told_until if self.resting else state.not_before
+            state.streak = 0
+        self.good_url, state.served_at = url, now
         state.answered, state.turn = max(state.answered, attempt.started), towards_median(state.turn, lasts)
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
