@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from itertools import chain, repeat, starmap
 from typing import Any
 
-from img2shards.dataset.read.presentation import Record
 from img2shards.errors import UsageError
 from img2shards.options.parsers import SIZE
 from img2shards.train.epoch import ANY_SHAPE, Epoch, LoaderShape, Phase, Position
@@ -107,23 +107,21 @@ class Plan:
         read_line = partial(self._mix.read, position.epoch, read_source=self._read_source)
         items = self._epoch(position.epoch, past).read(phase, rank, worker, read_line, skip // self._item_size)
         # Samples are decoded only now, so the shuffle holds their stored bytes.
-        for source, added, records in items:
-            for record in records:
-                yield source.present(record, added)
+        yield from starmap(operator.call, items if self.buckets is None else chain.from_iterable(items))
 
-    def _read_source(
-        self, number: int, ranges: list[range]
-    ) -> Iterator[tuple[SourceFolder, dict[str, Any], list[Record]]]:
+    def _read_source(self, number: int, ranges: list[range]) -> Iterator[Any]:
+        """Give each sample as a function and its arguments, or with buckets a list of those for each batch."""
         source, line = self.sources[number], self._lines[number]
         ahead = max(2, _BLOCKS_AHEAD * self._mix.counts[number] // (self._mix.length or 1))
+        read = partial(source.read, blocks_ahead=ahead)
         added: dict[str, Any] = {"source": number} if len(self.sources) > 1 else {}
-        if isinstance(line, BucketLine):
-            assert self.buckets is not None
-            for bucket, records in line.read(ranges, partial(source.read, blocks_ahead=ahead)):
-                yield source, added | {"bucket": self.buckets.sizes[bucket]}, records
-        else:
-            for record in line.read(ranges, partial(source.read, blocks_ahead=ahead)):
-                yield source, added, [record]
+        if isinstance(line, SampleLine):
+            return zip(repeat(source.present.shown), line.read(ranges, read), repeat(added), strict=False)
+        sizes = self.buckets.sizes if self.buckets else []
+        return (
+            [(source.present.shown, record, added | {"bucket": sizes[bucket]}) for record in records]
+            for bucket, records in line.read(ranges, read)
+        )
 
     def _line(self, number: int) -> SampleLine | BucketLine:
         source, seed = self.sources[number], None if self.seed is None else Seed(self.seed, number)

@@ -103,7 +103,7 @@ class Presentation:
         values = plain_rows(rows.select(self.columns)) if self.columns else itertools.repeat({}, rows.num_rows)
         return zip(read_samples(self.manifest, shard, entries_of(rows), storage), values, strict=True)
 
-    def __call__(self, record: Record, added: Mapping[str, Any] = MappingProxyType({})) -> Any:
+    def shown(self, record: Record, added: Mapping[str, Any] = MappingProxyType({})) -> Any:
         stored, values = record
         image = self._decoded(stored, added.get("bucket")) if self.decode else stored.image
         sample: dict[str, Any] = {"key": stored.key, "image": image, "caption": caption_of(stored)}

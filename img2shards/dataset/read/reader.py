@@ -155,12 +155,12 @@ class Dataset:
         number = self._keys.number(index) if isinstance(index, str) else operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no sample {number:,}: {self._manifest.folder.name} has {len(self):,}.")
-        return self._present(lookup.sample(number % len(self)))
+        return self._present.shown(lookup.sample(number % len(self)))
 
     def __iter__(self) -> Iterator[Any]:
         for shard in self._manifest.shards:
             if self._manifest.count(shard):
-                yield from map(self._present, self._present.records(shard, self._present.rows(shard)))
+                yield from map(self._present.shown, self._present.records(shard, self._present.rows(shard)))
 
     def metadata(self, columns: Sequence[str] | None = None) -> pa.Table:
         """An Arrow table whose row i describes `dataset[i]`: these columns, or all, with those of `annotate`."""
