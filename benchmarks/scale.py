@@ -6,7 +6,6 @@ import socket
 import statistics
 import subprocess
 import time
-import timeit
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -16,10 +15,8 @@ import pyarrow.parquet as pq
 from benchmarks.measure import IMG2SHARDS, Usage, measure
 from benchmarks.site import DOMAIN, TINY, Site
 from benchmarks.workloads import WORKLOADS, urls
-from img2shards.fetch.shared_state import Rate
 
 _HUGE = 20_000_000
-_WORKERS = 64
 
 
 def write_list(site: Site, lines: Iterable[str]) -> Path:
@@ -108,40 +105,9 @@ def one_shard(site: Site) -> None:
     print(f"{usage.cpu_seconds / usage.seconds:.2f} cores busy, {6000 / usage.seconds:.0f} images/s", flush=True)
 
 
-def _microseconds_under_a_cap(site: Site) -> float:
-    """The one lock that workers share for each row, and only with a flag such as --max_requests_per_second."""
-    with (site.scratch / "rate").open("w+b") as file:
-        rate = Rate(file.fileno(), 1e12, 1)
-        return timeit.timeit(lambda: rate.take(1, on_credit=False), number=100_000) * 10
-
-
-def _parent_usage(site: Site, workers: int, count: int, shard_rows: int, *flags: object) -> Usage:
-    flags += ("--image_size", 32, "--number_sample_per_shard", shard_rows, "--processes_count", workers)
-    usage = download(site, write_list(site, tiny_urls("127.0.0.1", count)), *flags, "--thread_count", 32)
-    run = f"{workers} workers, {count:,} rows, {shard_rows:,} a shard"
-    print(f"{run}: {usage.seconds:.1f} s, {usage.parent_seconds:.2f} s in the parent", flush=True)
-    return usage
-
-
-def many_workers(site: Site) -> None:
-    """On few cores, many workers' heartbeats would hide the cost of rows, so each is measured apart."""
-    print("\n## The parent's CPU time, on a 32 px image\n")
-    quick, slow = (_parent_usage(site, _WORKERS, 6400, 100, "--max_requests_per_second", cap) for cap in (1e9, 200))
-    heartbeats = (slow.parent_seconds - quick.parent_seconds) / (slow.seconds - quick.seconds)
-    sizes = ((2000, 1000), (62_000, 10_000), (62_000, 100))
-    few, many, cut_small = (_parent_usage(site, 2, *each).parent_seconds for each in sizes)
-    row, shard = (many - few) / 60_000, (cut_small - many) / 613
-    print(f"{row * 1e6:.1f} µs a row, {shard * 1e3:.2f} ms a shard, {heartbeats:.1%} of a core for {_WORKERS} workers")
-    print(
-        f"With shards of 10,000 rows, the parent fills a core at {(1 - heartbeats) / (row + shard / 1e4):,.0f} rows/s"
-    )
-    print(f"A cap's lock is held for at most {_microseconds_under_a_cap(site):.1f} µs a row", flush=True)
-
-
 CHECKS: dict[str, Callable[[Site], None]] = {
     "rows": rows,
     "huge-list": huge_list,
     "many-shards": many_shards,
     "one-shard": one_shard,
-    "many-workers": many_workers,
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jinja2
 
+from img2shards.curate.report.contents import Contents
 from img2shards.curate.report.findings import Findings
 from img2shards.dataset.query.database import connect
 from img2shards.dataset.saving import REPORT, output_file
@@ -91,7 +92,8 @@ def run_report(
     with storage_errors(folder.name), ExitStack() as locks, connect(folder.options.work_dir) as database:
         # They are held until the page is saved, so that it cannot show what a takedown removes meanwhile.
         for_each_split(folder, lambda part: locks.enter_context(reading(part)))
-        found = Findings(database, for_each_split(folder, Inventory.open)[0], options, observer)
+        contents = Contents(database, for_each_split(folder, Inventory.open)[0], options, observer)
+        found = Findings(contents)
         pictured: dict[str, object] = {
             "samples": found.samples(),
             "repeats": found.repeats(),
@@ -99,12 +101,18 @@ def run_report(
         }
         if found.measured:
             pictured |= {"measures": list(found.measures())} | found.judged(run)
-        found.read_pictures()
+        contents.read_pictures()
         # The page gets passed around, and the folder's last name says enough.
         name = folder.name.rstrip("/").rpartition("/")[2].strip(".") or "Shards"
         page = _TEMPLATES.get_template("page.html").render(
-            pictured, found=found, status=read_status(folder), options=options, name=name, size_text=size_text
+            pictured,
+            found=found,
+            contents=contents,
+            status=read_status(folder),
+            options=options,
+            name=name,
+            size_text=size_text,
         )
         with output_file(location := _location(folder, options.output), folder.options) as file:
             file.write(page.lstrip().encode())
-    return ReportResult(remote.redact(location), sorted(set(found.problems)))
+    return ReportResult(remote.redact(location), sorted(set(contents.problems)))
