@@ -25,8 +25,6 @@ class Usage:
     seconds: float
     """From start to exit, imports included."""
     cpu_seconds: float
-    parent_seconds: float
-    """The CPU time of the first process alone."""
     memory: list[float]
     """The tree's PSS in MB, four times a second."""
 
@@ -69,12 +67,11 @@ def measure(site: Site, command: Sequence[object], exit_codes: Sequence[int] = (
 
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()
-    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-    seconds, parent_seconds = time.monotonic() - start, sum(psutil.Process(process.pid).cpu_times()[:2])
     _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.monotonic() - start
     process.returncode = os.waitstatus_to_exitcode(status)
     ended.set()
     sampler.join()
     if process.returncode not in exit_codes:
         raise SystemExit(f"{command[0]} exited with {process.returncode}:\n{log.read_text()[-3000:]}")
-    return Usage(seconds, usage.ru_utime + usage.ru_stime, parent_seconds, memory)
+    return Usage(seconds, usage.ru_utime + usage.ru_stime, memory)

@@ -91,7 +91,7 @@ def _cykooz() -> Resize:
         name: ResizeAlg.convolution(FilterType[kind]) if kind else ResizeAlg.nearest()
         for name, (kind, _) in _FILTERS.items()
     }
-    per_thread, may_run_out = threading.local(), has_memory_ulimit()
+    per_thread = threading.local()
 
     def resize(image: Image, size: tuple[int, int], region: Region, interpolation: str) -> Image:
         options = ResizeOptions(algorithms[interpolation])
@@ -105,7 +105,7 @@ def _cykooz() -> Resize:
             resizer = per_thread.resizer = Resizer()
         resized = new(image.mode, size, None)
         # Rust aborts the process if it gets no memory for the half-resized image.
-        if may_run_out:
+        if has_memory_ulimit():
             require_memory(4 * max(size[0] * image.height, image.width * size[1]))
         resizer.resize_pil(image, resized, options)
         return resized
