@@ -153,18 +153,20 @@ class JpegImage(OpenedImage):
                 raise damaged("jpg") from None
         stray = _MOST_STRAY_BEFORE_END if self.body.startswith(END_MARKER, end) else _MOST_STRAY
         with decoding("jpg", self.size):
-            if self._goes_on_after(end) or not self._goes_on_after(max(end - stray, self.scans[-1].end)):
+            has_room_for_junk = end - stray > self.scans[-1].end
+            if self._goes_on_after(end, end) or (has_room_for_junk and not self._goes_on_after(end - stray, end)):
                 raise damaged("jpg")
             image = JpegImageFile(io.BytesIO(self._for_decoder(factor, end) + END_MARKER))
             drafted = image.draft(None, (self.size[0] // factor, self.size[1] // factor))
             image.load()
         return image, round(self.size[0] / drafted[1][2]) if drafted else 1
 
-    def _goes_on_after(self, end: int) -> bool:
-        """Whether the picture depends on the bytes from there on."""
+    def _goes_on_after(self, end: int, data_end: int) -> bool:
+        """Whether the picture depends on the bytes from `end` on: on noise there, or on the file's own."""
         data, restarts = self._for_decoder(1, end), len(_RESTART.findall(self.body, self.scans[-1].end, end))
-        more = _NOISE + bytes([0xFF, 0xD0 + restarts % 8]) + _NOISE
-        pictures = (JpegImageFile(io.BytesIO(data.rstrip(b"\xff") + tail + END_MARKER)) for tail in (b"", more))
+        data, more = data.rstrip(b"\xff"), _NOISE + bytes([0xFF, 0xD0 + restarts % 8]) + _NOISE
+        files = (data, data + more, *[self._for_decoder(1, data_end)] * (end < data_end))
+        pictures = (JpegImageFile(io.BytesIO(file + END_MARKER)) for file in files)
         return len({hash(picture.tobytes()) for picture in pictures}) > 1
 
     def _end_of_data(self) -> int:

@@ -266,3 +266,13 @@ def test_a_heif_library_that_cannot_load_for_want_of_descriptors_is_our_fault(he
     monkeypatch.delitem(sys.modules, "pillow_heif")
     with pytest.raises(ImportError, match=os.strerror(errno.EMFILE)):
         process(heic)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("side", [0, 3, 20, 100])
+def test_a_plain_jpeg_that_lacks_only_its_end_marker_is_whole(side, progressive):
+    for seed in range(8):
+        image = Image.new("RGB", (600, 600), RED if seed % 2 else "white")
+        image.paste(Image.frombytes("RGB", (side, side), random.Random(seed).randbytes(3 * side * side)), (50, 50))
+        body = saved(image, progressive=progressive, quality=60 + 5 * seed)
+        assert process(body[:-2]) == process(body)
