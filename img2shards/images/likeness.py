@@ -27,6 +27,8 @@ _SHARED_DETAIL = 0.7
 _ALIGNED_DETAIL = 0.6
 _GAINS, _MOST_OFFSET, _OFFSET_PER_GAIN = (0.85, 1.3), 40, 130
 """How far brightening goes. Much gain together with much offset is another shade of one product."""
+_GAINS_WITHOUT_PROFILE = 0.85, 1.1
+"""A lost profile and brightening are not both allowed for, since together they turn dark red into red."""
 _MOST_COLOR_ERROR, _MOST_SATURATION = 14, 1.2
 _FLAT_DETAIL = 30
 """Errors are measured against the detail around them, plus this much, which stands for a plain area's noise."""
@@ -167,7 +169,8 @@ def _match(first: Shown, second: Shown, out_of_gamut: float = 0) -> bool:
     gain, offset = _brightening(dark_levels, bright_levels)
     # Resizing takes contrast from thin lines, which looks like both.
     with_gain = _OFFSET_PER_GAIN * min(abs(gain - 1), 0.15) * (first.resolution == second.resolution)
-    if not (_GAINS[0] <= gain <= _GAINS[1] and abs(offset) <= _MOST_OFFSET - with_gain):
+    least, most = _GAINS_WITHOUT_PROFILE if out_of_gamut else _GAINS
+    if not (least <= gain <= most and abs(offset) <= _MOST_OFFSET - with_gain):
         return False
     # Highlights were cut off before the picture was resized, which no tone curve can repeat.
     clipped = max(0, dark_levels.max() * gain + offset - 255)

@@ -68,6 +68,17 @@ def trinket(seed):
     return image
 
 
+def shirt(color):
+    """It is of one flat colour, so only that tells two apart."""
+    image = Image.new("RGB", (500, 500), "white")
+    corners = [(150, 100), (350, 100), (450, 200), (350, 200), (350, 420), (150, 420), (150, 200), (50, 200)]
+    ImageDraw.Draw(image).polygon(corners, color)
+    return image
+
+
+SHADES = ["red", "darkred", "blue", "#0000aa", "#000050", "black", "#323232", "lime", "#00a000", "yellow", "olive"]
+
+
 def colorway(number):
     """Each product comes in all the colours."""
     return product(9999 - number // len(COLORS), COLORS[number % len(COLORS)])

@@ -11,7 +11,7 @@ from img2shards import open_dataset
 from img2shards.curate.near_duplicates import group_numbers, hash_values
 from img2shards.folder.folder import Folder
 from img2shards.folder.takedowns import Takedowns, add_takedowns, read_takedowns
-from tests.curate.pictures import available_kinds, card, chain, garment, product
+from tests.curate.pictures import SHADES, available_kinds, card, chain, garment, product, shirt
 from tests.curate.scenes import COPIES, annotate, captions, download, dropped, needs_fashion, rows, saved, scene
 from tests.dataset.building import build, reshard
 from tests.running import run, snapshot
@@ -86,6 +86,11 @@ def test_close_shades_of_one_product_stay(tmp_path):
     shades = ("firebrick", "maroon", "crimson", "green", "forestgreen", "gray", "dimgray", "lightblue")
     download(tmp_path / "old", {shade: saved(product(9999, shade)) for shade in shades})
     assert reshard(tmp_path / "old", tmp_path / "new", drop_near_duplicates=True).samples == len(shades)
+
+
+def test_a_dark_and_a_bright_shade_of_one_colour_stay(tmp_path):
+    download(tmp_path / "old", {shade.lstrip("#"): saved(shirt(shade)) for shade in SHADES})
+    assert reshard(tmp_path / "old", tmp_path / "new", drop_near_duplicates=True).samples == len(SHADES)
 
 
 @pytest.mark.parametrize("size", [(640, 480), (1200, 630)])
