@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from img2shards.dataset.verify import VerifyResult, check_shards
 from img2shards.downloader.fetching import check_files_named_by, close_folder, fetch_shards, run_options, unless_empty
 from img2shards.downloader.open_list import open_url_list
@@ -76,7 +78,16 @@ class _Refetch:
         for _, shards in itertools.groupby(sorted(counts), lambda shard: job.segment_of(shard).public_only):
             found = self._tasks({shard: counts[shard] for shard in shards}, how.get("rebuild", False))
             if tasks := unless_empty(map(partial(replace, **how), found)):
-                fetch_shards(self._engine, job, settings, tasks, tally, shard_with_samples, self._interrupt)
+                first = self._first_rows() if settings.fetch.header else None
+                fetch_shards(
+                    self._engine, job, settings, tasks, tally, shard_with_samples, self._interrupt, None, first
+                )
+
+    def _first_rows(self) -> pa.Table | None:
+        """A header that names no host is for the list's first host, and not for the first that has failed."""
+        with suppress(DamageError, FileNotFoundError):
+            return read_metadata(self._folder.storage, self._job.naming.stem(0), [URL])
+        return None
 
     def _interrupt(self) -> None:
         self._interrupted = True

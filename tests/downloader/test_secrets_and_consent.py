@@ -220,3 +220,16 @@ def test_a_download_that_reuses_a_folder_holds_off_its_retry(server, tmp_path):
     listed = [urls[0], server.route("/2.jpg", retry_meanwhile)]
     summary = img2shards.download(listed, output_folder=tmp_path / "new", reuse=old, timeout=60, **USUAL)
     assert (summary.reused, summary.saved, refused) == (1, 2, [75])
+
+
+@pytest.mark.parametrize("command", ["estimate", "retry"])
+def test_a_header_without_a_host_never_goes_to_the_lists_second_host(tmp_path, server, command):
+    first = serve_pictures(server, 2)
+    second = [server.add(f"/second-{n}.jpg", b"", 500).replace("127.0.0.1", "localhost") for n in range(12)]
+    url_list = write_list(tmp_path / "list.tsv", [*first, *second])
+    img2shards.download(url_list, output_folder=tmp_path / "raw", number_sample_per_shard=2, **USUAL)
+    given = url_list if command == "estimate" else tmp_path / "raw"
+    before = [server.count(f"/second-{n}.jpg") for n in range(12)]
+    with pytest.raises(img2shards.UsageError, match="the list also has localhost"):
+        getattr(img2shards, command)(given, header="X-Key: a", **QUIET)
+    assert [server.count(f"/second-{n}.jpg") for n in range(12)] == before

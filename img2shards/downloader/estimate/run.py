@@ -147,7 +147,8 @@ def _fetch_rounds(
         size = min(job.setting("number_sample_per_shard"), _SHARD_ROWS, math.ceil(count / workers))
         parts = (ShardRows(first + start // size, rows.slice(start, size), None) for start in range(0, count, size))
         tally.total_rows, recorder.history = tally.rows + count, [tally.progress()]
-        fetch_shards(engine, job, settings, map(ShardTask.from_list, parts), tally, None, lambda: None)
+        tasks = map(ShardTask.from_list, parts)
+        fetch_shards(engine, job, settings, tasks, tally, None, lambda: None, first_rows=pool.first)
         rounds.append(timed([(each.seconds, each.rows, each.saved) for each in recorder.history]))
     return tally, rounds
 

@@ -34,8 +34,6 @@ def _thin_out(chunks: Iterable[pa.Table], least: int, chance: random.Random) -> 
             kept = [index for index in range(held) if chance.random() < 0.5]
             parts, held, rate = [pa.concat_tables(parts).take(kept)], len(kept), rate / 2
             upcoming = gap()
-    if not parts:
-        raise ListError("The list has no rows, so there is nothing to estimate.")
     return pa.concat_tables(parts), total
 
 
@@ -44,7 +42,12 @@ class RowPool:
 
     def __init__(self, chunks: Iterable[pa.Table], least: int, seed: int) -> None:
         self._chance = random.Random(seed)
-        self.rows, self.list_rows = _thin_out(chunks, least, self._chance)
+        chunks = filter(len, chunks)
+        if (first := next(chunks, None)) is None:
+            raise ListError("The list has no rows, so there is nothing to estimate.")
+        self.first = first
+        """The list's first rows. As in its download, they decide what may be requested and who gets a header."""
+        self.rows, self.list_rows = _thin_out(itertools.chain([first], chunks), least, self._chance)
         listed = [url or "" for url in self.rows[URL].to_pylist()]
         self._hosts = [target.site.host if (target := urls.parse(url)) else "" for url in listed]
         self.left = sorted(range(len(listed)), key=lambda index: (self._hosts[index], listed[index]))
