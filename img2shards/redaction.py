@@ -11,14 +11,15 @@ _MARK = "REDACTED"
 _MAY_HOLD_SECRET = re.compile(MAY_HOLD_SECRET)
 # In Azure's container@account.dfs.core.windows.net, what looks like a user is the container.
 _USER = re.compile(
-    r"(?i)(\bhttps?:[/\\]*|^\s*//|(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(?<!az)://|://(?=[^/@\s]*:))"
+    r"(?i)(\bhttps?:[/\\]*|^\s*//|^(?=[\w.%+-]+:[^/@\s]+@[\w.:-]+/)|"
+    r"(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(?<!az)://|://(?=[^/@\s]*:))"
     r"(?:[^/\\?#\s]*@|[^/\\?#\s:]*:[^/\\?#\s][^/\\?#\n]*@(?=[\w.:-]+/))"  # A password may hold a space.
 )
 # So may a parameter. The last one ends where the sentence around the URL goes on.
 _QUERY = re.compile(r"(?<=\?)(?:[^?#&\n]*&)*(?:[^\s?#\"<>]*[^\s?#\"<>'.,:)])?")
-_MARKED = re.compile(rf"(?:[:/\\]|2F){_MARK}(?:@|%(?:25)*40)|(?i:sig|signature)(?:=|%(?:25)*3D){_MARK}")
-_ESCAPED_URL = re.compile(r"(?i)https?(?::|%(?:25)*3a)%(?:25)*2f[\w%.~+*!()-]*")
-"""As image proxies take one, in their path or their query."""
+_MARKED = re.compile(rf"(?:^|[:/\\]|2F){_MARK}(?:@|%(?:25)*40)|(?i:sig|signature)(?:=|%(?:25)*3D){_MARK}")
+_ESCAPED_URL = re.compile(r"(?i)(?:https?(?::|%(?:25)*3a)%(?:25)*2f|%(?:25)*3f)[\w%.~+*!()-]*")
+"""A URL, or only its query, as image proxies take one in their own path or query."""
 _SEPARATOR = re.compile(r"(&(?:amp;)*)")
 
 _SIGNATURES = (

@@ -15,6 +15,8 @@ SECRETS = {
     ),
     "//a.test/fit/https%253A%252F%252Fme%253Apw%2540b.test": "//a.test/fit/https%253A%252F%252FREDACTED%2540b.test",
     "//me:pw@a.test/x": "//REDACTED@a.test/x",
+    "me:pw@a.test:8080/x": "REDACTED@a.test:8080/x",
+    "//a.test/?to=/x%3FX-Amz-Signature%3Dab": "//a.test/?to=/x%3FX-Amz-Signature%3DREDACTED",
     "abfs://me:secret@images/x": "abfs://REDACTED@images/x",
     "s3://key:secret@bucket/x": "s3://REDACTED@bucket/x",
     f"https://a.test/x?{AMZ}&X-Amz-Signature=ab&versionId=3": "https://a.test/x?versionId=3&X-Amz-Signature=REDACTED",
