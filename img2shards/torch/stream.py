@@ -40,7 +40,8 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         seed: The same on every rank.
         buffer_size: How many undecoded samples each worker holds for the shuffle.
         leftover: Where the ranks do not divide the samples, "drop" leaves fewer than `world_size` out of the epoch,
-            and "repeat" gives fewer than `world_size` twice. It also settles each bucket's last, short batch.
+            and "repeat" gives fewer than `world_size` twice. They likewise drop or fill up each bucket's last, short
+            batch. The default drops, but fills up a bucket that has no whole batch.
         rank, world_size: By default those of `torch.distributed`, or else the variables RANK and WORLD_SIZE.
         allow_partial: Read a folder that is not complete. Each epoch takes the shards that are finished when it
             starts, the same on every rank.
@@ -61,7 +62,7 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         shuffle: bool = False,
         seed: int = 0,
         buffer_size: int = 1000,
-        leftover: Literal["drop", "repeat"] = "drop",
+        leftover: Literal["drop", "repeat"] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         decode: bool = False,
@@ -76,7 +77,7 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         cache_dir: plans.Location | None = None,
         cache_size: int | str = "50GB",
     ) -> None:
-        if leftover not in ("drop", "repeat"):
+        if leftover not in (None, "drop", "repeat"):
             raise UsageError(f'leftover must be "drop" or "repeat", not {leftover!r}.')
         if (rank is None) != (world_size is None):
             raise UsageError("Give both rank and world_size, or neither, to take them from torch.distributed.")
@@ -99,7 +100,7 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
             epoch_size=None if epoch_size is None else whole("epoch_size", epoch_size, 1),
             seed=whole("seed", seed, 0) if shuffle else None,
             buffer_size=whole("buffer_size", buffer_size, 1),
-            repeat=leftover == "repeat",
+            repeat=None if leftover is None else leftover == "repeat",
             buckets=None if buckets is None else Bucketing(plans.sorted_buckets(buckets), self.batch_size or 1),
         )
         self._is_partial = self._grows = allow_partial

@@ -101,16 +101,24 @@ class BucketLine:
     The samples pass by, shard after shard, and each joins its bucket. A bucket that is full is the next batch. So a
     worker still reads its shards from front to back, and the number of batches depends on the buckets' totals alone.
     A bucket's last, short batch of a lap is left out or, with `repeat`, filled up with the bucket's first samples.
+    Where `repeat` is None, it is filled up only if it is the bucket's only batch, which would otherwise never come.
     """
 
     def __init__(
-        self, members: Sequence[bytes], buckets: int, batch_size: int, repeat: bool, seed: Seed | None, window: int
+        self,
+        members: Sequence[bytes],
+        buckets: int,
+        batch_size: int,
+        repeat: bool | None,
+        seed: Seed | None,
+        window: int,
     ) -> None:
         self.members, self.batch_size, self.seed, self.window = members, batch_size, seed, window
         self.counts = [[each.count(bucket) for each in members] for bucket in range(buckets)]
         self.totals = list(map(sum, self.counts))
         self.full_batches = sum(total // batch_size for total in self.totals)
-        self.filled_up = [bucket for bucket, total in enumerate(self.totals) if repeat and total % batch_size]
+        below = batch_size if repeat is None else math.inf if repeat else 0
+        self.filled_up = [bucket for bucket, total in enumerate(self.totals) if total % batch_size and total < below]
         self.length = self.full_batches + len(self.filled_up)
 
     def read(self, ranges: Iterable[range], read_visits: ReadVisits[T]) -> Iterator[tuple[int, list[T]]]:

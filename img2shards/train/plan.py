@@ -40,7 +40,8 @@ class Plan:
     seed: int | None = None
     """With none, nothing is shuffled."""
     buffer_size: int = 1000
-    repeat: bool = False
+    repeat: bool | None = False
+    """As in `BucketLine`."""
     buckets: Bucketing | None = None
     shards: tuple[str, ...] | None = None
     """As in `Position`."""
@@ -133,7 +134,9 @@ class Plan:
     def _epoch(self, epoch: int, past: tuple[Phase, ...]) -> Epoch:
         # With buckets, the samples were shuffled before they formed batches.
         seed = None if self.seed is None or self.buckets else f"{self.seed}/{epoch}"
-        return Epoch(self._mix.length, self.repeat, seed, self.buffer_size, past)
+        # Filled-up batches end the line, so dropping what the ranks cannot share would always hit them.
+        repeats = self.repeat or any(isinstance(line, BucketLine) and line.filled_up for line in self._lines)
+        return Epoch(self._mix.length, repeats, seed, self.buffer_size, past)
 
     def _refuse_empty(self, source: SourceFolder) -> None:
         name = source.manifest.folder.name

@@ -55,6 +55,13 @@ def test_every_rank_gets_as_many_batches_each_of_its_nearest_bucket(tmp_path, re
     assert len(set(keys(flat(ranks)))) == (30 if repeat else 24)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_by_default_a_bucket_that_has_no_whole_batch_still_comes(tmp_path, ranks):
+    build(tmp_path, [9], size=lambda key: (64, 128) if int(key) == 4 else (128, 64))
+    plan = Plan([source(tmp_path)], seed=0, repeat=None, buckets=Bucketing(BUCKETS, 2))
+    assert set(keys(samples(plan, ranks=ranks, batch_size=2))) == set(keys(open_dataset(tmp_path)))
+
+
 @pytest.mark.parametrize("buckets", [None, Bucketing(BUCKETS, 2)])
 def test_a_checkpoint_of_a_filtered_mix_resumes_on_other_ranks_and_workers(tmp_path, buckets):
     for name, counts in {"a": [25, 9, 30], "b": [11, 8]}.items():
