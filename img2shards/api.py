@@ -276,8 +276,9 @@ def index(folder: Location, **options: Any) -> "IndexResult":
 def takedown(folder: Location, file: Location, **options: Any) -> "TakedownResult":
     """Remove the pictures that a file names, and their copies, from a folder or a split set, in place.
 
-    The file has keys, URLs or hashes, as for the `drop` of `reshard`. The folder remembers the pictures, so that no
-    later run stores them again. `dry_run=True` only says what would go. After an interruption, call it again.
+    The file has keys, URLs or hashes, as for the `drop` of `reshard`. It may also be another set, whose takedowns are
+    then repeated. The folder remembers the pictures, so that no later run stores them again. `dry_run=True` only says
+    what would go. After an interruption, call it again.
     """
     (opened, run), chosen = _open("takedown", folder, options), pick(TakedownOptions, options)
     from img2shards.curate.takedown import run_takedown

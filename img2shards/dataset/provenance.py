@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from img2shards.dataset.read.manifest import Manifest
-from img2shards.folder.folder import Folder
-from img2shards.folder.job.record import Job
+from img2shards.dataset.splits import set_of
 from img2shards.folder.shard.marker import require_known
 from img2shards.formats.parquet import damage_errors
 from img2shards.options.reshard import FILE_OPTIONS, ReshardOptions
@@ -22,18 +21,19 @@ DROPPED_SCHEMA = pa.schema(
     {"source": pa.int32()} | dict.fromkeys(("key", "url", "hash", "rule", "detail", "kept_key"), pa.string())
 )
 """`source` is a place in Provenance.sources, and `key` the key there. Both are null for an earlier reshard's copies."""
+CLASS_ROWS = "class_rows.pq"
+"""A labelled set's record of each sample's place in its class, by which --split deals as it would for the download."""
+CLASS_ROWS_SCHEMA = pa.schema({"key": pa.string(), "place": pa.int64()})
 
 _FREE = ("allow_partial", "dry_run", *FILE_OPTIONS)
 """These may differ between runs. A file is judged by what it does."""
 
 
-def read_dropped(folder: Folder, job: Job) -> Iterator[pa.Table]:
-    """The record of the set that a folder is, or is a split of."""
-    if job.resharded is None:
-        return
-    top = Folder(folder.url.rpartition("/")[0], folder.options) if job.resharded.get("side") else folder
-    if top.storage.exists(DROPPED):
-        with top.storage.open(DROPPED, sequential=False) as file, damage_errors(f"{top.name}/{DROPPED}"):
+def read_record(manifest: Manifest, name: str = DROPPED) -> Iterator[pa.Table]:
+    """A record of the set that a folder is, or is a split of."""
+    top = set_of(manifest.folder, manifest.job)
+    if manifest.job.resharded is not None and top.storage.exists(name):
+        with top.storage.open(name, sequential=False) as file, damage_errors(f"{top.name}/{name}"):
             yield from map(pa.table, pq.ParquetFile(file, page_checksum_verification=True).iter_batches())
 
 

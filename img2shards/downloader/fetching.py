@@ -85,7 +85,9 @@ def _settled(engine: Engine, job: Job, fetch: FetchOptions, shard: int, first_ur
     if segment.files:
         update_job(engine.folder, lambda stored: setattr(stored.segment_of(shard), "public_only", fetch.public_only))
     if fetch.public_only is False:
-        engine.notice("Most of the list's first hosts are private, so private addresses are allowed (--public_only).")
+        engine.notice(
+            "Most of the list's first hosts are private, so private addresses are allowed. --public_only refuses them."
+        )
     return fetch
 
 

@@ -33,7 +33,13 @@ def run_rebuild(
             )
             jobs[name] = replace(settings, classes=shared.classes, keeps_keys=True)
             folder.prepare()  # So that a split which has not begun is seen to be missing.
-    summaries = {name: run_download(settings, observer) for name, settings in jobs.items()}
+    try:
+        summaries = {name: run_download(settings, observer) for name, settings in jobs.items()}
+    except MismatchError as error:  # Its remedies are flags that only download has.
+        raise MismatchError(
+            f"{destination.name} was made from another version of {source.name}, or with other settings. Rebuild into "
+            f"a new folder, and delete {destination.name}: it may hold pictures that have since been taken down."
+        ) from error
     if None not in summaries and all(each.complete for each in summaries.values()):
         write_set_card(destination)
     return summaries

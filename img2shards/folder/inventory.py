@@ -59,15 +59,19 @@ class Inventory:
             found = detect_layout(folder, listing)
             if found is None:
                 state = "holds no shards" if listing else "is missing or empty"
-                raise UsageError(f"{folder.name} {state}. Give the --output_folder of a download.")
+                raise UsageError(
+                    f"{folder.name} {state}. Name a folder that a download or reshard wrote. To make one from a list "
+                    "or from images, run img2shards download."
+                )
             rows_per_shard = {} if found.row_digits is None else {"number_sample_per_shard": 10**found.row_digits}
             job = Job(found.settings | rows_per_shard, [])
         if job.clearing is not None:
             raise UsageError(f"An overwrite of {folder.name} was interrupted. Run that command again to finish it.")
         if job.is_imagefolder:
             raise UsageError(
-                f"{folder.name} is an imagefolder, which has no shards. Use the folder that it was made from. If it "
-                f"has no {IMAGE_METADATA} yet, run its reshard command again."
+                f"{folder.name} is an imagefolder, which has no shards. Use the folder that it was made from. To pass "
+                f"a change on, delete this one and reshard again. If it has no {IMAGE_METADATA} yet, its reshard is "
+                "unfinished: run that again."
             )
         job.format.require()
         return cls(folder, job, listing)

@@ -192,7 +192,7 @@ def rewriting(folder: Folder) -> Iterator[None]:
             if not is_free:
                 raise BusyError(
                     f"{folder.name} is being read by another command, such as reshard or a download with --reuse, so "
-                    "its shards cannot be rewritten now. Wait for that to end, and run this command again."
+                    "its shards cannot be rewritten now. Wait for that to end."
                 )
         yield
 

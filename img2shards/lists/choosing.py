@@ -72,6 +72,8 @@ def find_list(
         names = images.column_names
         extras = [name for name in names if name not in (URL, default_caption(names)) and history.allows(name)]
         has_classes = SPLIT in names and any(images[SUBFOLDER].to_pylist()) and history.allows(LABEL)
+        if not (has_classes or options.label_col) and len(images[SUBFOLDER].unique()) > 1:
+            notify(f"The images have no labels. If their subfolders are classes, pass --label_col {SUBFOLDER}.")
         return read_table(images, label, f"a folder of {len(images):,} images"), replace(
             options,
             save_additional_columns=options.save_additional_columns or tuple(extras),

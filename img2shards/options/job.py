@@ -98,7 +98,8 @@ class RunOptions(Group):
     def check(self) -> None:
         if self.rank >= self.world_size:
             raise OptionError(
-                f"--rank {self.rank} needs a --world_size above it: ranks count from 0 to world_size - 1."
+                f"--rank {self.rank} is too high for --world_size {self.world_size}: ranks count from 0 to "
+                f"{self.world_size - 1}, so lower --rank or raise --world_size."
             )
 
     @property

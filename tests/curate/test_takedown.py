@@ -14,9 +14,10 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.locks import reading
 from img2shards.records import Failure
 from img2shards.storage.local import LocalStorage
-from tests.curate.pictures import ticket
+from tests.curate.pictures import SHADES, card, shirt, ticket
 from tests.curate.scenes import COPIES, annotate, captions, download, saved, scene
 from tests.dataset.building import FORMATS, build_foreign, keys
+from tests.inline import Inline
 from tests.running import metadata, picture, run, serve_pictures, snapshot, write_list
 
 QUIET = {"log_format": "none", "processes_count": 1}
@@ -110,7 +111,7 @@ def test_a_url_that_was_dropped_as_a_duplicate_takes_down_the_copy_that_was_kept
     download(raw := tmp_path / "raw", IMAGES)
     how = {"drop_near_duplicates": True, "split": "train=0.5,val=0.5"} | QUIET
     img2shards.reshard(raw, clean := tmp_path / "clean", **how)
-    card, pieces = (clean / "README.md").read_text(), stored(raw, "scene 1")
+    before, pieces = (clean / "README.md").read_text(), stored(raw, "scene 1")
     (tmp_path / "file.txt").write_text("http://images.test/half\n")
     text = run("takedown", clean, tmp_path / "file.txt").stdout
     assert "Took down 1 sample" in text
@@ -120,7 +121,7 @@ def test_a_url_that_was_dropped_as_a_duplicate_takes_down_the_copy_that_was_kept
         return sorted(img2shards.query(folder, "SELECT caption FROM samples").table[0].to_pylist())
 
     assert left(clean) == OTHERS
-    assert (clean / "README.md").read_text() != card
+    assert (clean / "README.md").read_text() != before
     img2shards.report(clean, log_format="none")
     assert traces(clean, *pieces, b"scene 1", b'title="half"', b'title="twin"') == []
 
@@ -222,3 +223,49 @@ def test_a_copy_with_other_bytes_under_a_new_url_stays_out_and_similar_pictures_
     download(tmp_path / "other", copies | others, resize_mode=mode)
     img2shards.reshard([raw, tmp_path / "other"], tmp_path / "merged", **QUIET)
     assert captions(tmp_path / "merged") == ["scene 2", *others, *others]
+
+
+def test_other_cards_and_colours_are_not_taken_for_a_picture_that_was_taken_down(tmp_path):
+    def invoice(number):
+        return card(f"Invoice total is {number} dollars", (600, 400), 30)
+
+    shirts = {shade.lstrip("#"): saved(shirt(shade)) for shade in SHADES}
+    old = {"invoice": COPIES["brightened"](invoice(103)), "black": shirts.pop("black"), "red": shirts.pop("red")}
+    download(raw := tmp_path / "raw", old)
+    takedown(raw, *(f"http://images.test/{name}" for name in old))
+    others = shirts | {f"{n} {name}": copy(invoice(n)) for n in (102, 105, 108) for name, copy in COPIES.items()}
+    download(raw, old | others)
+    assert captions(raw) == list(others)
+
+
+def test_repair_restores_what_the_pixels_have_cleared_whatever_a_signature_says(tmp_path, server):
+    urls = serve_pictures(server, 3)
+    img2shards.download(write_list(tmp_path / "list.tsv", urls), output_folder=(raw := tmp_path / "raw"), **QUIET)
+    takedown(raw, urls[1])
+    (raw / "00000.tar").unlink()
+    inline = Inline({url: picture(number) for number, url in enumerate(urls)})
+    with patch("img2shards.images.signature.has_signature", return_value=True):
+        inline.repair(raw)
+    assert captions(raw) == ["caption 0", "caption 2"]
+
+
+@pytest.mark.parametrize("first", ["clean", "raw"])
+def test_a_url_that_a_rule_left_out_still_takes_its_copies_down(tmp_path, first):
+    download(tmp_path / "raw", IMAGES)
+    img2shards.reshard(tmp_path / "raw", tmp_path / "clean", where="caption != 'half'", **QUIET)
+    for name in (first, "clean"):
+        takedown(tmp_path / name, "http://images.test/half")
+    assert captions(tmp_path / "clean") == OTHERS
+
+
+def test_the_next_command_takes_the_same_picture_from_a_source_that_has_other_keys(tmp_path):
+    download(tmp_path / "first", {"other": saved(scene(20))})
+    download(raw := tmp_path / "raw", SCENES)
+    img2shards.reshard([tmp_path / "first", raw], merged := tmp_path / "merged", split="a=0.5,b=0.5", **QUIET)
+    (file := tmp_path / "keys.txt").write_text("2\n")
+    advice = run("takedown", merged, file).stdout.splitlines()[-1]
+    assert advice == f"Next: img2shards takedown {raw} {merged}/"
+    run(*advice.split()[2:])
+    assert captions(raw) == OTHERS
+    assert "Did you mean" in (text := run("takedown", raw, tmp_path / "key.txt", expect=2).text)
+    assert "--drop" not in text

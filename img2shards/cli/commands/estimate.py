@@ -26,7 +26,8 @@ _MOST_REASONS = 6
 def _tell(found: "Estimate") -> None:
     low, high = found.success_interval
     out.line(f"From a sample of {found.sampled:,} of {counted(found.rows, 'row')}, expect:")
-    out.line(f"Images:   {found.images:,}, or {found.success_rate:.1%} (95% interval: {low:.1%} to {high:.1%})")
+    doubt = f" (95% interval: {low:.1%} to {high:.1%})" if low < high else ""
+    out.line(f"Images:   {found.images:,}, or {found.success_rate:.1%}{doubt}")
     out.line(f"Download: {size_text(found.download_bytes)}")
     out.line(f"Disk:     {size_text(found.disk_bytes)}")
     limit = f", limited by {found.limited_by}" if found.limited_by else ""

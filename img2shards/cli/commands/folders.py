@@ -15,6 +15,7 @@ from img2shards.options.commands import VerifyOptions
 from img2shards.options.dataset import StatusOptions, TakedownOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import pick
+from img2shards.redaction import redact
 
 if TYPE_CHECKING:
     from img2shards.dataset.status import Status
@@ -245,12 +246,13 @@ def share(folder: str, destination: str, **options: Any) -> int:
 @command(
     "takedown",
     ["folder", "file"],
-    examples=("img2shards takedown clean urls.txt --dry_run", "img2shards takedown clean urls.txt"),
+    examples=("img2shards takedown clean urls.txt --dry_run", "img2shards takedown raw clean/"),
 )
 def takedown(folder: str, file: str, **options: Any) -> int:
     """Remove the pictures that a file names, and their copies, in place and for good.
 
-    The file has keys, URLs or hashes, as for reshard --drop. If the command is stopped, run it again.
+    The file has keys, URLs or hashes, as for reshard --drop. In its place, name another set to repeat that set's
+    takedowns. If the command is stopped, run it again.
     """
     result, is_dry = api.takedown(folder, file, **options), pick(TakedownOptions, options).dry_run
     count, copies = len(result.samples), result.samples["named"].to_pylist().count(False)
@@ -264,10 +266,12 @@ def takedown(folder: str, file: str, **options: Any) -> int:
     if result.unmatched:
         err.line(
             f"{counted(result.unmatched, 'line')} of the file matched no sample, or one that was taken down before. "
-            "A takedown remembers URLs and hashes all the same."
+            "A takedown remembers URLs and hashes all the same, but knows the copies only of pictures that it has seen."
         )
     for source in result.sources:
-        out.line(f"The source {source} still holds some of these pictures. Run the takedown there too.")
+        out.line(f"The source {source} still holds some of these pictures.")
+        if not is_dry:  # The file's keys may name other samples there.
+            out.line("Next: " + shlex.join(["img2shards", "takedown", source, redact(folder).rstrip("/") + "/"]))
     for note in result.notes:
         err.line(note)
     return 0

@@ -13,7 +13,7 @@ import pyarrow as pa
 from img2shards.curate.report.contents import NUMBERS, Contents, Example
 from img2shards.curate.selection.pictures import Pictures
 from img2shards.curate.selection.samples import SampleTable, Sources
-from img2shards.dataset.provenance import DROPPED_SCHEMA, Provenance, read_dropped
+from img2shards.dataset.provenance import DROPPED_SCHEMA, Provenance, read_record
 from img2shards.dataset.query.samples import Stream
 from img2shards.errors import DamageError
 from img2shards.folder.takedowns import read_takedowns
@@ -177,9 +177,7 @@ class Findings:
         first, found = self._contents.manifests[0], []
         if first.job.resharded is None:
             return []
-        with Stream(DROPPED_SCHEMA, lambda: read_dropped(first.folder, first.job)).registered(
-            self._database, "dropped"
-        ):
+        with Stream(DROPPED_SCHEMA, lambda: read_record(first)).registered(self._database, "dropped"):
             rules = self._all(
                 "SELECT concat_ws(': ', rule, detail), count(*), min_by((source, key, url, kept_key), "
                 f"hash(key, {self._options.seed}), {_MOST_EXAMPLES}) FROM dropped WHERE key IS NOT NULL "

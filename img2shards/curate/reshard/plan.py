@@ -47,7 +47,7 @@ class FolderPlan:
 def another_reshard(folder: Folder, changes: list[str]) -> MismatchError:
     return MismatchError(
         f"{folder.name} was written by another reshard: {'; '.join(changes)}. Delete the folder or give a new one. "
-        "Only the first command, on the same sources, resumes there."
+        "To resume the other reshard, run its command again, with the same sources."
     )
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from img2shards.curate.reshard import imagefolder
-from img2shards.curate.reshard.dropped import write_dropped
 from img2shards.curate.reshard.order import Order
 from img2shards.curate.reshard.own_order import OwnOrder, own_rows
 from img2shards.curate.reshard.plan import FolderPlan, admit, folders_of, planning
+from img2shards.curate.reshard.records import write_records
 from img2shards.curate.reshard.resizing import Resizing
 from img2shards.curate.reshard.writing import ImageCopies, SampleReader, ShardWriter
 from img2shards.curate.selection.rules import Selection
@@ -140,7 +140,7 @@ def _carry_out(
         with open_engine(plan.folder, "reshard", run, found.table.observer) as engine:
             job = admit(plan.folder, plan.job, plan.provenance)
             if 0 in (missing := _unwritten(engine, job)) and plan.provenance.side == next(iter(found.sides)):
-                write_dropped(found, destination, plan.folder.temporary("folder"))
+                write_records(found, destination, plan.folder.temporary("folder"))
             written, complete = len(missing), write_shards(engine, job, plan.order, plan.resizing, missing)
     remainder = int(np.count_nonzero(plan.order.chosen)) - layout.total
     left_out = {"drop_remainder": remainder} if options.drop_remainder else {}

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from img2shards.curate.selection.samples import NUMBER, SampleTable, spelled
-from img2shards.dataset.provenance import read_dropped
+from img2shards.dataset.provenance import read_record
 from img2shards.dataset.query.database import name_columns
+from img2shards.dataset.read.manifest import Manifest
 from img2shards.errors import ListError, OptionError
 from img2shards.lists import BATCH_ROWS, fold, is_binary
 from img2shards.lists.files.source import ByteSource
@@ -35,15 +36,15 @@ class Matches:
 
 
 @contextmanager
-def file_errors(flag: str) -> Iterator[None]:
-    """Word the errors in reading a file for this flag."""
+def file_errors(taker: str) -> Iterator[None]:
+    """Word the errors in reading a file for the flag or the command that takes it."""
     try:
         yield
     except ListError as error:
-        # The remedies are for --url_list, and name flags that reshard does not have.
-        cause = re.split(r"\. (?=[A-Z])", str(error))[0].rstrip(".")
-        text = "" if flag == "join" else ", a .npy file of ids, or text with one key, URL or hash a line"
-        raise OptionError(f"{cause}. --{flag} takes parquet, CSV with a header{text}.") from error
+        # The other remedies are for --url_list, and name flags that reshard does not have.
+        cause = re.sub(r"(?<=\.) (?!Did you mean)[A-Z].*", "", str(error))
+        text = "" if taker == "--join" else ", a .npy file of ids, or text with one key, URL or hash a line"
+        raise OptionError(f"{cause} {taker} takes a file: parquet, CSV with a header{text}.") from error
 
 
 def open_files(
@@ -103,7 +104,7 @@ def pair_columns(table: SampleTable, file: TableFile, flag: str, on: str | None)
     likely = [name for name in shared if fold(name) in _IDENTIFIERS or fold(name).endswith("id") or len(names) == 1]
     if len(likely) != 1:
         raise OptionError(
-            f"Say which column of {file.label} names samples for --{flag}, with --on COLUMN or --on THEIRS=OURS. "
+            f"Say which column of {file.label} names samples for {flag}, with --on COLUMN or --on THEIRS=OURS. "
             f"It has: {', '.join(names)}. The samples have: {', '.join(table.schema.names)}."
         )
     return pair_columns(table, file, flag, likely[0])
@@ -160,26 +161,16 @@ def no_match(table: SampleTable, flag: str, entries: str, names: Sequence[str]) 
     examples = ", ".join(f"{name} {rows[name][0].as_py()!r:.80}" for name in names)
     first = table.value(f"SELECT min(value) FROM {entries}")
     return OptionError(
-        f"Nothing in the --{flag} file matches a sample of {table.sources.name}. It has {first!r:.80}, and the first "
+        f"Nothing in the {flag} file matches a sample of {table.sources.name}. It has {first!r:.80}, and the first "
         f"sample has {examples}. Check that the file is for this folder, or name another column with --on."
     )
 
 
 def store_earlier_copies(table: SampleTable) -> None:
     """Make the SQL table earlier_copies: those that the sources' records name, with their keepers' numbers."""
-    sources, columns = table.sources, {"folder": pa.int64(), "kept_key": pa.string()}
 
-    def copies() -> Iterator[pa.Table]:
-        for index, manifest in enumerate(sources.manifests):
-            for rows in read_dropped(manifest.folder, manifest.job):
-                kept = rows.select(["kept_key", URL, "hash", "rule"]).filter(rows["kept_key"].is_valid())
-                yield kept.add_column(0, "folder", pa.repeat(index, len(kept)))
+    def copies(manifest: Manifest) -> Iterator[pa.Table]:
+        for rows in read_record(manifest):
+            yield rows.drop_columns("key").rename_columns({"kept_key": "key"}).filter(rows["kept_key"].is_valid())
 
-    table.store("earlier_copies", columns | dict.fromkeys((URL, "hash", "rule"), pa.string()), copies())
-    scan = table.scan([]) if table.value("FROM earlier_copies LIMIT 1") is not None else ()
-    keys = (
-        pa.table([pa.repeat(sources.source_of(shard), len(rows)), rows["key"], rows[NUMBER]], [*"fkn"])
-        for shard, rows in scan
-    )
-    joined = "SELECT number, url, hash, rule FROM earlier_copies JOIN rows USING (folder, kept_key) ORDER BY ALL"
-    table.store("earlier_copies", columns | {"number": pa.int64()}, keys, joined)
+    table.store_by_key("earlier_copies", pa.schema(dict.fromkeys(("key", URL, "hash", "rule"), pa.string())), copies)

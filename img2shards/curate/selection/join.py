@@ -27,12 +27,12 @@ class Join:
 
     def __init__(self, table: SampleTable, options: ReshardOptions) -> None:
         self._table = table
-        with file_errors("join"):
+        with file_errors("--join"):
             opened = list(open_files(table, options.join or "", UID))
             files = [each for each in opened if isinstance(each, TableFile)]
             if len(files) < len(opened):
                 raise ListError(f"{options.join} has an empty file.")
-            self._on, self._compared = pair_columns(table, files[0], "join", options.on)
+            self._on, self._compared = pair_columns(table, files[0], "--join", options.on)
             for other in (file for file in files if file.schema != files[0].schema):
                 raise OptionError(
                     f"{other.label} has other columns or types than {files[0].label}. Give files that agree."
@@ -66,7 +66,7 @@ class Join:
             for rows in file.read([self._on, *self._added.names])
         )
         columns = {"value": pa.string()} | dict(zip(self._columns, sql_schema(self._added).types, strict=True))
-        with file_errors("join"):
+        with file_errors("--join"):
             self._table.store("join_rows", columns, tables, "FROM rows WHERE value != ''")
 
     def match(self) -> tuple[Matches, int, str]:
@@ -76,7 +76,7 @@ class Join:
         find_matches(table, "join_rows", self._compared)
         matched = table.value("SELECT count(DISTINCT value) FROM matches")
         if not matched:
-            raise no_match(table, "join", "join_rows", self._compared)
+            raise no_match(table, "--join", "join_rows", self._compared)
         counts = Matches(matched, table.value("SELECT count(DISTINCT value) FROM join_rows") - matched)
         table.database.sql(
             f"CREATE TABLE joined AS SELECT DISTINCT number, {columns} FROM join_rows JOIN matches USING (value) "

@@ -53,12 +53,13 @@ def _batched(entries: Iterable[tuple[str, bool]]) -> Iterator[pa.Table]:
 class Listed:
     """Making one reads the file, so that its faults show before any sample is read."""
 
-    def __init__(self, table: SampleTable, flag: str, options: ReshardOptions) -> None:
-        self._table, self._flag, self._entries = table, flag, f"{flag}_entries"
+    def __init__(self, table: SampleTable, flag: str, options: ReshardOptions, taker: str) -> None:
+        """`taker` is the flag or the command that messages name."""
+        self._table, self._flag, self._taker, self._entries = table, flag, taker, f"{flag}_entries"
         self._on, self._on_is_shared = options.on, bool(options.join or (options.keep and options.drop))
         self._names: dict[str, None] = {}
         self._hash_names: set[str] = set()
-        with file_errors(flag):
+        with file_errors(taker):
             files = open_files(table, getattr(options, flag), (options.on or UID).partition("=")[0], self._is_header)
             tables = itertools.chain.from_iterable(map(self._read, files))
             distinct = "SELECT value, bool_and(guess) AS guess FROM rows WHERE value != '' GROUP BY value"
@@ -73,7 +74,7 @@ class Listed:
         theirs, _, ours = (self._on or "").partition("=")
         if isinstance(file, TableFile):
             applies = not self._on_is_shared or spelled(theirs, file.schema.names)
-            column, names = pair_columns(self._table, file, self._flag, self._on if applies else None)
+            column, names = pair_columns(self._table, file, self._taker, self._on if applies else None)
             cells = (rows[column] for rows in file.read([column]))
         elif self._on and not self._on_is_shared:
             names = namesakes(self._table, fold(ours or theirs)) or [self._table.column(ours or theirs, "on")]
@@ -98,7 +99,7 @@ class Listed:
             else:
                 raise OptionError(
                     f"Line {number} of {file.label} is not a key, a URL, or an md5, sha256 or sha512 hash in hex: "
-                    f"{line[:80]!r}. --{self._flag} takes one of those a line, and no other columns. For a table, "
+                    f"{line[:80]!r}. {self._taker} takes one of those a line, and no other columns. For a table, "
                     "start the file with the names of its columns. For values of another column, use --on."
                 )
 
@@ -116,7 +117,7 @@ class Listed:
         if absent := sorted(self._hash_names - possible):
             kinds = " and ".join(recorded)
             raise OptionError(
-                f"The --{self._flag} file has {absent[0]} hashes, but {self._table.sources.name} records "
+                f"The {self._taker} file has {absent[0]} hashes, but {self._table.sources.name} records "
                 f"{kinds or 'no hash'}. Name those samples by {kinds + ', ' if kinds else ''}key or URL."
             )
 
@@ -140,9 +141,9 @@ class Listed:
         )
         if missed and unmatched:
             raise OptionError(
-                f"A line of the --{flag} file seems to mean {missed!r}, but has more after it. Without a header, "
-                f"--{flag} takes one key, URL or hash a line, with no other columns and no file extension."
+                f"A line of the {self._taker} file seems to mean {missed!r}, but has more after it. Without a header, "
+                f"{self._taker} takes one key, URL or hash a line, with no other columns and no file extension."
             )
         if must_match and unmatched and not matched:
-            raise no_match(table, flag, sure, names)
+            raise no_match(table, self._taker, sure, names)
         return table.mask_of(f"SELECT number FROM {named}"), Matches(matched, unmatched)

@@ -128,9 +128,13 @@ class _Judging:
             return np.concatenate([self.judge(crowd(members, hashes), values) for members, hashes, values in crowds])
 
 
-def _copies_of_named(crowd: Crowd, is_named: Mask) -> Mask:
-    named = np.flatnonzero(is_named)
-    return np.array([known or crowd.original_of(member, named) != NONE for member, known in enumerate(is_named)])
+def _originals(crowd: Crowd, numbers: Indexes) -> Indexes:
+    """A member that has no number takes that of one which it is a copy of."""
+    known, found = np.flatnonzero(numbers != NONE), numbers.copy()
+    for member in np.flatnonzero(numbers == NONE).tolist():
+        if (original := crowd.original_of(member, known)) != NONE:
+            found[member] = numbers[original]
+    return found
 
 
 def _keepers(crowd: Crowd, numbers: Indexes) -> Indexes:
@@ -253,12 +257,18 @@ class Pictures:
         mask[numbers] = True
         return mask
 
+    def originals(self, known: Mask, others: Mask, wanted: Mask) -> Indexes:
+        """For each of the others, a known sample of which it is a copy, or NONE. `wanted` is the smaller of the two."""
+        first, last = np.flatnonzero(known), np.flatnonzero(others)
+        numbers = np.concatenate([first, np.full(len(last), NONE)])
+        return self.judged(np.concatenate([first, last]), numbers, _originals, wanted)[len(first) :]
+
     def with_copies(self, named: Mask, among: Mask) -> Mask:
         """The named samples, and those among the others that are copies of one. A copy of a copy does not count."""
-        if not named.any():
-            return named
-        order = np.concatenate([np.flatnonzero(named), np.flatnonzero(among & ~named[: len(among)])])
-        return self._mask(order[self.judged(order, named[order], _copies_of_named, named)])
+        found, others = named.copy(), among & ~named[: len(among)]
+        if named.any():
+            found[np.flatnonzero(others)] = self.originals(named, others, named) != NONE
+        return found
 
     def best_first(self, chosen: Mask) -> Indexes:
         """The samples' numbers: those with a real caption first, and then by the pixels that were downloaded."""

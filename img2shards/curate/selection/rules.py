@@ -13,7 +13,7 @@ from img2shards.curate.selection.join import Join
 from img2shards.curate.selection.named import Listed
 from img2shards.curate.selection.pictures import NONE, Pictures
 from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, free_name, spelled
-from img2shards.curate.selection.split import given_sides, split
+from img2shards.curate.selection.split import class_rows, given_sides, split
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.database import columns_read, name_columns, user_errors
 from img2shards.dataset.query.samples import Stream
@@ -22,6 +22,7 @@ from img2shards.dataset.splits import SPLIT
 from img2shards.errors import OptionError, UsageError
 from img2shards.folder.takedowns import read_takedowns
 from img2shards.images.signature import has_signature
+from img2shards.options.format_names import IMAGEFOLDER
 from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
 from img2shards.records import CAPTION, HASH_NAMES, LABEL, SERVED_URL, URL
@@ -44,6 +45,8 @@ class Selection:
         self.junk: dict[str, Mask] = {}
         self.keepers: Indexes | None = None
         """For each sample, the one that is kept in its place, or itself. None until a copy has been dropped."""
+        self.class_rows: Indexes | None = None
+        """For each sample, its place among the rows that its download has of its class, or NONE."""
         self.matches: dict[str, Matches] = {}
         self.joined = 0
         self.outcomes: dict[str, str] = {}
@@ -59,10 +62,11 @@ class Selection:
             raise UsageError(f"{sources.name} has {sources.total:,} samples, and none is left: {counts}.")
 
     def remove_copies(self, rule: str, copies: Indexes, keepers: Indexes) -> None:
-        now = np.arange(len(self.chosen))
-        now[copies] = keepers
+        """A keeper may be NONE."""
+        now, gone = np.arange(len(self.chosen)), np.zeros_like(self.chosen)
+        now[copies], gone[copies] = np.where(keepers == NONE, copies, keepers), True
         self.keepers = now if self.keepers is None else now[self.keepers]
-        self.remove(rule, now != np.arange(len(now)))
+        self.remove(rule, gone)
 
 
 def _digest(mask: Mask) -> str:
@@ -155,7 +159,7 @@ def select(table: SampleTable, options: ReshardOptions, run: RunOptions, referen
             joined = spelled(name, list(saved_as))
             table.use_as(role, saved_as[joined] if joined else table.column(name, f"{role}_col"))
     where = SetCondition(table, options.where) if options.where else None
-    files = {flag: Listed(table, flag, options) for flag in ("keep", "drop") if getattr(options, flag)}
+    files = {flag: Listed(table, flag, options, f"--{flag}") for flag in ("keep", "drop") if getattr(options, flag)}
     for file in files.values():
         file.require_hashes()
     if join:
@@ -186,22 +190,22 @@ def select(table: SampleTable, options: ReshardOptions, run: RunOptions, referen
         remove("drop_junk", np.logical_or(*found.junk.values()))
     if references:
         remove_pictures("drop_similar_to", np.arange(pictures.total) >= len(chosen))
+    is_split_now_or_later = options.split or options.output_format != IMAGEFOLDER
+    if is_split_now_or_later and LABEL in table.schema.names and not spelled(options.label_col or "", list(saved_as)):
+        found.class_rows = class_rows(table, options)
     # The split comes before the copies, or the one that is kept for them might be left out.
     if options.split:
         given = given_sides(table, options)
-        label = (
-            None
-            if spelled(options.label_col or "", list(saved_as))
-            else spelled(options.label_col or "", table.schema.names)
-        )
-        if (((sides := split(table, pictures, options, given, label)) == NONE) & chosen).any():
-            remove("split", sides == NONE)
+        sides = split(table, pictures, options, given, found.class_rows)
+        if (torn := (sides == NONE) & chosen).any():
+            found.remove_copies("split", np.flatnonzero(torn), pictures.originals(chosen & ~torn, torn, torn))
         if SPLIT in table.schema.names:
             kept_as = free_name(SPLIT, "original_", table.schema.names) if (given == NONE).all() else None
             table.rename(SPLIT, kept_as)
             if kept_as:
                 notice(
-                    f"{sources.name} was split in another way, so samples change sides. The old ones are in {kept_as}."
+                    f"{sources.name} is split in another way than --split asks, so samples change sides. The old sides "
+                    f"are in the column {kept_as}. To keep them, use their own names and shares in --split."
                 )
     if options.drop_duplicates:
         found.remove_copies("drop_duplicates", *pictures.duplicates(chosen))

@@ -252,6 +252,21 @@ class SampleTable:
         with stream.registered(self.database, "rows"):
             self.database.sql(f"CREATE OR REPLACE TABLE {name} AS {query}")
 
+    def store_by_key(self, name: str, schema: pa.Schema, read: Callable[[Manifest], Iterator[pa.Table]]) -> None:
+        """Make an SQL table of what `read` gives for each folder, with a sample's `number` in place of its `key`."""
+        recorded = (
+            rows.select(schema.names).add_column(0, "folder", pa.repeat(index, len(rows)))
+            for index, manifest in enumerate(self.sources.manifests)
+            for rows in read(manifest)
+        )
+        self.store(name, {"folder": pa.int64()} | dict(zip(schema.names, schema.types, strict=True)), recorded)
+        keys = (
+            pa.table([pa.repeat(self.sources.source_of(shard), len(rows)), rows["key"], rows[NUMBER]], [*"fkn"])
+            for shard, rows in (self.scan([]) if self.value(f"FROM {name} LIMIT 1") is not None else ())
+        )
+        joined = f"SELECT * EXCLUDE (folder, key) FROM rows JOIN {name} USING (folder, key) ORDER BY ALL"
+        self.store(name, {"folder": pa.int64(), "key": pa.string(), "number": pa.int64()}, keys, joined)
+
     def mask_of(self, query: str) -> Mask:
         """The samples whose numbers a query gives."""
         mask = np.zeros(self.sources.total, bool)

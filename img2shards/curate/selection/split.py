@@ -4,6 +4,7 @@ A sample that is a copy of earlier ones goes where they are, and is left out if 
 its side. Samples that the rules leave out count too, so that other rules move no sample to another side.
 """
 
+import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from img2shards.curate.near_duplicates import Indexes
 from img2shards.curate.selection.pictures import NONE, Crowd, Pictures
-from img2shards.curate.selection.samples import HASH, NUMBER, SampleTable, Sources
+from img2shards.curate.selection.samples import HASH, NUMBER, SampleTable, Sources, spelled
+from img2shards.dataset.provenance import CLASS_ROWS, CLASS_ROWS_SCHEMA, read_record
 from img2shards.dataset.read.entries import ROW, sample_rows
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import conform
@@ -97,14 +100,10 @@ def _dealt(count: int, shares: Sequence[float], seed: str) -> Sides:
     return sides
 
 
-def _deal_classes(sides: Sides, manifest: Manifest, column: str, options: ReshardOptions) -> None:
-    """Failed rows are dealt too, and each download by itself, so that a retry or another source moves no sample."""
-    if list(manifest.numbers) != list(manifest.shards):
-        raise UsageError(
-            f"{manifest.folder.name} lacks shards in its middle, and its samples would change sides once they came. "
-            "Finish the download before you split it by its labels."
-        )
-    classes, schema = defaultdict(list), pa.schema(dict.fromkeys(("key", "status", column), pa.string()))
+def _count_classes(places: Indexes, manifest: Manifest, column: str) -> None:
+    """Failed rows count too, and each download by itself, so that a retry or another source moves no sample."""
+    counts = defaultdict[str, Iterator[int]](itertools.count)
+    schema = pa.schema(dict.fromkeys(("key", "status", column), pa.string()))
     for shard in manifest.shards:
         read = partial(read_metadata, manifest.folder.storage, manifest.stem(shard), schema.names)
         rows = conform(reread(read, f"{manifest.folder.name}/{manifest.stem(shard)}.parquet"), schema)
@@ -113,11 +112,40 @@ def _deal_classes(sides: Sides, manifest: Manifest, column: str, options: Reshar
         # img2dataset stores rows in the order in which they arrived, and a retry sorts them.
         order = np.asarray(pc.sort_indices(rows["key"]))
         for label, number in zip(rows[column].take(order).to_pylist(), numbers[order].tolist(), strict=True):
+            place = next(counts[label])
+            if label and number != NONE:
+                places[number] = place
+
+
+def class_rows(table: SampleTable, options: ReshardOptions) -> Indexes:
+    """Each sample's place among the rows of its class in its download, or NONE. A reshard passes these on."""
+    sources, places = table.sources, np.full(table.sources.total, NONE)
+    column = spelled(options.label_col or LABEL, table.schema.names) or LABEL
+    for manifest, first in zip(sources.manifests, sources.first_shards, strict=False):
+        if manifest.job.resharded or not (options.label_col or manifest.job.classes):
+            continue
+        if list(manifest.numbers) == list(manifest.shards):
+            _count_classes(places[sources.starts[first] :], manifest, column)
+        elif options.split:
+            raise UsageError(
+                f"{manifest.folder.name} lacks shards in its middle, and its samples would change sides once they "
+                "came. Finish the download before you split it by its labels."
+            )
+    if any(each.job.resharded for each in sources.manifests):
+        table.store_by_key("class_rows", CLASS_ROWS_SCHEMA, partial(read_record, name=CLASS_ROWS))
+        for batch in table.database.table("class_rows").to_arrow_reader():
+            places[np.asarray(batch["number"])] = np.asarray(batch["place"])
+    return places
+
+
+def _deal_classes(sides: Sides, table: SampleTable, places: Indexes, options: ReshardOptions) -> None:
+    classes = defaultdict(list)
+    for _, rows in table.scan([LABEL], places != NONE):
+        for label, number in zip(rows[LABEL].to_pylist(), rows[NUMBER].to_pylist(), strict=True):
             classes[label].append(number)
-    for label in filter(None, classes):
-        numbers = np.array(classes[label])
-        dealt = _dealt(len(numbers), list(options.shares.values()), f"{options.seed} {label}")
-        sides[numbers[numbers != NONE]] = dealt[numbers != NONE]
+    for label, numbers in classes.items():
+        own = places[numbers]
+        sides[numbers] = _dealt(own.max() + 1, list(options.shares.values()), f"{options.seed} {label}")[own]
 
 
 def _arrival_times(manifest: Manifest) -> Iterator[NDArray[np.float64]]:
@@ -145,16 +173,16 @@ def _follow_copies(crowd: Crowd, values: NDArray[np.int8]) -> NDArray[np.int8]:
     return values
 
 
-def split(table: SampleTable, pictures: Pictures, options: ReshardOptions, given: Sides, label: str | None) -> Sides:
-    """`label` is the column of the sources that --label_col names."""
+def split(
+    table: SampleTable, pictures: Pictures, options: ReshardOptions, given: Sides, places: Indexes | None
+) -> Sides:
+    """`places` are those of `class_rows`."""
     sources, is_given = table.sources, given != NONE
     if is_given.all() and all(sources.splits) and not sources.merged:
         return given
     sides = _drawn_by_hash(table, list(options.shares.values()), options.seed)
-    for manifest, first in zip(sources.manifests, sources.first_shards, strict=False):
-        # Only a download keeps its rows in their places as it grows.
-        if not manifest.job.resharded and (column := label if options.label_col else manifest.job.classes and LABEL):
-            _deal_classes(sides[sources.starts[first] :], manifest, column, options)
+    if places is not None:
+        _deal_classes(sides, table, places, options)
     arrived = np.concatenate([times for manifest in sources.manifests for times in _arrival_times(manifest)])
     order = np.argsort(np.where(is_given, -1, arrived), kind="stable")
     values = np.stack([np.where(is_given, given, sides), is_given], axis=1).astype(np.int8)

@@ -9,7 +9,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from img2shards.dataset.provenance import DROPPED, DROPPED_SCHEMA, read_dropped
+from img2shards.dataset.provenance import DROPPED, DROPPED_SCHEMA, read_record
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.condition import Condition
 from img2shards.dataset.query.database import Database, columns_read, connect, name_columns, user_errors
@@ -151,7 +151,7 @@ def run_query(
     if (made := first.job.resharded) and (
         set_of(first.folder, first.job).storage.exists(DROPPED) or not any((made.get("left_out") or {}).values())
     ):
-        tables["dropped"] = Stream(DROPPED_SCHEMA, lambda: read_dropped(first.folder, first.job))
+        tables["dropped"] = Stream(DROPPED_SCHEMA, lambda: read_record(first))
     named = {name: table.schema for name, table in tables.items() if re.search(rf"(?i)\b{name}\b", query)}
     with connect(folder.options.work_dir) as database, ExitStack() as stack:
         for name, table in tables.items():

@@ -123,7 +123,10 @@ def open_for_reading(
             raise
     splits = reread(lambda: split_folders(whole), whole.name)
     if None in splits:
-        raise UsageError(f"{whole.name} has no splits. Leave split= out, or make some with img2shards reshard --split.")
+        raise UsageError(
+            f"{whole.name} has no splits as subfolders. Leave split= out, or make them with img2shards reshard "
+            "--split, which keeps the sides of a column named split."
+        )
     if split not in splits:
         raise UsageError(f"{whole.name} is a split set. Give split= one of: {', '.join(map(repr, splits))}.")
     return open_manifest(splits[split], options, remedy=remedy)

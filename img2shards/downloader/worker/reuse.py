@@ -161,7 +161,7 @@ class Reuser:
             )
             if is_amiss and first.commit != (marker.identity if (marker := read_marker(folder, stem)) else ""):
                 raise BusyError(
-                    f"Shard {stem} of {folder.name} was replaced while --reuse read it. Once the run that rewrites it "
-                    "has ended, run this command again."
+                    f"Shard {stem} of {folder.name} was replaced while --reuse read it. Wait for the run that "
+                    "rewrites it to end."
                 )
         return [(row, old, found[old.entry.key]) for old, rows in batch for row in rows]

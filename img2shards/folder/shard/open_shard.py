@@ -149,7 +149,7 @@ class OpenShard:
         """May be called from several threads. An unconfirmed failure is kept out of the spool."""
         if isinstance(outcome, Failure) and outcome.unconfirmed:
             self._unconfirmed[index] = outcome
-        elif isinstance(outcome, Sample) and self._takedowns.has_picture(outcome, self._job):
+        elif isinstance(outcome, Sample) and self._is_taken_down(index, outcome):
             self._open_spool.append(index, _TAKEN_DOWN)
         else:
             self._open_spool.append(index, outcome)
@@ -179,6 +179,11 @@ class OpenShard:
     @cached_property
     def _stored_rows(self) -> pa.Table:
         return redact_rows(self._rows)
+
+    def _is_taken_down(self, index: int, sample: Sample) -> bool:
+        """The takedown judged the shard's own samples by their pixels, which tell more than a signature."""
+        is_restored = index in self._recorded.hashes and self._recorded.hashes[index] == sample.hash
+        return not is_restored and self._takedowns.has_picture(sample, self._job)
 
     def _open(self) -> ShardResult | None:
         folder, job, task = self._folder, self._job, self._task

@@ -80,7 +80,7 @@ def test_a_changed_file_is_another_reshard(tmp_path, source):
     ("content", "message"),
     [
         (None, r"does not exist\. --keep takes"),
-        (b"PK\3\4" + bytes(range(8)) * 99, r"named is .*\. --keep takes parquet"),
+        (b"PK\3\4" + bytes(range(8)) * 99, r"named is .*\. --keep takes a file: parquet"),
         (b"00000000\nthe cat photo\n", "Line 2 of .* is not a key"),
         (b"00000000,http://host0.test/00000000.jpg\n", "no other columns"),
         (b"00000000 http://host0.test/00000000.jpg\n", "no other columns"),

@@ -128,3 +128,26 @@ def test_a_set_of_downloads_stays_split(tmp_path):
 def test_a_split_needs_plain_names_and_shares_that_add_up(tmp_path, split):
     with pytest.raises(UsageError, match="shares that add up to 1"):
         img2shards.reshard(tmp_path, tmp_path / "new", split=split)
+
+
+def test_a_labelled_set_is_split_alike_before_and_after_it_is_cleaned_or_merged(tmp_path):
+    for name, numbers in (("first", range(30)), ("later", range(30, 45))):
+        images = {f"{n % 3} {n}": picture(n) for n in numbers}
+        download(tmp_path / name, images, {"kind": [caption[0] for caption in images]}, label_col="kind")
+    reshard(tmp_path / "first", tmp_path / "fewer", where="caption != '0 0'", shuffle=True)
+    reshard([tmp_path / "later", tmp_path / "fewer"], tmp_path / "merged")
+    for name in ("first", "fewer", "merged"):
+        reshard(tmp_path / name, tmp_path / f"{name}-split", split="train=0.8,val=0.2")
+    first, fewer, merged = (sides(tmp_path / f"{name}-split") for name in ("first", "fewer", "merged"))
+    assert first.items() > fewer.items() < merged.items()
+    assert Counter(caption[0] for caption, side in (first | merged).items() if side == "val") == dict.fromkeys("012", 3)
+
+
+def test_a_picture_that_was_given_two_sides_leads_to_the_copy_that_stays(tmp_path):
+    images = {"whole": saved(scene(0)), "half": COPIES["halved"](scene(0)), "other": saved(scene(1))}
+    download(tmp_path / "old", images, {"split": [*"abb"], "kind": ["cat", "dog", "dog"]}, label_col="kind")
+    reshard(tmp_path / "old", tmp_path / "new", split=HALVES, notice=(notices := []).append)
+    assert [(row["key"], row["rule"], row["kept_key"]) for row in dropped(tmp_path / "new")] == [
+        ("000001", "split", "000000")
+    ]
+    assert "is 'dog', and 000000 is 'cat'" in notices[0]

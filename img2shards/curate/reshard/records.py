@@ -1,4 +1,4 @@
-"""The record of the samples that a reshard left out, and why. It lies at the top of the new set."""
+"""The records at the top of a new set: the samples that a reshard left out and why, and each sample's class row."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,16 +9,17 @@ import pyarrow.parquet as pq
 
 from img2shards.curate.near_duplicates import Indexes
 from img2shards.curate.selection.files import store_earlier_copies
+from img2shards.curate.selection.pictures import NONE
 from img2shards.curate.selection.rules import Selection
 from img2shards.curate.selection.samples import HASH, NUMBER, key_text
-from img2shards.dataset.provenance import DROPPED, DROPPED_SCHEMA
+from img2shards.dataset.provenance import CLASS_ROWS, CLASS_ROWS_SCHEMA, DROPPED, DROPPED_SCHEMA
 from img2shards.dataset.schema import conform
 from img2shards.folder.folder import Folder
 from img2shards.records import URL
 from img2shards.storage.local import StagedFile
 
 
-def _tables(found: Selection) -> Iterator[pa.Table]:
+def _dropped(found: Selection) -> Iterator[pa.Table]:
     table, sources, chosen = found.table, found.table.sources, found.chosen
     keepers = np.arange(sources.total) if found.keepers is None else found.keepers
     store_earlier_copies(table)
@@ -56,15 +57,23 @@ def _tables(found: Selection) -> Iterator[pa.Table]:
         yield rows.filter(rows["kept_key"].is_valid())
 
 
-def write_dropped(found: Selection, destination: Folder, temporary: Path) -> None:
+def _class_rows(found: Selection) -> Iterator[pa.Table]:
+    if (places := found.class_rows) is not None:
+        for _, rows in found.table.scan([], found.chosen & (places != NONE)):
+            keys = key_text(rows[NUMBER], found.table.sources) if found.renumbered else rows["key"]
+            yield conform(pa.table({"key": keys, "place": places[np.asarray(rows[NUMBER])]}), CLASS_ROWS_SCHEMA)
+
+
+def write_records(found: Selection, destination: Folder, temporary: Path) -> None:
     """The copies that earlier reshards dropped are carried on, so that a takedown can still follow their URLs."""
-    with StagedFile(temporary) as file:
-        count = 0
-        with pq.ParquetWriter(file, DROPPED_SCHEMA, write_page_checksum=True) as writer:
-            for rows in _tables(found):
-                writer.write_table(rows)
-                count += len(rows)
-        file.finish()
-        if count:
-            destination.storage.publish(file.path, DROPPED)
-            destination.storage.flush()
+    for name, schema, tables in ((DROPPED, DROPPED_SCHEMA, _dropped), (CLASS_ROWS, CLASS_ROWS_SCHEMA, _class_rows)):
+        with StagedFile(temporary) as file:
+            count = 0
+            with pq.ParquetWriter(file, schema, write_page_checksum=True) as writer:
+                for rows in tables(found):
+                    writer.write_table(rows)
+                    count += len(rows)
+            file.finish()
+            if count:
+                destination.storage.publish(file.path, name)
+                destination.storage.flush()
