@@ -70,9 +70,9 @@ class Fetcher(Generic[T]):
         self._woken, self._was_hungry = False, True
         self._loop_busy = 0.0
 
-    def submit(self, url: str, ticket: T, *, first: bool = False) -> None:
+    def submit(self, url: str, ticket: T, *, is_inquiry: bool = False) -> None:
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
-        self._scheduler.queue.add(url, ticket, first=first)
+        self._scheduler.queue.add(url, ticket, is_inquiry=is_inquiry)
         self._was_hungry = False
         self._wake()
 

@@ -117,6 +117,19 @@ def test_a_picture_that_merely_repeats_is_kept_and_named(server, tmp_path, elsew
     assert server.count() < 60 + 25
 
 
+def test_an_impossible_address_that_is_forbidden_is_asked_for_once(server, tmp_path):
+    impossible = []
+
+    def answer(request, number):
+        if number is not None:
+            return request.reply(picture(number if number % 2 else 0))
+        impossible.append(request.path)
+        return request.reply(b"", 403)
+
+    assert img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL).saved == 60
+    assert len(impossible) == len(set(impossible)) > 0
+
+
 def test_the_summary_and_status_name_a_repeat(server, tmp_path):
     listed = site(server, tmp_path, 12, lambda request, number: request.reply(STAND_IN))
     assert "the same picture for 12 URLs" in run(listed, output_folder=tmp_path / "out", number_sample_per_shard=4).text

@@ -303,7 +303,7 @@ class DownloadWorker:
 
     async def _probe(self, url: str) -> str | None:
         reply: asyncio.Future[str | None] = self._loop.create_future()
-        self._fetcher.submit(url, (reply, url), first=True)
+        self._fetcher.submit(url, (reply, url), is_inquiry=True)
         await asyncio.wait([reply], timeout=_PROBE_SECONDS)
         return reply.result() if reply.done() else None
 

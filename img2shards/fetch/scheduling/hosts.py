@@ -57,6 +57,11 @@ class Host:
     def resting(self) -> bool:
         return self.state.streak >= constants.STREAK
 
+    @property
+    def is_strained(self) -> bool:
+        """Whether it is refusing one request after another, or has been seen to refuse because of our load."""
+        return self.state.streak >= constants.SHORT_STREAK or bool(self.state.mended)
+
     def share(self, now: float) -> None:
         """Let the other processes know of it, unless another host has its place. Calling again renews the lease."""
         shared = self._shared
@@ -201,18 +206,18 @@ class HostQueue:
     def is_deep(self) -> bool:
         return sum(len(host.rows) for host in self.blocked) > constants.SHARDS_AHEAD * self._batch
 
-    def add(self, url: str, ticket: object, *, first: bool = False) -> None:
+    def add(self, url: str, ticket: object, *, is_inquiry: bool = False) -> None:
         if not self._unsorted:
             self._batch = self._stuck = 0
         self._batch += 1
-        self._unsorted.insert(0 if first else len(self._unsorted), (url, ticket, first))
+        self._unsorted.insert(0 if is_inquiry else len(self._unsorted), (url, ticket, is_inquiry))
 
     def sort(self, now: float) -> None:
         """Hand some new rows to their hosts."""
         for _ in range(min(constants.BATCH, len(self._unsorted), constants.READY_HOSTS - len(self._ready))):
             self.added += 1
-            url, ticket, first = self._unsorted.popleft()
-            if host := self.put(QueuedRow(url, ticket, self.added), now, first=first):
+            url, ticket, is_inquiry = self._unsorted.popleft()
+            if host := self.put(QueuedRow(url, ticket, self.added, is_inquiry=is_inquiry), now, first=is_inquiry):
                 self._stuck += len(host.rows) > 1
 
     def host(self, key: str, now: float) -> Host:

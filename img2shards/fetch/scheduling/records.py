@@ -29,6 +29,8 @@ class QueuedRow:
     number: int
     trial_of: str = ""
     """That host."""
+    is_inquiry: bool = False
+    """No row needs it, and it may be for an address that cannot exist. It goes ahead of the rows."""
     route: Any = None
     """The driver's note of where redirects have led. A retry clears it, since a redirect's target may expire."""
     refusals: int = 0

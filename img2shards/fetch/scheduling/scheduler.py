@@ -104,7 +104,9 @@ class Scheduler:
             self._replied(attempt, row, host, now, success=not (refused or stays))
         if row.ticket is None and not again:
             self.judge.end_trial(row, now, host.key if refused else None, attempt.started)
-        if failure and refused:
+        # Many hosts refuse an address that cannot exist, as S3 does. That says nothing of our load.
+        is_expected = row.is_inquiry and attempt.status not in (429, 503) and not host.is_strained
+        if failure and refused and not is_expected:
             if attempt.connected or host.has_served():
                 host.share(now)
             dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
