@@ -67,6 +67,7 @@ class SharedState:
             self._table = _Table.from_buffer(self._join())
             self._worker = next(filter(self._take_number, itertools.count())) % _MOST_WORKERS
         self.network: HostState = self._table.network
+        self._hosts = self._table.hosts  # Each access would make a view, which every host would then keep.
         self._loads, self._others = self._table.loads[self._worker], list[ctypes.Array[ctypes.c_uint8]]()
         ctypes.memset(self._loads, 0, SHARED_HOSTS)
 
@@ -81,7 +82,7 @@ class SharedState:
         self._resources.close()
 
     def host_state(self, number: int) -> HostState:
-        return self._table.hosts[number % SHARED_HOSTS]  # type: ignore[no-any-return]
+        return self._hosts[number % SHARED_HOSTS]  # type: ignore[no-any-return]
 
     def set_load(self, number: int, requests: int) -> None:
         self._loads[number % SHARED_HOSTS] = min(requests, 255)

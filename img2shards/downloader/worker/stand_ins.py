@@ -24,6 +24,7 @@ MOST_REFUSALS = 16
 """So many stand-ins in a row are not chance, even from a host that gives one for every third request."""
 _REFUSAL_SECONDS = 0.25
 _MOST_NOTED = 10_000
+"""Hosts and pictures, which take about as much memory as each other."""
 _WORD = re.compile(r"(\d+|[^\W\d_]+)")
 
 
@@ -112,6 +113,7 @@ class StandInDetector:
             self._origins, self._noted = {name: each for name, each in self._origins.items() if each.is_asked}, 0
         if (origin := self._origins.get(name := origin_of(url))) is None:
             origin = self._origins[name] = _Origin()
+            self._noted += 1
         if (first := origin.pictures.get(picture)) is None:
             origin.pictures[picture] = _Seen(url, body.size)
             self._noted += 1

@@ -101,8 +101,8 @@ FIRST_REPLY_WAIT, LONGEST_FIRST_REPLY_WAIT = 2.0, 30.0
 
 # The queue
 
-BATCH = 500
-"""Rows that are dealt with before the event loop gets a turn."""
+BATCH = 100
+"""Rows that are dealt with before the event loop gets a turn. Only then do their lookups show that DNS is behind."""
 READY_HOSTS, IDLE_HOSTS = 2048, 1024
 """The hosts with rows, and those without, of which there is a record. One is far larger than a row."""
 STUCK_SHARE, LOOK_AHEAD = 0.9, 1.0
