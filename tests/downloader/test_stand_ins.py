@@ -117,6 +117,14 @@ def test_a_picture_that_merely_repeats_is_kept_and_named(server, tmp_path, elsew
     assert server.count() < 60 + 25
 
 
+def test_a_host_whose_pictures_all_repeat_is_not_asked_about_each(server, tmp_path):
+    def answer(request, number):
+        return request.reply(b"", 404) if number is None else request.reply(picture(number % 10))
+
+    assert img2shards.download(site(server, tmp_path, 40, answer), output_folder=tmp_path / "out", **USUAL).saved == 40
+    assert server.count() <= 40 + 2 * 9  # An inquiry that finds nothing takes at most nine requests.
+
+
 def test_an_impossible_address_that_is_forbidden_is_asked_for_once(server, tmp_path):
     impossible = []
 

@@ -18,6 +18,8 @@ _ASKED = 4
 """So many URLs that gave the picture are asked again, and as many that gave others."""
 _FREE_INQUIRIES = 4
 """After so many that found nothing, each further one doubles the repeats that start another on that host."""
+_SAMPLES_PER_INQUIRY = 50
+"""Where most of a host's pictures repeat, inquiries that find nothing must stay a small part of its requests."""
 _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
 MOST_REFUSALS = 16
@@ -47,10 +49,14 @@ class _Suspect:
 class _Origin:
     pictures: dict[str, _Seen] = field(default_factory=dict)
     suspects: dict[str, _Suspect] = field(default_factory=dict)
+    samples: int = 0
     fruitless: int = 0
     is_asked: bool = False
 
     def is_due(self, picture: str) -> bool:
+        repeats_are_usual = len(self.suspects) > max(2, len(self.pictures) / 2)
+        if repeats_are_usual and self.samples < _SAMPLES_PER_INQUIRY * self.fruitless:
+            return False
         suspect, least = self.suspects[picture], 2 << max(0, self.fruitless - _FREE_INQUIRIES)
         return len(self.pictures) > 1 and suspect.count >= max(suspect.due_at, least)
 
@@ -114,6 +120,7 @@ class StandInDetector:
         if (origin := self._origins.get(name := origin_of(url))) is None:
             origin = self._origins[name] = _Origin()
             self._noted += 1
+        origin.samples += 1
         if (first := origin.pictures.get(picture)) is None:
             origin.pictures[picture] = _Seen(url, body.size)
             self._noted += 1
