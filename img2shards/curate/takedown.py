@@ -34,7 +34,7 @@ from img2shards.errors import DamageError, Img2ShardsError, OptionError, UsageEr
 from img2shards.execution.engine import Engine, Observer, open_engine
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, Shard
-from img2shards.folder.job.record import Job
+from img2shards.folder.job.record import Job, read_job
 from img2shards.folder.locks import reading, rewriting, shard_lock
 from img2shards.folder.names import PRIVATE, SHARD_INDEX
 from img2shards.folder.shard.marker import Marker, decode_marker, encode_marker, read_marker
@@ -47,7 +47,7 @@ from img2shards.formats.samples import Entry
 from img2shards.images.signature import signatures_of
 from img2shards.machine import ordered_map
 from img2shards.options.dataset import TakedownOptions
-from img2shards.options.job import RunOptions
+from img2shards.options.job import RunOptions, StorageOptions
 from img2shards.options.reshard import ReshardOptions
 from img2shards.records import URL, stored_url
 from img2shards.storage import disk
@@ -215,6 +215,15 @@ def _record_of(folders: Iterable[Folder]) -> Takedowns:
     return reduce(operator.or_, map(read_takedowns, folders), Takedowns())
 
 
+def _record_at(location: str, options: StorageOptions) -> Takedowns:
+    """What the set there has taken down. It is empty only if the location is no set."""
+    is_folder = location.endswith("/") or os.path.isdir(location)
+    folders = list(filter(read_job, split_folders(Folder(location, options)).values())) if is_folder else []
+    if not (record := _record_of(folders)) and folders:
+        raise OptionError(f"{folders[0].name} has no takedowns to repeat. Run one there first, or name a file of URLs.")
+    return record
+
+
 def _find(
     table: SampleTable,
     file: str,
@@ -226,8 +235,7 @@ def _find(
 ) -> tuple[Takedowns, pa.Table, int]:
     """Give the whole record as it will be, the samples that it names, and how many entries of the file name none."""
     own = table.sources.manifests
-    is_folder = file.endswith("/") or os.path.isdir(file)
-    given = _record_of(split_folders(Folder(file, own[0].folder.options)).values() if is_folder else ())
+    given = Takedowns() if options.on else _record_at(file, own[0].folder.options)
     entries, named, unmatched = (set(), False, 0) if given else _listed(table, file, options.on)
     earlier = table.sources.takedowns() | _record_of(each.folder for each in origins) | given
     named = _samples_in(earlier, own) | named

@@ -262,6 +262,8 @@ def test_the_next_command_takes_the_same_picture_from_a_source_that_has_other_ke
     download(tmp_path / "first", {"other": saved(scene(20))})
     download(raw := tmp_path / "raw", SCENES)
     img2shards.reshard([tmp_path / "first", raw], merged := tmp_path / "merged", split="a=0.5,b=0.5", **QUIET)
+    with pytest.raises(UsageError, match="no takedowns to repeat"):
+        img2shards.takedown(raw, merged, **QUIET)
     (file := tmp_path / "keys.txt").write_text("2\n")
     advice = run("takedown", merged, file).stdout.splitlines()[-1]
     assert advice == f"Next: img2shards takedown {raw} {merged}/"
