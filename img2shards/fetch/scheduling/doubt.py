@@ -134,7 +134,7 @@ class Judge:
         resting = state.rested_at > state.served_at
         if resting and self._chance.random() < constants.KNOWN_TRIALS:
             self._try(host, now)
-        if resting or state.told_until > ended + 2 * constants.FIRST_BACKOFF:
+        if resting or state.told_until > now + 2 * constants.FIRST_BACKOFF:
             return self._requeue(row, now, first=False)
         if not host.has_served():
             return self._count(refusal, now)

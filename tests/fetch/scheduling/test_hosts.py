@@ -162,6 +162,7 @@ def test_a_block_is_noticed_by_a_resumed_run_too(web):
 def test_a_few_urls_that_ask_for_endless_pauses_do_not_condemn_their_host(web, quick_backoff):
     bad, good = web.add("/bad", b"", 503, {"Retry-After": "86400"}), web.add("/a", BODY)
     assert reasons(fetch([bad, *[good] * 20] * 6)) == ["http_503", *["ok"] * 20] * 6
+    assert web.count("/bad") == 6
 
 
 def test_retry_after_pauses_the_whole_host_and_no_other(web, other):
