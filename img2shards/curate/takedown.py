@@ -3,38 +3,29 @@
 So a takedown that is killed is finished by running it again, and no other command can undo it in between.
 """
 
-import itertools
-import operator
-import os
-import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from typing import Any
+from functools import partial
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from img2shards.curate.selection.named import Listed
-from img2shards.curate.selection.pictures import Pictures
-from img2shards.curate.selection.samples import HASH, NUMBER, Mask, SampleTable, Sources
+from img2shards.curate.selection.samples import SampleTable, Sources
+from img2shards.curate.selection.taken_down import find_pictures, origins_of, samples_in
 from img2shards.dataset.card import CARD, write_card
-from img2shards.dataset.provenance import Provenance, read_record
 from img2shards.dataset.query.database import connect
-from img2shards.dataset.query.samples import failure_rows, shard_tables
-from img2shards.dataset.read.manifest import Manifest, make_manifest
+from img2shards.dataset.read.manifest import make_manifest
 from img2shards.dataset.saving import remove_page
 from img2shards.dataset.schema import open_splits
 from img2shards.dataset.sizes import write_sizes
-from img2shards.dataset.splits import for_each_split, set_of, split_folders
-from img2shards.errors import DamageError, Img2ShardsError, OptionError, UsageError
+from img2shards.dataset.splits import for_each_split, set_of
+from img2shards.errors import DamageError, UsageError
 from img2shards.execution.engine import Engine, Observer, open_engine
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, Shard
-from img2shards.folder.job.record import Job, read_job
+from img2shards.folder.job.record import Job
 from img2shards.folder.locks import reading, rewriting, shard_lock
 from img2shards.folder.names import PRIVATE, SHARD_INDEX
 from img2shards.folder.shard.marker import Marker, decode_marker, encode_marker, read_marker
@@ -44,20 +35,14 @@ from img2shards.folder.sidecars import Sidecar, sidecars_among, write_sidecar
 from img2shards.folder.takedowns import MESSAGE, NAMING_COLUMNS, UNFINISHED, Takedowns, add_takedowns, read_takedowns
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry
-from img2shards.images.signature import signatures_of
-from img2shards.machine import ordered_map
 from img2shards.options.dataset import TakedownOptions
-from img2shards.options.job import RunOptions, StorageOptions
-from img2shards.options.reshard import ReshardOptions
-from img2shards.records import URL, stored_url
+from img2shards.options.job import RunOptions
 from img2shards.storage import disk
 from img2shards.storage.retry import reread
 
 # About what one process looks through in the time that it takes to start more.
 _LIGHT_SHARDS = 64
 _READERS = 4
-_HEX_HASH = re.compile("[0-9a-f]{32}|[0-9a-f]{64}|[0-9a-f]{128}")
-_SAMPLES = pa.schema(dict.fromkeys(("folder", "key", URL), pa.string()) | {"named": pa.bool_()})
 
 
 @dataclass(frozen=True)
@@ -181,114 +166,6 @@ def _remove_unfinished_work(folder: Folder, job: Job) -> None:
             disk.remove(path)
 
 
-def _rows_named(table: SampleTable, going: Mask, entries: set[str]) -> Iterator[dict[str, Any]]:
-    """The samples that go, and the dropped and failed rows of the same pictures."""
-    keys = set()
-    for _, rows in table.scan([URL, HASH], going):
-        keys.update(rows["key"].to_pylist())
-        yield from rows.select([URL, HASH]).rename_columns([URL, "hash"]).to_pylist()
-    first = table.sources.manifests[0]
-    for rows in read_record(first):
-        yield from (row for row in rows.to_pylist() if row["kept_key"] in keys or {row[URL], row["hash"]} & entries)
-    for rows in ordered_map(lambda shard: failure_rows(*table.sources.locate(shard)), table.sources.shards, _READERS):
-        yield from (row for row in rows.select(["key", URL]).to_pylist() if {row["key"], row[URL]} & entries)
-
-
-def _listed(table: SampleTable, file: str, on: str | None) -> tuple[set[str], Mask, int]:
-    """The file's entries, the samples that they name, and how many of them name none."""
-    (listed := Listed(table, "drop", ReshardOptions(drop=file, on=on), "takedown")).require_hashes()
-    entries, (named, matches) = set(listed.entries()), listed.find(must_match=False)
-    keys = [
-        key for _, rows in table.scan([], named) for key in rows["key"].to_pylist() if {key, key.lstrip("0")} & entries
-    ]
-    if len(set(keys)) < len(keys):  # Splits that were downloaded one by one each count their keys from zero.
-        raise OptionError(f"A key in {file} names a sample in several splits. Name it by its URL or its hash.")
-    return entries, named, matches.unmatched
-
-
-def _samples_in(record: Takedowns, manifests: Iterable[Manifest]) -> Mask:
-    tables = (rows for each in manifests for rows in shard_tables(each, NAMING_COLUMNS))
-    return np.fromiter(itertools.chain.from_iterable(map(record.among, tables)), bool)
-
-
-def _record_of(folders: Iterable[Folder]) -> Takedowns:
-    return reduce(operator.or_, map(read_takedowns, folders), Takedowns())
-
-
-def _record_at(location: str, options: StorageOptions) -> Takedowns:
-    """What the set there has taken down. It is empty only if the location is no set."""
-    is_folder = location.endswith("/") or os.path.isdir(location)
-    folders = list(filter(read_job, split_folders(Folder(location, options)).values())) if is_folder else []
-    if not (record := _record_of(folders)) and folders:
-        raise OptionError(f"{folders[0].name} has no takedowns to repeat. Run one there first, or name a file of URLs.")
-    return record
-
-
-def _find(
-    table: SampleTable,
-    file: str,
-    origins: Sequence[Manifest],
-    options: TakedownOptions,
-    run: RunOptions,
-    *,
-    is_complete: bool,
-) -> tuple[Takedowns, pa.Table, int]:
-    """Give the whole record as it will be, the samples that it names, and how many entries of the file name none."""
-    own = table.sources.manifests
-    given = Takedowns() if options.on else _record_at(file, own[0].folder.options)
-    entries, named, unmatched = (set(), False, 0) if given else _listed(table, file, options.on)
-    earlier = table.sources.takedowns() | _record_of(each.folder for each in origins) | given
-    named = _samples_in(earlier, own) | named
-    # A picture that this set has left out may have a copy in it, and only a source can show that.
-    others = origins if unmatched else []
-    outside = Takedowns(frozenset(map(stored_url, entries)), frozenset(entries))
-    pictures = Pictures(table, options.distance, run, others)
-    pictures.excused = np.concatenate([named, _samples_in(outside, others)])
-    rows = list(_rows_named(table, going := pictures.with_copies(pictures.excused, ~named), entries))
-    urls = {*(row[URL] for row in rows), *(entry for entry in entries if "://" in entry)}
-    hashes = {*(row.get("hash") for row in rows), *filter(_HEX_HASH.fullmatch, entries)}
-    signatures = frozenset[str]().union(*filter(None, pictures.describe(going, signatures_of)))
-    record = earlier | Takedowns(
-        frozenset(map(stored_url, filter(None, urls))), frozenset(filter(None, hashes)), signatures
-    )
-    # An earlier takedown may have removed what the file names, and an unfinished download may yet come to it.
-    if not (rows or signatures or earlier or (record and not is_complete)):
-        raise OptionError(
-            f"Nothing in {file} matches a row of {table.sources.name}, so nothing was taken down. Check that the file "
-            "is for this folder, or name its column with --on."
-        )
-    samples = [
-        {
-            "folder": table.sources.locate(shard)[0].folder.name,
-            "key": row["key"],
-            URL: stored_url(row[URL]),
-            "named": bool(named[row[NUMBER]]),
-        }
-        for shard, found in table.scan(NAMING_COLUMNS)
-        for row in found.filter(pa.array(record.among(found), pa.bool_())).to_pylist()
-    ]
-    return record, pa.Table.from_pylist(samples, _SAMPLES), unmatched
-
-
-def _origins(folder: Folder, jobs: Iterable[Job], notes: list[str]) -> dict[str, list[Manifest]]:
-    """The sets that this one was made from, by their locations, back through each reshard and each --reuse."""
-
-    def sources(job: Job) -> list[str]:
-        if job.resharded is None:
-            return list(filter(None, [job.remembered.get("reuse")]))
-        return Provenance.decode(job.resharded, folder.name).locations
-
-    locations, found = list(dict.fromkeys(each for job in jobs for each in sources(job))), {}
-    for location in locations:
-        try:
-            found[location] = list(open_splits(Folder(location, folder.options), remedy=None).values())
-        except Img2ShardsError as error:
-            notes.append(f"The source {location} could not be checked, and may still hold the pictures: {error}")
-        else:
-            locations += {each for manifest in found[location] for each in sources(manifest.job)}.difference(locations)
-    return found
-
-
 def _describe_again(folder: Folder, before: Mapping[str | None, Inventory], notes: list[str]) -> None:
     """A card's fingerprint must change, or `datasets` would go on serving the pictures from its cache."""
     for old in before.values():
@@ -329,11 +206,11 @@ def run_takedown(
 
         manifests = open_splits(folder, remedy=None)
         is_complete = not any(each.open_ended or len(each.marked) < len(each.expected) for each in inventories.values())
-        origins = _origins(folder, (each.job for each in manifests.values()), notes)
+        origins = origins_of(folder, (each.job for each in manifests.values()), notes)
         with connect(folder.options.work_dir) as database:
             table = SampleTable(database, Sources.of(list(manifests.values()), list(manifests)), observer)
             flat = [manifest for each in origins.values() for manifest in each]
-            record, samples, unmatched = _find(table, file, flat, options, run, is_complete=is_complete)
+            record, samples, unmatched = find_pictures(table, file, flat, options, run, is_complete=is_complete)
         for engine in engines:
             engine.folder.write(UNFINISHED, b"Run the takedown again.\n")
             add_takedowns(engine.folder, record)
@@ -348,5 +225,5 @@ def run_takedown(
             _describe_again(folder, inventories, notes)
         for engine in engines:
             engine.folder.storage.remove([UNFINISHED])
-    sources = [location for location, each in origins.items() if _samples_in(record, each).any()]
+    sources = [location for location, each in origins.items() if samples_in(record, each).any()]
     return TakedownResult(samples, unmatched, written, sources, notes)

@@ -1,7 +1,9 @@
 """A folder's record of the pictures that were taken down, which no later run may store there again."""
 
 import json
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 import pyarrow as pa
 
@@ -61,7 +63,11 @@ class Takedowns:
         return found
 
 
-def read_takedowns(folder: Folder) -> Takedowns:
+def read_takedowns(*folders: Folder) -> Takedowns:
+    return reduce(operator.or_, map(_read, folders), Takedowns())
+
+
+def _read(folder: Folder) -> Takedowns:
     try:
         document = json.loads(read_private(folder, TAKEDOWNS) or b"{}")
         return Takedowns(**{kind: frozenset(values) for kind, values in document.items()})

@@ -14,6 +14,7 @@ from img2shards.curate.selection.named import Listed
 from img2shards.curate.selection.pictures import NONE, Pictures
 from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, free_name, spelled
 from img2shards.curate.selection.split import class_rows, given_sides, split
+from img2shards.curate.selection.taken_down import samples_in
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
 from img2shards.dataset.query.database import columns_read, name_columns, user_errors
 from img2shards.dataset.query.samples import Stream
@@ -25,7 +26,7 @@ from img2shards.images.signature import has_signature
 from img2shards.options.format_names import IMAGEFOLDER
 from img2shards.options.job import RunOptions
 from img2shards.options.reshard import ReshardOptions
-from img2shards.records import CAPTION, HASH_NAMES, LABEL, SERVED_URL, URL
+from img2shards.records import CAPTION, LABEL
 
 
 class Selection:
@@ -112,9 +113,7 @@ class SetCondition:
 
 def _taken_down(table: SampleTable, pictures: Pictures) -> Mask:
     """What one source has taken down, another may still hold."""
-    record, mask = table.sources.takedowns(), np.zeros(table.sources.total, bool)
-    for _, rows in table.scan([URL, SERVED_URL, *HASH_NAMES]) if record else ():
-        mask[np.asarray(rows[NUMBER])] = record.among(rows)
+    mask = samples_in(record := table.sources.takedowns(), table.sources.manifests)
     unaware = [not record.signatures <= read_takedowns(each.folder).signatures for each in table.sources.manifests]
     unchecked = np.repeat(unaware, [each.total for each in table.sources.manifests]) & ~mask
     mask[unchecked] = list(map(bool, pictures.describe(unchecked, partial(has_signature, record.signatures))))

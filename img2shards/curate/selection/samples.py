@@ -1,12 +1,11 @@
 """One or more folders as a single table, whose samples are numbered from first to last."""
 
 import itertools
-import operator
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -107,7 +106,7 @@ class Sources:
         return locate(self.first_shards, shard)[0]
 
     def takedowns(self) -> Takedowns:
-        return reduce(operator.or_, (read_takedowns(each.folder) for each in self.manifests))
+        return read_takedowns(*(each.folder for each in self.manifests))
 
     def locate(self, shard: int) -> tuple[Manifest, int]:
         """The folder that has a shard, and the shard's position there."""
