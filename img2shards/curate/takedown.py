@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from img2shards.curate.selection.samples import SampleTable, Sources
-from img2shards.curate.selection.taken_down import find_pictures, origins_of, samples_in
+from img2shards.curate.selection.taken_down import Origins, find_pictures
 from img2shards.dataset.card import CARD, write_card
 from img2shards.dataset.query.database import connect
 from img2shards.dataset.read.manifest import make_manifest
@@ -206,11 +206,10 @@ def run_takedown(
 
         manifests = open_splits(folder, remedy=None)
         is_complete = not any(each.open_ended or len(each.marked) < len(each.expected) for each in inventories.values())
-        origins = origins_of(folder, (each.job for each in manifests.values()), notes)
+        origins = Origins(folder, (each.job for each in manifests.values()), notes)
         with connect(folder.options.work_dir) as database:
             table = SampleTable(database, Sources.of(list(manifests.values()), list(manifests)), observer)
-            flat = [manifest for each in origins.values() for manifest in each]
-            record, samples, unmatched = find_pictures(table, file, flat, options, run, is_complete=is_complete)
+            record, samples, unmatched = find_pictures(table, file, origins, options, run, is_complete=is_complete)
         for engine in engines:
             engine.folder.write(UNFINISHED, b"Run the takedown again.\n")
             add_takedowns(engine.folder, record)
@@ -225,5 +224,4 @@ def run_takedown(
             _describe_again(folder, inventories, notes)
         for engine in engines:
             engine.folder.storage.remove([UNFINISHED])
-    sources = [location for location, each in origins.items() if samples_in(record, each).any()]
-    return TakedownResult(samples, unmatched, written, sources, notes)
+    return TakedownResult(samples, unmatched, written, list(origins.holding(record)), notes)

@@ -35,7 +35,9 @@ def run_rebuild(
             folder.prepare()  # So that a split which has not begun is seen to be missing.
     try:
         summaries = {name: run_download(settings, observer) for name, settings in jobs.items()}
-    except MismatchError as error:  # Its remedies are flags that only download has.
+    except MismatchError as error:
+        if "--incremental_mode" not in str(error):  # Only download has that flag, so that remedy alone is replaced.
+            raise
         raise MismatchError(
             f"{destination.name} was made from another version of {source.name}, or with other settings. Rebuild into "
             f"a new folder, and delete {destination.name}: it may hold pictures that have since been taken down."

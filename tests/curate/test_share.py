@@ -64,6 +64,8 @@ def test_a_curated_split_set_comes_back_with_its_keys_splits_and_labels(tmp_path
     img2shards.share(again, tmp_path / "twice", log_format="none")
     assert all(row in shared_rows(shared) for row in shared_rows(tmp_path / "twice"))
     assert "Rebuild into a new folder" in run("rebuild", tmp_path / "twice", again, expect=2).text
+    img2shards.download(url_list, output_folder=tmp_path / "tiny", image_size=16, **QUIET)
+    assert "kept no originals" in run("rebuild", shared, tmp_path / "third", reuse=tmp_path / "tiny", expect=2).text
 
 
 def test_a_download_comes_back_with_its_boxes_blurred_again(tmp_path, server):

@@ -271,3 +271,14 @@ def test_the_next_command_takes_the_same_picture_from_a_source_that_has_other_ke
     assert captions(raw) == OTHERS
     assert "Did you mean" in (text := run("takedown", raw, tmp_path / "key.txt", expect=2).text)
     assert "--drop" not in text
+
+
+@pytest.mark.parametrize("name", ["00001.parquet", "_img2shards/takedowns.json"])
+def test_a_damaged_source_does_not_stop_a_takedown(tmp_path, name):
+    download(tmp_path / "raw", SCENES)
+    img2shards.reshard(tmp_path / "raw", clean := tmp_path / "clean", **QUIET)
+    path = tmp_path / "raw" / name
+    path.write_bytes(b"x" * (path.stat().st_size if path.exists() else 1))
+    [note] = takedown(clean, URL, "http://images.test/unknown").notes
+    assert "could not be checked" in note
+    assert captions(clean) == OTHERS

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,50 @@ from img2shards.records import URL, stored_url
 _READERS = 4
 _HEX_HASH = re.compile("[0-9a-f]{32}|[0-9a-f]{64}|[0-9a-f]{128}")
 _SAMPLES = pa.schema(dict.fromkeys(("folder", "key", URL), pa.string()) | {"named": pa.bool_()})
+
+
+class Origins:
+    """The sets that one was made from, by their locations, back through each reshard and each --reuse.
+
+    One that cannot be read is set aside with a note, since it must not stop a takedown.
+    """
+
+    def __init__(self, folder: Folder, jobs: Iterable[Job], notes: list[str]) -> None:
+        def sources(job: Job) -> list[str]:
+            if job.resharded is None:
+                return list(filter(None, [job.remembered.get("reuse")]))
+            return Provenance.decode(job.resharded, folder.name).locations
+
+        self.sets, self._notes = dict[str, list[Manifest]](), notes
+        locations = list(dict.fromkeys(each for job in jobs for each in sources(job)))
+        for location in locations:
+            with self._noting(location):
+                self.sets[location] = found = list(open_splits(Folder(location, folder.options), remedy=None).values())
+                locations += {each for manifest in found for each in sources(manifest.job)}.difference(locations)
+
+    def takedowns(self) -> Takedowns:
+        record = Takedowns()
+        for location, manifests in list(self.sets.items()):
+            with self._noting(location):
+                record |= read_takedowns(*(each.folder for each in manifests))
+        return record
+
+    def holding(self, record: Takedowns) -> dict[str, Mask]:
+        """The samples that a record names, in each set that has any."""
+        found = {}
+        for location, manifests in list(self.sets.items()):
+            with self._noting(location):
+                if (mask := samples_in(record, manifests)).any():
+                    found[location] = mask
+        return found
+
+    @contextmanager
+    def _noting(self, location: str) -> Iterator[None]:
+        try:
+            yield
+        except Img2ShardsError as error:
+            self.sets.pop(location, None)
+            self._notes.append(f"The source {location} could not be checked, and may still hold the pictures: {error}")
 
 
 def _rows_named(table: SampleTable, going: Mask, entries: set[str]) -> Iterator[dict[str, Any]]:
@@ -77,7 +122,7 @@ def _record_at(location: str, options: StorageOptions) -> Takedowns:
 def find_pictures(
     table: SampleTable,
     file: str,
-    origins: Sequence[Manifest],
+    origins: Origins,
     options: TakedownOptions,
     run: RunOptions,
     *,
@@ -87,13 +132,13 @@ def find_pictures(
     own = table.sources.manifests
     given = Takedowns() if options.on else _record_at(file, own[0].folder.options)
     entries, named, unmatched = (set(), False, 0) if given else _listed(table, file, options.on)
-    earlier = read_takedowns(*(each.folder for each in (*own, *origins))) | given
+    earlier = table.sources.takedowns() | origins.takedowns() | given
     named = samples_in(earlier, own) | named
     # A picture that this set has left out may have a copy in it, and only a source can show that.
-    others = origins if unmatched else []
-    outside = Takedowns(frozenset(map(stored_url, entries)), frozenset(entries))
-    pictures = Pictures(table, options.distance, run, others)
-    pictures.excused = np.concatenate([named, samples_in(outside, others)])
+    wanted = Takedowns(frozenset(map(stored_url, entries)), frozenset(entries))
+    outside = origins.holding(wanted) if unmatched else {}
+    pictures = Pictures(table, options.distance, run, [each for place in outside for each in origins.sets[place]])
+    pictures.excused = np.concatenate([named, *outside.values()])
     rows = list(_rows_named(table, going := pictures.with_copies(pictures.excused, ~named), entries))
     urls = {*(row[URL] for row in rows), *(entry for entry in entries if "://" in entry)}
     hashes = {*(row.get("hash") for row in rows), *filter(_HEX_HASH.fullmatch, entries)}
@@ -118,22 +163,3 @@ def find_pictures(
         for row in found.filter(pa.array(record.among(found), pa.bool_())).to_pylist()
     ]
     return record, pa.Table.from_pylist(samples, _SAMPLES), unmatched
-
-
-def origins_of(folder: Folder, jobs: Iterable[Job], notes: list[str]) -> dict[str, list[Manifest]]:
-    """The sets that this one was made from, by their locations, back through each reshard and each --reuse."""
-
-    def sources(job: Job) -> list[str]:
-        if job.resharded is None:
-            return list(filter(None, [job.remembered.get("reuse")]))
-        return Provenance.decode(job.resharded, folder.name).locations
-
-    locations, found = list(dict.fromkeys(each for job in jobs for each in sources(job))), {}
-    for location in locations:
-        try:
-            found[location] = list(open_splits(Folder(location, folder.options), remedy=None).values())
-        except Img2ShardsError as error:
-            notes.append(f"The source {location} could not be checked, and may still hold the pictures: {error}")
-        else:
-            locations += {each for manifest in found[location] for each in sources(manifest.job)}.difference(locations)
-    return found
