@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from img2shards.curate.selection.samples import SampleTable, Sources
-from img2shards.curate.selection.taken_down import Origins, find_pictures
+from img2shards.curate.selection.taken_down import Origins, find_pictures, places_of_work
 from img2shards.dataset.card import CARD, write_card
 from img2shards.dataset.query.database import connect
 from img2shards.dataset.read.manifest import make_manifest
@@ -159,8 +159,7 @@ def _clear(engine: Engine, *, only_interrupted: bool = False) -> int:
 
 def _remove_unfinished_work(folder: Folder, job: Job) -> None:
     """Spools and temporary files hold pixels too. What they held is fetched again by the next run."""
-    earlier = Folder(folder.url, replace(folder.options, work_dir=job.remembered.get("work_dir")))
-    for place in (folder, earlier):
+    for place in places_of_work(folder, job):
         place.sweep()
         for path in place.spools.glob("*"):
             disk.remove(path)

@@ -4,6 +4,7 @@ import json
 import operator
 from dataclasses import dataclass
 from functools import reduce
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -13,6 +14,9 @@ from img2shards.folder.job.record import Job
 from img2shards.folder.names import PRIVATE
 from img2shards.folder.packing import read_private
 from img2shards.records import HASH_NAMES, LABEL, SERVED_URL, URL, Sample, stored_url
+
+if TYPE_CHECKING:
+    from img2shards.images.likeness import Shown
 
 TAKEDOWNS = f"{PRIVATE}/takedowns.json"
 UNFINISHED = f"{PRIVATE}/takedown.unfinished"
@@ -44,13 +48,9 @@ class Takedowns:
     def has_picture(self, sample: Sample, job: Job) -> bool:
         if sample.hash in self.hashes or not self.signatures:
             return sample.hash in self.hashes
-        from img2shards.images import likeness, signature
+        from img2shards.images.signature import has_signature
 
-        picture, padded = sample.picture, job.setting("resize_mode") != "center_crop"
-        framing = likeness.Framing(
-            picture.original_width or 0, picture.original_height or 0, padded, job.setting("apply_exif_orientation")
-        )
-        return bool((shown := framing.show(picture.data)) and signature.has_signature(self.signatures, shown))
+        return bool((shown := show(sample, job)) and has_signature(self.signatures, shown))
 
     def among(self, rows: pa.Table) -> list[bool]:
         """For each row of some metadata, whether its URL or its hash is recorded, or it has failed for that reason."""
@@ -61,6 +61,14 @@ class Takedowns:
             is_recorded = self.hashes.__contains__ if name in HASH_NAMES else self.has_url
             found = [before or is_recorded(cell) for before, cell in zip(found, rows[name].to_pylist(), strict=True)]
         return found
+
+
+def show(sample: Sample, job: Job) -> "Shown | None":
+    from img2shards.images.likeness import Framing
+
+    picture, padded = sample.picture, job.setting("resize_mode") != "center_crop"
+    width, height = picture.original_width or 0, picture.original_height or 0
+    return Framing(width, height, padded, job.setting("apply_exif_orientation")).show(picture.data)
 
 
 def read_takedowns(*folders: Folder) -> Takedowns:

@@ -23,6 +23,8 @@ _PLAIN_CELL, _PLAIN_SHARE = 2, 0.7
 """A picture is plain if this share of its cells varies by fewer levels than that."""
 _MOST_CONTRAST_CHANGE, _MOST_SHADE_CHANGE, _SHADE_NOISE = 0.2, 0.22, 8
 """In any channel. Beyond these lies the same product in another colour."""
+_BRIGHTER = 1.12
+"""Brightening turns a product's pale parts into the white around it, which changes their sums."""
 _TONES = 6
 """A signature starts with each channel's contrast, and the shade of its darkest cells."""
 _NEAREST, _ROUGH = 16, slice(_TONES, None, 6)
@@ -34,6 +36,10 @@ def _cells(picture: Shown) -> Levels:
     return levels.reshape(_GRID, _CELL, _GRID, _CELL, 3).swapaxes(1, 2).reshape(_GRID * _GRID, -1, 3)
 
 
+def _is_plain(cells: Levels) -> bool:
+    return bool((cells.std(axis=1).max(axis=1) < _PLAIN_CELL).mean() > _PLAIN_SHARE)
+
+
 def _sums(cells: Levels) -> Levels:
     sums = ((cells - cells.mean()) / max(cells.std(), 1)).reshape(len(cells), -1) @ _SIGNS
     tones = cells.reshape(-1, 3).std(axis=0), np.quantile(cells.mean(axis=1), 0.05, axis=0)
@@ -41,8 +47,11 @@ def _sums(cells: Levels) -> Levels:
 
 
 def signatures_of(picture: Shown) -> set[str]:
-    """Those of the picture, and of what --resize_mode center_crop leaves of it."""
-    sums = (_sums(_cells(each)) for each in (picture, picture.middle()))
+    """Those of the picture and of a brighter one, each whole and as --resize_mode center_crop leaves it."""
+    brighter = picture._replace(image=picture.image.point(lambda level: round(level * _BRIGHTER)))
+    # On a card, a signature of another tone would blur the one digit that tells it from the next.
+    tones = [picture] if _is_plain(_cells(picture)) else [picture, brighter]
+    sums = (_sums(_cells(each)) for whole in tones for each in (whole, whole.middle()))
     return {base64.b64encode(each.astype("<f2").tobytes()).decode() for each in sums}
 
 
@@ -62,8 +71,7 @@ def has_signature(signatures: frozenset[str], picture: Shown) -> bool:
     near = known[np.argsort(squares - 2 * (rough @ own[_ROUGH]))[:_NEAREST]]
     differences, strength = by_cell(near - own) / (by_cell(near + own) / 2 + 1), by_cell(own[None])[0]
     usual = np.median(differences[:, strength >= strength.max() / 4], axis=1)
-    is_plain = (cells.std(axis=1).max(axis=1) < _PLAIN_CELL).mean() > _PLAIN_SHARE
-    least, unevenness = _NOISE_OF_PLAIN_PICTURES if is_plain else _NOISE_OF_PHOTOS
+    least, unevenness = _NOISE_OF_PLAIN_PICTURES if _is_plain(cells) else _NOISE_OF_PHOTOS
     alike = near[differences.max(axis=1) <= np.minimum(_MOST_DIFFERENCE, least + unevenness * usual), :_TONES]
     allowed = _MOST_SHADE_CHANGE * np.maximum(alike, own[:_TONES]) + _SHADE_NOISE
     allowed[:, :3] = _MOST_CONTRAST_CHANGE * own[:3].max() + 1

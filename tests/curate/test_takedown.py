@@ -14,10 +14,10 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.locks import reading
 from img2shards.records import Failure
 from img2shards.storage.local import LocalStorage
-from tests.curate.pictures import SHADES, card, shirt, ticket
-from tests.curate.scenes import COPIES, annotate, captions, download, saved, scene
+from tests.curate.pictures import SHADES, card, product, shirt, ticket
+from tests.curate.scenes import COPIES, annotate, captions, download, needs_fashion, saved, scene
 from tests.dataset.building import FORMATS, build_foreign, keys
-from tests.inline import Inline
+from tests.inline import Inline, Processor
 from tests.running import metadata, picture, run, serve_pictures, snapshot, write_list
 
 QUIET = {"log_format": "none", "processes_count": 1}
@@ -282,3 +282,33 @@ def test_a_damaged_source_does_not_stop_a_takedown(tmp_path, name):
     [note] = takedown(clean, URL, "http://images.test/unknown").notes
     assert "could not be checked" in note
     assert captions(clean) == OTHERS
+
+
+def test_a_picture_that_a_stopped_download_has_only_spooled_takes_its_copies_down(tmp_path):
+    copies = {name: COPIES[name](scene(1)) for name in ("halved", "webp")}
+    first = {"early": copies["halved"]} | {name: SCENES[name] for name in OTHERS[:3]}
+    images = first | {"late": copies["webp"], "stop": None, "scene 1": SCENES["scene 1"]}
+    with patch("tests.inline.Processor.__call__", autospec=True, side_effect=stopping()), pytest.raises(Killed):
+        download(raw := tmp_path / "raw", images)
+    assert img2shards.status(raw).open_samples == 1
+    takedown(raw, URL)
+    download(raw, images | {"stop": saved(scene(20))})
+    assert captions(raw) == [*OTHERS[:3], "stop"]
+
+
+def stopping(process=Processor.__call__):
+    def call(self, row, body):
+        if body is None:
+            raise Killed
+        return process(self, row, body)
+
+    return call
+
+
+@needs_fashion
+def test_a_brightened_product_shot_stays_out(tmp_path):
+    old = {f"product {n}": saved(product(n)) for n in range(8)}
+    download(raw := tmp_path / "raw", old)
+    takedown(raw, *(f"http://images.test/product-{n}" for n in range(8)))
+    download(raw, old | {f"copy {n}": COPIES["brightened"](product(n)) for n in range(8)} | {"new": saved(product(8))})
+    assert captions(raw) == ["new"]

@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,9 @@ from img2shards.dataset.splits import split_folders
 from img2shards.errors import Img2ShardsError, OptionError
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job, read_job
-from img2shards.folder.takedowns import NAMING_COLUMNS, Takedowns, read_takedowns
-from img2shards.images.signature import signatures_of
+from img2shards.folder.shard.spool import spooled_samples
+from img2shards.folder.takedowns import NAMING_COLUMNS, Takedowns, read_takedowns, show
+from img2shards.images.signature import has_signature, signatures_of
 from img2shards.machine import ordered_map
 from img2shards.options.dataset import TakedownOptions
 from img2shards.options.job import RunOptions, StorageOptions
@@ -110,6 +113,22 @@ def samples_in(record: Takedowns, manifests: Sequence[Manifest]) -> Mask:
     return np.fromiter(itertools.chain.from_iterable(map(record.among, tables)), bool)
 
 
+def places_of_work(folder: Folder, job: Job) -> list[Folder]:
+    """The folder as this command sees it, and as its download did, which may have had another --work_dir."""
+    return [folder, Folder(folder.url, replace(folder.options, work_dir=job.remembered.get("work_dir")))]
+
+
+def _spooled(manifests: Sequence[Manifest], wanted: Takedowns) -> Takedowns:
+    """The named pictures that a stopped download holds in shards that it has not sealed."""
+    record, named = Takedowns(), wanted.urls | wanted.hashes
+    for job, folder in ((each.job, place) for each in manifests for place in places_of_work(each.folder, each.job)):
+        for stem in folder.spooled():
+            for sample in spooled_samples(folder.spool_path(stem), job.job_id, named):
+                signatures = signatures_of(shown) if (shown := show(sample, job)) else ()
+                record |= Takedowns(hashes=frozenset(filter(None, [sample.hash])), signatures=frozenset(signatures))
+    return record
+
+
 def _record_at(location: str, options: StorageOptions) -> Takedowns:
     """What the set there has taken down. It is empty only if the location is no set."""
     is_folder = location.endswith("/") or os.path.isdir(location)
@@ -132,12 +151,15 @@ def find_pictures(
     own = table.sources.manifests
     given = Takedowns() if options.on else _record_at(file, own[0].folder.options)
     entries, named, unmatched = (set(), False, 0) if given else _listed(table, file, options.on)
-    earlier = table.sources.takedowns() | origins.takedowns() | given
+    wanted = Takedowns(frozenset(map(stored_url, entries)), frozenset(entries))
+    spooled = _spooled(own, wanted)
+    earlier = table.sources.takedowns() | origins.takedowns() | given | spooled
     named = samples_in(earlier, own) | named
     # A picture that this set has left out may have a copy in it, and only a source can show that.
-    wanted = Takedowns(frozenset(map(stored_url, entries)), frozenset(entries))
     outside = origins.holding(wanted) if unmatched else {}
     pictures = Pictures(table, options.distance, run, [each for place in outside for each in origins.sets[place]])
+    if spooled.signatures:
+        named[~named] = list(map(bool, pictures.describe(~named, partial(has_signature, spooled.signatures))))
     pictures.excused = np.concatenate([named, *outside.values()])
     rows = list(_rows_named(table, going := pictures.with_copies(pictures.excused, ~named), entries))
     urls = {*(row[URL] for row in rows), *(entry for entry in entries if "://" in entry)}

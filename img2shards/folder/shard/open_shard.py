@@ -23,7 +23,7 @@ from img2shards.folder.shard.spool import Spool, SpoolHeader, read_header
 from img2shards.folder.stand_ins import FILTERED, commonest_repeats, picture_id, read_stand_ins
 from img2shards.folder.takedowns import MESSAGE, TAKEN_DOWN, read_takedowns
 from img2shards.reasons import UNANSWERED
-from img2shards.records import PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample
+from img2shards.records import PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample, stored_url
 from img2shards.redaction import is_redacted
 from img2shards.storage import disk
 
@@ -152,7 +152,8 @@ class OpenShard:
         elif isinstance(outcome, Sample) and self._is_taken_down(index, outcome):
             self._open_spool.append(index, _TAKEN_DOWN)
         else:
-            self._open_spool.append(index, outcome)
+            url = self._rows[URL][index].as_py()
+            self._open_spool.append(index, outcome, url and stored_url(url.strip()))
 
     def forget_unconfirmed(self) -> None:
         self._unconfirmed.clear()

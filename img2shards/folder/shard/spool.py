@@ -10,7 +10,7 @@ import os
 import struct
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -101,16 +101,37 @@ def read_header(path: Path, job_id: str) -> SpoolHeader | None:
     return SpoolHeader(**record.note) if record else None
 
 
+def _records_in(descriptor: int, stem: str, job_id: str) -> Iterator[_SpoolRecord]:
+    """It reads no image, and stops at any damage."""
+    end = os.fstat(descriptor).st_size
+    header = record = _record_at(descriptor, 0, end, _seed(job_id, stem))
+    seed = _seed(job_id, stem, header.note["digest"]) if header else 0
+    while record and (record := _record_at(descriptor, record.image_offset + record.image_size, end, seed)):
+        yield record
+
+
 def count_spooled(path: Path, job_id: str) -> Counter[str | None]:
-    """A spool's rows by their reason, and its samples under None. It reads no image, and stops at any damage."""
+    """A spool's rows by their reason, and its samples under None."""
     reasons: dict[int, str | None] = {}
     with suppress(FileNotFoundError), path.open("rb") as file:
-        descriptor, end = file.fileno(), os.fstat(file.fileno()).st_size
-        header = record = _record_at(descriptor, 0, end, _seed(job_id, path.stem))
-        seed = _seed(job_id, path.stem, header.note["digest"]) if header else 0
-        while record and (record := _record_at(descriptor, record.image_offset + record.image_size, end, seed)):
-            reasons[record.row] = record.note.get("reason")
+        reasons = {record.row: record.note.get("reason") for record in _records_in(file.fileno(), path.stem, job_id)}
     return Counter(reasons.values())
+
+
+def spooled_samples(path: Path, job_id: str, named: Container[str | None]) -> Iterator[Sample]:
+    """Those whose URL or hash is named, with their images."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for record in _records_in(file.fileno(), path.stem, job_id):
+            if record.note.get("url") in named or record.note.get("hash") in named:
+                yield _sample(record.note, _image_of(file.fileno(), record) or b"")
+
+
+def _sample(note: dict[str, Any], image: bytes) -> Sample:
+    width, height, original_width, original_height = note["sizes"]
+    measures = Measures(*note["measures"]) if "measures" in note else None
+    picture = Picture(image, note["format"], width, height, original_width, original_height, note["exif"], measures)
+    redirects = tuple(note["redirects"]) if "redirects" in note else None
+    return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"), redirects)
 
 
 class Spool:
@@ -140,7 +161,8 @@ class Spool:
     def __iter__(self) -> Iterator[int]:
         return iter(self._records)
 
-    def append(self, row: int, outcome: Outcome) -> None:
+    def append(self, row: int, outcome: Outcome, url: str | None = None) -> None:
+        """`url` is as the metadata will have it. It lets a takedown find a sample before its shard is sealed."""
         note: dict[str, Any]
         if isinstance(outcome, Failure):
             note, image = {"reason": outcome.reason, "message": redact(outcome.message)}, b""
@@ -149,6 +171,8 @@ class Spool:
             sizes = [picture.width, picture.height, picture.original_width, picture.original_height]
             note = {"format": picture.format, "sizes": sizes, "exif": picture.exif, "hash": outcome.hash}
             note["hash_mismatch"], image = outcome.hash_mismatch, picture.data
+            if url:
+                note["url"] = url
             if outcome.served_url:
                 note["served_url"] = redact(outcome.served_url)
             if outcome.redirects is not None:
@@ -161,13 +185,7 @@ class Spool:
     def outcome(self, row: int) -> Outcome:
         """The row's outcome, without the image's bytes."""
         note = self._records[row].note
-        if "reason" in note:
-            return Failure(note["reason"], note["message"])
-        width, height, original_width, original_height = note["sizes"]
-        measures = Measures(*note["measures"]) if "measures" in note else None
-        picture = Picture(b"", note["format"], width, height, original_width, original_height, note["exif"], measures)
-        redirects = tuple(note["redirects"]) if "redirects" in note else None
-        return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"), redirects)
+        return Failure(note["reason"], note["message"]) if "reason" in note else _sample(note, b"")
 
     def image(self, row: int) -> bytes | None:
         """An image that was damaged on the disk is forgotten, and raises DamageError."""
