@@ -114,7 +114,7 @@ def parent_costs(scratch: Path) -> tuple[float, float, float]:
 
 def cap_seconds(scratch: Path) -> float:
     """The one lock that workers share for each row, and only under a cap such as --max_requests_per_second."""
-    from img2shards.fetch.shared_state import Rate
+    from img2shards.fetch.caps import Rate
 
     with (scratch / "rate").open("w+b") as file:
         rate = Rate(file.fileno(), 1e12, 1)

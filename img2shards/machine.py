@@ -1,5 +1,6 @@
-"""How much of this machine a run may use: cores, threads and memory, and what to do when memory runs out."""
+"""How much of this machine a run may use: cores, threads, open files and memory."""
 
+import contextlib
 import ctypes
 import math
 import mmap
@@ -13,12 +14,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _M_ARENA_MAX, _PR_SET_PDEATHSIG = -8, 1
 _PIECE_BYTES, _SPARE_BYTES = 16 << 20, 48 << 20
+_BYTES_PER_PROCESS = 100_000_000
+"""What a worker takes before it holds anything: Python, pyarrow, Pillow and aiohttp."""
+
+MOST_PIXELS = 100_000_000
+
+_BYTES_PER_CONNECTION = 64_000
+_BYTES_PER_PIXEL = 8
+_MOST_FILES = 16_384
 _NO_MEMORY = re.compile(
     "MemoryError|out of memory|cannot allocate memory|memory allocation .*failed|bad_alloc|failed to map segment"
     "|cannot map zero-fill|can't start new thread|failed to launch worker thread|pthread_create failed",
@@ -66,6 +76,52 @@ def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> i
     """The bytes that the machine has, within a container's limit."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return int(min(installed, *map(_memory_limit, _groups("memory", cgroups, membership))))
+
+
+def affordable_workers(max_memory: int | None) -> int:
+    return max(1, _machine_budget(max_memory) // (_BYTES_PER_PROCESS * 3 // 2))
+
+
+def _machine_budget(max_memory: int | None) -> int:
+    return max_memory or usable_memory() * 3 // 4
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """One worker's. Each part has a ceiling past which more memory brings no more speed."""
+
+    bodies: int
+    """Bytes of bodies that are arriving or wait for the CPU. The rest go to disk."""
+    connections: int
+    rows: int
+    """Bytes of the open shards' rows."""
+    pixels: int
+    """Being decoded at once."""
+
+    @classmethod
+    def of(cls, max_memory: int | None, workers: int) -> "MemoryBudget":
+        spare = max(16_000_000, _machine_budget(max_memory) // workers - _BYTES_PER_PROCESS)
+        return cls(
+            bodies=min(24_000_000, spare // 8),
+            connections=spare // 4 // _BYTES_PER_CONNECTION,
+            rows=min(96_000_000, spare // 4),
+            pixels=min(MOST_PIXELS, spare // 2 // _BYTES_PER_PIXEL),
+        )
+
+
+def raise_file_limit() -> int:
+    """As far as a worker could use and the system allows. Gives the new limit."""
+    soft, hard = (
+        _MOST_FILES if limit == resource.RLIM_INFINITY else limit
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    with contextlib.suppress(ValueError, OSError):
+        if soft < _MOST_FILES:
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(_MOST_FILES, hard), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            )
+            return min(_MOST_FILES, hard)
+    return min(_MOST_FILES, soft)
 
 
 def has_memory_ulimit() -> bool:

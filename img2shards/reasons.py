@@ -123,4 +123,4 @@ def reason_for_status(status: int) -> str:
     for name in (f"http_{status}", f"http_{status // 100}xx"):
         if name in REASONS:
             return name
-    return "bad_response"
+    return "bad_redirect" if status // 100 == 3 else "bad_response"

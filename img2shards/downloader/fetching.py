@@ -18,7 +18,6 @@ from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Event, Task
 from img2shards.execution.read_ahead import TaskStream
 from img2shards.fetch import preflight
-from img2shards.fetch.resources import affordable_workers
 from img2shards.fetch.shared_state import remove_if_unused
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory
@@ -28,7 +27,7 @@ from img2shards.folder.names import SIZES
 from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.folder.shard.rows import unpack_rows
 from img2shards.formats.parquet import read_metadata
-from img2shards.machine import usable_cores
+from img2shards.machine import affordable_workers, usable_cores
 from img2shards.options.fetch import FetchOptions
 from img2shards.options.job import RunOptions
 from img2shards.options.settings import Settings, shaping, with_absolute_paths

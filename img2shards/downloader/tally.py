@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol
 
-from img2shards.downloader.summary import Progress, Summary
+from img2shards.downloader.summary import Bottleneck, Progress, Summary
 from img2shards.downloader.worker.work import WorkerStatus
 from img2shards.errors import DamageError, TemporaryError
 from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
-from img2shards.fetch.resources import Bottleneck
 from img2shards.folder.locks import LiveProgress, write_progress
 from img2shards.folder.shard.marker import Marker, Repeats
 from img2shards.folder.shard.open_shard import ShardResult

@@ -1,94 +1,65 @@
 """Rows that name an object in S3 or Google Cloud Storage, which is read with the user's own credentials."""
 
 import asyncio
+import re
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from time import monotonic
 from typing import Any
 
 from img2shards.errors import AccessError, UsageError
 from img2shards.fetch.body import Body
 from img2shards.fetch.caps import Rate
-from img2shards.fetch.failures import TOO_LARGE, RowError, for_status
+from img2shards.fetch.failures import TOO_LARGE, for_status
 from img2shards.fetch.scheduling.records import Attempt
-from img2shards.fetch.urls import ObjectUrl
 from img2shards.options.fetch import FetchOptions
+from img2shards.records import Failure
 from img2shards.storage import remote
-from img2shards.storage.retry import http_status, is_denied, retrying, s3_code
+from img2shards.storage.retry import retrying, status_of_object
 
-_AT_ONCE = 64
-_PIECE = 1 << 20
-_REFUSED_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "RequestTimeTooSkewed"}
-_PAST_THE_END = 416
+OBJECT_URL = re.compile(r"\s*(s3|gs)://([\w.-]{1,255})/([^\0-\x1f]*\S)\s*", re.IGNORECASE | re.ASCII)
+"""The groups are the scheme, the bucket and the key."""
+_PIECE, _PAST_THE_END = 1 << 20, 416
 
 
 class BucketReader:
     def __init__(self, options: FetchOptions, storage_options: Mapping[str, Any] | None, bandwidth: Rate | None):
-        self._options, self._storage_options, self._bandwidth = options, storage_options or {}, bandwidth
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "bucket")
-        self._connecting = threading.Lock()
-        self._filesystems: dict[str, Any] = {}
-        self._answered: set[str] = set()
+        self._options, self._bandwidth, self._answered = options, bandwidth, set[str]()
+        self.threads, self._connecting = ThreadPoolExecutor(remote.CONNECTIONS, "bucket"), threading.Lock()
+        self._filesystem = cache(lambda scheme: remote.connect(f"{scheme}://", storage_options)[0])
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-    async def read(self, url: ObjectUrl, body: Body, attempt: Attempt) -> None:
+    async def read(self, url: str, body: Body, attempt: Attempt) -> Failure | None:
         """Bad credentials and a store out of reach are faults of the run, since they say nothing of the row."""
-
-        async def call(method: str, **arguments: int) -> Any:
-            loop = asyncio.get_running_loop()
-            attempt.status, result = await loop.run_in_executor(self._threads, self._call, url, method, arguments)
-            if attempt.status not in (200, _PAST_THE_END):
-                raise RowError(for_status(attempt.status))
-            return result
-
-        # Most images are smaller than one piece, and so take one request.
-        size = None
-        while size is None or body.size < size:
-            body.write(piece := await call("cat_file", start=body.size, end=body.size + _PIECE))
+        while body.size <= self._options.max_download_size:
+            status, piece = await asyncio.wrap_future(self.threads.submit(self._read_piece, url, body.size))
+            attempt.status, attempt.replied = 200 if status == _PAST_THE_END else status, attempt.replied or monotonic()
+            body.write(piece)
             attempt.received += len(piece)
             if self._bandwidth:
                 await asyncio.sleep(self._bandwidth.take(len(piece), on_credit=True))
-            size = body.size if len(piece) != _PIECE else size or int((await call("info"))["size"])
-            if max(size, body.size) > self._options.max_download_size:
-                raise RowError(TOO_LARGE)
+            if len(piece) != _PIECE and body.size <= self._options.max_download_size:
+                return None if attempt.status == 200 else for_status(status)
+        return TOO_LARGE
 
-    def _call(self, url: ObjectUrl, method: str, arguments: dict[str, int]) -> tuple[int, Any]:
-        """The status of the store's answer about this object, and its result."""
+    def _read_piece(self, url: str, start: int) -> tuple[int, bytes]:
+        """The status of the store's answer about this object, and its bytes."""
+        scheme, bucket, key = OBJECT_URL.findall(url)[0]
 
-        def once() -> tuple[int, Any]:
-            call = getattr(self._filesystem(url.scheme), method)
+        def once() -> tuple[int, bytes]:
+            with self._connecting:
+                read = self._filesystem(scheme.lower()).cat_file
             try:
-                result = call(f"{url.bucket}/{url.key}", timeout=self._options.attempt_seconds, **arguments)
+                piece = read(f"{bucket}/{key}", start=start, end=start + _PIECE, timeout=self._options.attempt_seconds)
             except Exception as error:  # Each store's client has an exception tree of its own.
-                if status := _status_of_object(error):
+                if status := status_of_object(error):
                     return status, b""
                 raise
-            self._answered.add(url.scheme)
-            return 200, result
+            self._answered.add(scheme)
+            return 200, piece
 
         try:
-            return retrying(once, f"read images from {url.host}", allowed_before=url.scheme in self._answered)
+            return retrying(once, f"read images from {scheme}://{bucket}", allowed_before=scheme in self._answered)
         except AccessError as error:  # It would be taken for the output folder's, whose access may come back.
             raise UsageError(str(error)) from error
-
-    def _filesystem(self, scheme: str) -> Any:
-        with self._connecting:
-            if scheme not in self._filesystems:
-                settings = dict(self._storage_options)
-                if scheme == "s3":
-                    settings["config_kwargs"] = {"max_pool_connections": _AT_ONCE} | settings.get("config_kwargs", {})
-                self._filesystems[scheme], _ = remote.connect(f"{scheme}://", settings)
-            return self._filesystems[scheme]
-
-
-def _status_of_object(error: Exception) -> int | None:
-    """None if the error is about our credentials, our settings or the way to the store."""
-    status = http_status(error) or (error.__cause__ and http_status(error.__cause__))
-    if s3_code(error) in _REFUSED_KEYS or status == 401:
-        return None
-    if is_denied(error):
-        # gcsfs keeps only the word of a 403.
-        return 403 if status == 403 or str(error).startswith("Forbidden") else None
-    return status or (404 if isinstance(error, FileNotFoundError) else None)

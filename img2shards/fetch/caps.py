@@ -6,13 +6,12 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, suppress
 
-from img2shards.errors import StorageError
 from img2shards.fetch.scheduling.records import Wait
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
+from img2shards.storage.disk import storage_errors
 
 _POLL, _RANGE = 0.02, 1 << 16
 _STATE = struct.Struct("dd")
@@ -26,8 +25,9 @@ class Rate:
 
     def take(self, amount: float, *, on_credit: bool) -> float:
         """The seconds to wait. Without credit, nothing is taken unless that is 0."""
-        try:
+        with storage_errors("the file of a shared rate limit"), ExitStack() as stack:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+            stack.callback(fcntl.lockf, self._descriptor, fcntl.LOCK_UN)
             now = time.monotonic()
             written, paid = _STATE.unpack(os.pread(self._descriptor, _STATE.size, 0).ljust(_STATE.size, b"\0"))
             # A file written "later" than now is from before a reboot.
@@ -37,11 +37,6 @@ class Rate:
             paid += amount / self._per_second
             os.pwrite(self._descriptor, _STATE.pack(now, paid), 0)
             return max(0.0, paid - self._burst - now) if on_credit else 0.0
-        except OSError as error:
-            raise StorageError(f"Cannot update the file of a shared rate limit: {error.strerror}.") from error
-        finally:
-            with suppress(OSError):
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
 
 class Caps:
@@ -64,7 +59,7 @@ class Caps:
         for rate, count, flag in ((self.bandwidth, 0, "max_bandwidth"), (self._requests, 1, "max_requests_per_second")):
             if rate and (seconds := rate.take(count, on_credit=False)):
                 self.give_back(place)
-                return Wait(seconds, flag, whole_machine=True)
+                return Wait(seconds, flag)
         return place
 
     def give_back(self, place: int | None) -> None:
@@ -77,19 +72,15 @@ class Caps:
         if self._requests:
             await asyncio.sleep(self._requests.take(1, on_credit=True))
 
-    @asynccontextmanager
-    async def turn(self, host: str) -> AsyncIterator[None]:
-        """Do the same, with one of its host's places."""
+    async def wait_place(self, host: str) -> int | None:
+        """Do the same, and take one of its host's places for `give_back`."""
         place = None
         self._awaited.append(host)
-        try:
-            while self._per_host and (place := self._lock(host)) is None:
-                await asyncio.sleep(_POLL)
-            await self.wait_turn()
-            yield
-        finally:
-            self._awaited.remove(host)
-            self.give_back(place)
+        while self._per_host and (place := self._lock(host)) is None:
+            await asyncio.sleep(_POLL)
+        self._awaited.remove(host)
+        await self.wait_turn()
+        return place
 
     def _lock(self, host: str) -> int | None:
         """The kernel frees the locks of a killed worker."""

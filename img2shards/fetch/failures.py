@@ -8,17 +8,11 @@ from img2shards.reasons import reason_for_status
 from img2shards.records import Failure
 
 INVALID_URL = Failure("invalid_url", "Not a valid http or https URL")
-NOT_KEPT = Failure("invalid_url", "Only the list has the whole of this URL")
-BAD_LOCATION = Failure("bad_redirect", "Redirected to no valid http or https URL")
 REDIRECT_LOOP = Failure("bad_redirect", "Too many redirects")
 TOO_LARGE = Failure("too_large", "The body is larger than max_download_size")
 NOT_HTTP = Failure("bad_response", "The reply is not valid HTTP")
-SILENT = Failure("timeout", "The server did not answer in time")
-TOO_SLOW = Failure("timeout", "The download took longer than total_timeout")
-CONNECT_TIMEOUT = Failure("timeout", "Connecting timed out")
 NO_REPLY = Failure("disconnected", "The connection ended without a reply")
 CUT_SHORT = Failure("disconnected", "The connection ended before the body was whole")
-HANDSHAKE_CUT = Failure("disconnected", "The connection ended during the handshake")
 SHORT = Failure("connect", "This machine lacks descriptors or memory")
 NO_PROXY = Failure("proxy", "Cannot connect to the proxy")
 
@@ -35,5 +29,4 @@ class RowError(Exception):
 
 @functools.cache
 def for_status(status: int) -> Failure:
-    reason = "bad_redirect" if 300 <= status < 400 else reason_for_status(status)
-    return Failure(reason, f"HTTP Error {status}: {http.client.responses.get(status, 'Unknown')}")
+    return Failure(reason_for_status(status), f"HTTP Error {status}: {http.client.responses.get(status, 'Unknown')}")

@@ -1,23 +1,26 @@
 """Turn URLs into bodies or failures, by running the scheduler on an event loop."""
 
 import asyncio
-import contextlib
-import math
 import random
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
+from img2shards.fetch import failures
 from img2shards.fetch.body import Body, BodyStore
+from img2shards.fetch.buckets import BucketReader
 from img2shards.fetch.caps import Caps
+from img2shards.fetch.descriptors import Descriptors
+from img2shards.fetch.http import dns
+from img2shards.fetch.http.client import Client
 from img2shards.fetch.request import Requester, Route
-from img2shards.fetch.resources import Bottleneck, Descriptors, MemoryBudget
 from img2shards.fetch.scheduling import constants
-from img2shards.fetch.scheduling.records import Attempt, QueuedRow, Rules, Wait
+from img2shards.fetch.scheduling.records import Attempt, QueuedRow, Wait
 from img2shards.fetch.scheduling.scheduler import Scheduler
 from img2shards.fetch.shared_state import SharedState
+from img2shards.machine import MemoryBudget
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
@@ -38,7 +41,7 @@ class Fetcher(Generic[T]):
         *,
         deliver: Callable[[T, Body | Failure], None],
         notify: Callable[[str], None],
-        wants_more: Callable[[], None],
+        changed: Callable[[], None],
         check_start: Callable[[T, bytes], Failure | bool] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         shared_dir: Path | None = None,
@@ -47,34 +50,30 @@ class Fetcher(Generic[T]):
         workers: int = 1,
         reserved_files: int = 48,
     ) -> None:
-        """`workers` run on this machine, and meet in `shared_dir`. `check_start` is a `StartCheck` with a ticket."""
-        self._options, self._deliver, self._wants_more, self._check_start = options, deliver, wants_more, check_start
+        """`workers` run on this machine, and meet in `shared_dir`.
+
+        `changed` is called whenever `hungry` may have. `check_start` is a `StartCheck` with a ticket.
+        """
+        self._options, self._deliver, self._changed, self._check_start = options, deliver, changed, check_start
         self._loop = asyncio.get_running_loop()
         self._budget = MemoryBudget.of(options.max_memory, workers)
         self.bodies = BodyStore(self._budget.bodies, spill_dir, workers)
-        self._shared = SharedState(shared_dir, rests_file)
+        self._shared = SharedState(workers, shared_dir, rests_file)
         self._caps = caps = Caps(options, self._shared)
         self._descriptors = Descriptors(reserved_files, options.outage_patience)
-        self._requester = Requester(options, self.bodies, caps, self._descriptors, storage_options)
-        self.notify, self.forget_connections = notify, self._requester.reset
-        patience = options.outage_patience
-        rules = Rules(
-            options.timeout, options.attempt_seconds, options.retries, patience, options.thread_count, workers
-        )
-        self._scheduler = Scheduler(rules, self, self._shared, random.Random())
-        self._scheduler.judge.waited_for = self._shared.waited_for(longer_than=patience)
+        self._client = Client(options, caps.bandwidth, self._descriptors)
+        self._buckets = BucketReader(options, storage_options, caps.bandwidth)
+        self._requester = Requester(options, self._client, self.bodies, caps, self._buckets)
+        self.notify, self.forget_connections = notify, self._client.reset
+        self._scheduler = Scheduler(options, self, self._shared, random.Random())
         self.outage = self._scheduler.outage
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._fault: asyncio.Future[BaseException] = self._loop.create_future()
-        self._timer_due = math.inf
-        self._woken, self._was_hungry = False, True
+        self._tasks, self._woken = asyncio.TaskGroup(), asyncio.Event()
         self._loop_busy = 0.0
 
     def submit(self, url: str, ticket: T, *, is_inquiry: bool = False) -> None:
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
         self._scheduler.queue.add(url, ticket, is_inquiry=is_inquiry)
-        self._was_hungry = False
-        self._wake()
+        self._woken.set()
 
     def refused(self, url: str, ticket: T, failure: Failure) -> None:
         """Say that the body for this URL was its host's way of refusing. One more `deliver` follows."""
@@ -86,13 +85,13 @@ class Fetcher(Generic[T]):
         """Say that a delivered body has been dealt with."""
         self._scheduler.link.hold(-1, -body.size)
         body.close()
-        self._wake()
+        self._woken.set()
 
     def add_saved_urls(self, saved: Iterable[str]) -> None:
         """Take URLs that gave a sample in an earlier run. They can show an outage, or that a host has blocked us."""
-        routes = ((self._requester.route(url), url) for url in saved)
-        by_host = {route.host: url for route, url in routes if isinstance(route, Route) and route.host}
-        self._scheduler.add_served_earlier(by_host)
+        for url in saved:
+            if isinstance(route := self._requester.route(url), Route) and route.host:
+                self.outage.add_earlier(route.host, url)
 
     @property
     def hungry(self) -> bool:
@@ -100,10 +99,10 @@ class Fetcher(Generic[T]):
         return self._scheduler.wants_rows(monotonic())
 
     @property
-    def bottleneck(self) -> Bottleneck | None:
+    def bottleneck(self) -> tuple[str | None, str]:
+        """The kind of limit that holds the run back, and its host if it is one."""
         kind, host = ("cpu", "") if self._loop_busy > _BUSY_LOOP else self._scheduler.bottleneck()
-        kind = "max_bandwidth" if kind == "link" and self._options.max_bandwidth else kind
-        return Bottleneck(kind, host) if kind else None
+        return "max_bandwidth" if kind == "link" and self._options.max_bandwidth else kind, host
 
     @property
     def long_wait(self) -> tuple[str, float] | None:
@@ -112,16 +111,16 @@ class Fetcher(Generic[T]):
 
     async def run(self) -> None:
         """Serve until cancelled. Raises NetworkError if our own network stays down, and whatever a callback raises."""
-        self._spawn(self._keep_ticking())
         try:
-            raise await asyncio.shield(self._fault)
+            async with self._tasks:
+                self._tasks.create_task(self._keep_ticking())
+                await self._keep_starting()
+        except ExceptionGroup as faults:
+            raise faults.exceptions[0] from faults.exceptions[0].__cause__
         finally:
-            self._stop(asyncio.CancelledError())
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            with contextlib.closing(self._shared):
-                await self._requester.close()
+            self._buckets.threads.shutdown(wait=False, cancel_futures=True)
+            with self._shared.resources:
+                await self._client.close()
 
     # The scheduler's `Driver`
 
@@ -130,65 +129,37 @@ class Fetcher(Generic[T]):
         return route if isinstance(route, Failure) else route.host
 
     def room(self, in_flight: int) -> tuple[int, str]:
-        if self.bodies.disk_full:
+        if self.bodies.on_disk > self.bodies.disk:
             return 0, "disk"
-        if self._requester.congested:
+        if self._client.resolver.waiting > 2 * dns.AT_ONCE:
             return 0, "dns"
-        files = self._descriptors.allowed(monotonic()) - self.bodies.files
+        files = self._descriptors.allowed - self.bodies.files
         return min((files - in_flight, "files"), (self._budget.connections - in_flight, "memory"))
 
     def start(self, row: QueuedRow, host: str, attempt: Attempt) -> Wait | None:
         if isinstance(place := self._caps.admit(host) if host else None, Wait):
             return place
-        self._spawn(self._request(row, attempt, place))
+        self._tasks.create_task(self._request(row, attempt, place))
         return None
 
     def probe(self, url: str) -> None:
-        self._spawn(self._probe(url))
+        self._tasks.create_task(self._probe(url))
 
     def fail(self, row: QueuedRow, failure: Failure) -> None:
-        if not self._fault.done():
-            self._deliver(row.ticket, failure)
+        self._deliver(row.ticket, failure)
 
     # The event loop
 
-    async def _request(self, row: QueuedRow, attempt: Attempt, place: int | None) -> None:
-        route, scheduler, is_row = row.route, self._scheduler, row.ticket is not None
-        attempt.connected = route.target is None
-        check_start = partial(self._check_start, row.ticket) if self._check_start and is_row else None
-        result = await self._requester.request(route, attempt, check_start)
-        now = monotonic()
-        self._caps.give_back(place)
-        if attempt.short:
-            self._descriptors.ran_short(len(scheduler.in_flight) - 1 + self.bodies.files, now)
-            self._requester.reset()
-            result = route
-        else:
-            self._descriptors.sufficed()
-        if isinstance(result, Route):
-            row.route = result
-            scheduler.finished(attempt, None, now, again=True)
-        elif isinstance(result, Failure):
-            scheduler.finished(attempt, result, now)
-        else:
-            if route.host and not attempt.status:  # An object store's client shows no status.
-                attempt.status, attempt.replied = 200, now
-            scheduler.finished(attempt, None, now)
-            if is_row and not self._fault.done():
-                scheduler.link.hold(1, result.size)
-                self._deliver(row.ticket, result)
-            else:
-                result.close()
-        self._wake()
-
-    async def _probe(self, url: str) -> None:
-        route, attempt, host = self._requester.route(url), Attempt(monotonic(), probe=True), ""
-        if isinstance(route, Route) and not self._scheduler.is_told_to_wait(host := route.host, monotonic()):
-            async with self._caps.turn(host):
-                attempt.started = attempt.heard = monotonic()
-                if isinstance(result := await self._requester.request(route, attempt), Body):
-                    result.close()
-        self.outage.heard(attempt, host, url, monotonic())
+    async def _keep_starting(self) -> None:
+        timer = self._loop.call_soon(self._woken.set)
+        while await self._woken.wait():
+            self._woken.clear()
+            if self._scheduler.start_rows(now := monotonic()):
+                self._loop.call_soon(self._woken.set)
+            if (due := self._scheduler.next_wakeup(now)) < now + _TICK:
+                timer.cancel()
+                timer = self._loop.call_later(max(due - now, 0.001), self._woken.set)
+            self._changed()
 
     async def _keep_ticking(self) -> None:
         while True:
@@ -198,46 +169,35 @@ class Fetcher(Generic[T]):
             self._loop_busy += 0.2 * (max(thread_time() - worked, took - _TICK) / took - self._loop_busy)
             if (lost := max(0, took - _LONGEST_TICK)) > max(1.0, self._options.timeout / 4):
                 self._scheduler.judge.our_fault_until = now  # The servers' clocks went on meanwhile.
-            self._requester.end_overdue(now, lost)
+            self._client.end_overdue(now, lost)
+            self._descriptors.tick()
             self._scheduler.tick(now)
-            self._wake()
+            self._woken.set()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._task_ended)
+    async def _request(self, row: QueuedRow, attempt: Attempt, place: int | None) -> None:
+        route, scheduler, is_row = row.route, self._scheduler, row.ticket is not None
+        check_start = partial(self._check_start, row.ticket) if self._check_start and is_row else None
+        result, now = await self._requester.request(route, attempt, check_start), monotonic()
+        self._caps.give_back(place)
+        if result is failures.SHORT:
+            self._descriptors.ran_short(len(scheduler.in_flight) - 1 + self.bodies.files, now)
+            self._client.reset()
+            result = route
+        else:
+            self._descriptors.short_since = None
+        row.route = result if isinstance(result, Route) else route
+        scheduler.finished(attempt, result if isinstance(result, Failure) else None, now, again=row.route is result)
+        if isinstance(result, Body) and is_row:
+            scheduler.link.hold(1, result.size)
+            self._deliver(row.ticket, result)
+        elif isinstance(result, Body):
+            result.close()
+        self._woken.set()
 
-    def _task_ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if error := RuntimeError("A request was cancelled from outside.") if task.cancelled() else task.exception():
-            self._stop(error)
-
-    def _stop(self, error: BaseException) -> None:
-        if not self._fault.done():
-            self._fault.set_result(error)
-
-    def _wake(self) -> None:
-        if not self._woken:
-            self._woken = True
-            self._loop.call_soon(self._step)
-
-    def _step(self) -> None:
-        self._woken = False
-        if self._fault.done():
-            return
-        try:
-            now = monotonic()
-            if self._scheduler.start_rows(now):
-                self._wake()
-            if (due := self._scheduler.next_wakeup(now)) < min(now + _TICK, self._timer_due):
-                self._timer_due = due
-                self._loop.call_later(max(due - now, 0.001), self._ring)
-            if not self._was_hungry and self._scheduler.wants_rows(now):
-                self._was_hungry = True
-                self._wants_more()
-        except Exception as error:  # It would otherwise only be logged, and the run would stand still.
-            self._stop(error)
-
-    def _ring(self) -> None:
-        self._timer_due = math.inf
-        self._wake()
+    async def _probe(self, url: str) -> None:
+        route, attempt, host = self._requester.route(url), Attempt(monotonic(), probe=True), ""
+        if isinstance(route, Route) and route.target and not self._scheduler.is_told_to_wait(route.host, monotonic()):
+            host, place, attempt.started = route.host, await self._caps.wait_place(route.host), monotonic()
+            await self._requester.probe(route, route.target, attempt)
+            self._caps.give_back(place)
+        self.outage.heard(attempt, host, url, monotonic())

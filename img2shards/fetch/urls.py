@@ -13,7 +13,6 @@ _NO_SCHEME = re.compile(
 )
 """`//host/path`, or `host.example/path`. The groups are the port."""
 _DNS_NAME = re.compile(r"(?=.{,254}$)(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
-_OBJECT = re.compile(r"\s*(s3|gs)://([\w.-]{1,255})/([^\0-\x1f]*\S)\s*", re.IGNORECASE | re.ASCII)
 _BLANKS = "".join(map(chr, range(33))) + "\ufeff"
 _ASCII = bytes(range(128))
 
@@ -40,18 +39,6 @@ class Target(NamedTuple):
         return self.site.origin + self.path
 
 
-class ObjectUrl(NamedTuple):
-    """An object in S3 or Google Cloud Storage."""
-
-    scheme: str
-    bucket: str
-    key: str
-
-    @property
-    def host(self) -> str:
-        return f"{self.scheme}://{self.bucket}"
-
-
 def parse(url: str) -> Target | None:
     """None unless it is a usable http or https URL. With no scheme it is https, unless it names another port."""
     url = url.strip(_BLANKS)
@@ -62,11 +49,6 @@ def parse(url: str) -> Target | None:
         return Target(_site(scheme[:-1], authority), "/" + path)
     except ValueError:
         return None
-
-
-def parse_object(url: str) -> ObjectUrl | None:
-    match = _OBJECT.fullmatch(url)
-    return ObjectUrl(match[1].lower(), match[2], match[3]) if match else None
 
 
 def lacks_scheme(url: str) -> bool:

@@ -14,6 +14,8 @@ from img2shards.redaction import without_secrets
 from img2shards.storage.retry import asked_wait, describe, retrying
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
+CONNECTIONS = 64
+"""To one store, from one process. botocore's default of ten would keep most of our threads waiting."""
 _S3_REQUEST_ATTEMPTS = 4
 _S3_ENDPOINT_VARIABLES = {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL"}
 
@@ -88,7 +90,7 @@ def _for_s3(settings: dict[str, Any]) -> dict[str, Any]:
     from aiobotocore.hooks import AioHierarchicalEmitter  # type: ignore[import-not-found, import-untyped, unused-ignore]
     from botocore.config import Config
 
-    config = dict(settings.get("config_kwargs") or {})
+    config = {"max_pool_connections": CONNECTIONS} | dict(settings.get("config_kwargs") or {})
     if "AWS_MAX_ATTEMPTS" not in os.environ:
         config.setdefault("retries", {"mode": "standard", "total_max_attempts": _S3_REQUEST_ATTEMPTS})
     # Many S3-compatible stores refuse the checksums that botocore sends by default from version 1.36.

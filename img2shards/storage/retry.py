@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from datetime import UTC
 from typing import Any, TypeVar
 
 from img2shards.errors import AccessError, DamageError, Img2ShardsError, StorageError, UsageError
@@ -33,6 +34,7 @@ _CREDENTIAL_ERRORS = {
 _SETTING_ERRORS = {"ParamValidationError", "ProfileNotFound", "InvalidRegionError", "NoRegionError"}
 # The next attempt may not meet these, since temporary keys are renewed and each request is signed anew.
 _PASSING_CODES = {"ExpiredToken", "RequestTimeTooSkewed"}
+_REFUSED_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", *_PASSING_CODES}
 
 
 def describe(error: BaseException) -> str:
@@ -65,14 +67,22 @@ def _headers(error: BaseException) -> Any:
 def asked_wait(headers: Mapping[str, str] | None) -> float:
     """The seconds that a reply asks us to wait: in `Retry-After`, or in the `RateLimit` of a quota that is spent."""
     by_name = {name.lower(): value for name, value in (headers or {}).items()}
-    if (text := by_name.get("retry-after", "").strip()).isdecimal():
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text := by_name.get("retry-after", "").strip()):
         return float(text)
-    with suppress(ValueError, OverflowError):
-        return max(0.0, email.utils.parsedate_to_datetime(text).timestamp() - time.time())
+    if then := _timestamp(text):
+        # By the server's own clock if it gives it, since ours may differ.
+        return max(0.0, then - (_timestamp(by_name.get("date", "")) or time.time()))
     return max(map(float, re.findall(r"\br=0\s*;\s*t=(\d+)", by_name.get("ratelimit", ""))), default=0.0)
 
 
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+def _timestamp(text: str) -> float | None:
+    with suppress(ValueError, OverflowError):
+        moment = email.utils.parsedate_to_datetime(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None
+
+
+def with_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
@@ -85,8 +95,19 @@ def is_denied(error: Exception) -> bool:
         or type(each).__name__ in _CREDENTIAL_ERRORS
         or http_status(each) in (401, 403)
         or str(each).startswith("Forbidden: ")  # gcsfs keeps nothing else of a 403.
-        for each in _with_causes(error)
+        for each in with_causes(error)
     )
+
+
+def status_of_object(error: Exception) -> int | None:
+    """The status with which a store refused one object. None if our credentials, settings or network are at fault."""
+    status = http_status(error) or (error.__cause__ and http_status(error.__cause__))
+    if s3_code(error) in _REFUSED_KEYS or status == 401:
+        return None
+    if is_denied(error):
+        # gcsfs keeps only the word of a 403.
+        return 403 if status == 403 or str(error).startswith("Forbidden") else None
+    return status or (404 if isinstance(error, FileNotFoundError) else None)
 
 
 def _raise_if_final(error: Exception, action: str, allowed_before: bool) -> None:
@@ -118,7 +139,7 @@ def retrying(call: Callable[[], T], action: str, *, allowed_before: bool = False
         except Exception as error:  # Each store's client has an exception tree of its own.
             _raise_if_final(error, action, allowed_before)
             # A wrapper may hide the reply's own error, since its text holds the URL's signature.
-            replies = [*_with_causes(error), *_with_causes(error.__context__)]
+            replies = [*with_causes(error), *with_causes(error.__context__)]
             asked = max(asked_wait(_headers(each)) for each in replies)
             throttled = asked or 429 in map(http_status, replies) or s3_code(error) == "SlowDown"
             attempt, asked_in_all = attempt + 1, asked_in_all + asked

@@ -28,7 +28,7 @@ class Driver:
     async def __aenter__(self):
         options, named = self._settings
         self.fetcher = Fetcher(
-            options, deliver=self._deliver, notify=self.notices.append, wants_more=self._wants_more, **named
+            options, deliver=self._deliver, notify=self.notices.append, changed=self._changed, **named
         )
         self.task = asyncio.create_task(self.fetcher.run())
         await asyncio.sleep(0)
@@ -73,8 +73,8 @@ class Driver:
         while self.unreleased:
             self.fetcher.release(self.unreleased.pop())
 
-    def _wants_more(self):
-        self.appetites += 1
+    def _changed(self):
+        self.appetites += self.submitted and self.fetcher.hungry
 
 
 def run(coroutine, *, plain=False):

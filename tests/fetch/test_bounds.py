@@ -43,7 +43,7 @@ def test_requests_stop_while_bodies_wait_for_the_cpu(web):
         async with Driver(release=False) as driver:
             driver.submit([web.add("/a", bytes(300_000))] * 1000)
             await settle(driver, web)
-            assert driver.fetcher.bottleneck.name == "the CPU"
+            assert driver.fetcher.bottleneck == ("cpu", "")
             return driver.fetcher.bodies.in_memory
 
     assert 8_000_000 <= run(main()) <= 24_000_000 + 300_000

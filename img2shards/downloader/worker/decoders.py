@@ -17,8 +17,8 @@ from img2shards.execution.activity import MAX_THREADS
 from img2shards.execution.child import Parent
 from img2shards.execution.messages import Crash
 from img2shards.fetch.body import Body
-from img2shards.fetch.resources import MOST_PIXELS
 from img2shards.images.pipeline import Pipeline
+from img2shards.machine import MOST_PIXELS
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import HashOptions
 from img2shards.records import Failure, Outcome, Row, Sample

@@ -23,10 +23,10 @@ from img2shards.execution.messages import Assignment, CoreShare, Done, Notice, S
 from img2shards.fetch.body import Body
 from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.local import local_path
-from img2shards.fetch.resources import Bottleneck, MemoryBudget, raise_file_limit
 from img2shards.folder.folder import Folder
 from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
 from img2shards.folder.stand_ins import FILTERED, StandIn, fingerprint, picture_id, read_stand_ins, updating_stand_ins
+from img2shards.machine import MemoryBudget, raise_file_limit
 from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
 
@@ -82,7 +82,7 @@ class DownloadWorker:
             work.fetch,
             deliver=self._fetched,
             notify=lambda text: parent.send(Notice(text)),
-            wants_more=self._ask_for_shard,
+            changed=self._ask_for_shard,
             check_start=self._check_start,
             storage_options=work.storage.storage_options,
             shared_dir=self._folder.shared_by_workers,
@@ -164,10 +164,9 @@ class DownloadWorker:
         writing, self._writing_seconds, self._beaten_at = self._writing_seconds / (now - self._beaten_at), 0.0, now
         if not self._sealing_count() and (long_wait := fetcher.long_wait):
             return WorkerStatus(True, "host", *long_wait)
-        bottleneck = fetcher.bottleneck
-        if (bottleneck == Bottleneck("cpu") and writing > 0.5) or (fetcher.hungry and self._seals_behind()):
-            bottleneck = Bottleneck("disk")
-        kind, host = (bottleneck.kind, bottleneck.host) if bottleneck else (None, "")
+        kind, host = fetcher.bottleneck
+        if (kind == "cpu" and writing > 0.5) or (fetcher.hungry and self._seals_behind()):
+            kind, host = "disk", ""
         return WorkerStatus(bool(self._owned), kind, host, wants_host_sample=fetcher.outage.wants_sample)
 
     def _sealing_count(self) -> int:

@@ -4,22 +4,18 @@ import asyncio
 import contextlib
 import os
 import ssl
-import time
 import traceback
-from collections.abc import Mapping
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from functools import partial
 from time import monotonic
-from typing import NamedTuple, cast
+from typing import cast
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from img2shards.fetch import failures
-from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.caps import Rate
+from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.failures import RowError
 from img2shards.fetch.http import compression
 from img2shards.fetch.http.connections import Connector, HopRequest
@@ -27,16 +23,14 @@ from img2shards.fetch.http.dns import Resolver
 from img2shards.fetch.http.hop import MAX_HEAD, Hop
 from img2shards.fetch.http.proxies import Proxies
 from img2shards.fetch.http.tls import Contexts, failure_of_handshake
-from img2shards.fetch.resources import Descriptors
 from img2shards.fetch.urls import Target, follow
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
+from img2shards.storage.retry import asked_wait, with_causes
 
 _ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
 """What aiohttp raises for a bad URL, network or server."""
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_PARTIAL = Failure("bad_response", "The server sent only a part of the file")
-_BAD_ENCODING = Failure("bad_response", "The body cannot be decompressed")
 
 _WORTH_READING = 32_000
 """Reading this much of a body that we do not need costs about as much as a new connection."""
@@ -45,14 +39,9 @@ _MOST_CHECKS, _LONGEST_START = 200, 1_000_000
 """A JPEG's size can follow long metadata, which comes a few packets at a time."""
 
 
-class Redirect(NamedTuple):
-    target: Target
-    cookies: list[str]
-
-
 class Client:
-    def __init__(self, options: FetchOptions, store: BodyStore, bandwidth: Rate | None, files: Descriptors) -> None:
-        self._options, self._store, self._bandwidth, self._proxies = options, store, bandwidth, Proxies()
+    def __init__(self, options: FetchOptions, bandwidth: Rate | None, files: Descriptors) -> None:
+        self._options, self._bandwidth, self._proxies = options, bandwidth, Proxies()
         self._running: set[Hop] = set()
         self.resolver = Resolver(options.dns_servers, min(options.timeout, options.attempt_seconds))
         self.contexts = Contexts(verify=not options.ignore_ssl_certificate)
@@ -74,6 +63,11 @@ class Client:
         await self._session.close()
         await self.resolver.close()
 
+    def reset(self) -> None:
+        """Drop the idle connections and the names that were looked up."""
+        self.resolver.forget()
+        self.connector.close_idle()
+
     def end_overdue(self, now: float, lost: float) -> None:
         """One sweep is far cheaper than a timer for each read. Seconds that this process has `lost` do not count."""
         for hop in self._running:
@@ -84,7 +78,8 @@ class Client:
                 hop.task.cancel()
                 hop.task = None
 
-    async def get(self, hop: Hop) -> Body | Failure | Redirect:
+    async def get(self, hop: Hop) -> Failure | Target | None:
+        """None if the hop's body has been filled. A target is where a redirect leads."""
         attempt, site, task = hop.attempt, hop.target.site, asyncio.current_task()
         attempt.status, attempt.holding, attempt.heard = 0, False, monotonic()
         attempt.deadline, hop.task, hop.proxy = attempt.heard + hop.seconds, task, self._proxies.url_for(site)
@@ -97,55 +92,76 @@ class Client:
                 proxy=hop.proxy,
                 ssl=site.scheme == "http" or self.contexts.for_host(site.host, hop.proxy),
                 allow_redirects=False,
-                middlewares=(partial(_send_once, hop),),
+                middlewares=(partial(self._send_once, hop),),
             )
-            try:
+            async with response:
                 return await self._read_reply(response, hop)
-            finally:
-                response.release()
         except RowError as error:
             return error.failure
         except _ERRORS as error:
-            _raise_if_ours(error)
-            attempt.hindered |= isinstance(error, OSError) and self.connector.no_route(error)
-            return _failure_of(error, hop)
+            return self._explain(error, hop)
         except asyncio.CancelledError:
-            if task and not hop.task and task.uncancel() == 0:
-                return _failure_of_timeout(hop)
+            # Unless the run itself is being stopped, the row must get an outcome.
+            if task and (task.cancelling() if hop.task else task.uncancel()) == 0:
+                return _failure_of(TimeoutError(), hop)
             raise
         finally:
             self._running.remove(hop)
             self.connector.release(hop)
             self._charge(hop)
 
-    async def _read_reply(self, response: aiohttp.ClientResponse, hop: Hop) -> Body | Failure | Redirect:
+    async def _send_once(
+        self, hop: Hop, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """aiohttp would repeat a dropped request in silence, outside our count of retries and our cap on their rate."""
+        cast(HopRequest, request).hop = hop
+        try:
+            return await send(request)
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+            raise RowError(self._explain(error, hop)) from None
+
+    def _explain(self, error: Exception, hop: Hop) -> Failure:
+        """Give the row's failure, unless the error is a fault of the run."""
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals["__name__"].startswith("img2shards.") and not isinstance(
+            error, aiohttp.ClientError | OSError
+        ):
+            raise error  # A bug, or a UsageError.
+        if any(isinstance(cause, MemoryError) for cause in with_causes(error)):
+            raise MemoryError from error  # aiohttp takes it for a bad reply.
+        hop.attempt.hindered |= isinstance(error, OSError) and self.connector.no_route(error)
+        return _failure_of(error, hop)
+
+    async def _read_reply(self, response: aiohttp.ClientResponse, hop: Hop) -> Failure | Target | None:
         status, headers, attempt = response.status, response.headers, hop.attempt
         if hop.proxy and hop.target.site.scheme == "http" and status in (407, 502, 504):
             # These most likely come from the proxy itself, and then say nothing for the network beyond it.
             return Failure("proxy", f"The proxy answered {status}")
-        attempt.status, attempt.replied, attempt.retry_after = status, monotonic(), retry_after(headers)
+        attempt.status, attempt.replied, attempt.retry_after = (
+            status,
+            monotonic(),
+            status >= 400 and asked_wait(headers),
+        )
         if status < 400 and hop.check_headers and (objection := hop.check_headers(headers.items())):
             return objection
         if 200 <= status < 300:
-            with Body(self._store) as body:
-                await self._read_body(response, hop, body)
-                if status == 206 and not headers.get("Content-Range", "").endswith(f"/{body.size}"):
-                    raise RowError(_PARTIAL)
-                if "Content-Encoding" in headers and body.size:
-                    await self._decompress(response, hop, body)
-            return body
+            await self._read_body(response, hop)
+            if status == 206 and not headers.get("Content-Range", "").endswith(f"/{hop.body.size}"):
+                return Failure("bad_response", "The server sent only a part of the file")
+            return await self._decompress(response, hop) if "Content-Encoding" in headers and hop.body.size else None
         if not response.content.is_eof() and 0 < (response.content_length or 0) <= _WORTH_READING:
             # A short wait for the rest of a small error page is cheaper than a new connection.
             with contextlib.suppress(*_ERRORS), hop.hold():
                 await asyncio.wait_for(response.content.wait_eof(), 0.05)
         if status not in _REDIRECTS:
             return failures.for_status(status)
-        target = follow(hop.target, headers.get("Location", "").encode(errors="surrogateescape"))
-        return Redirect(target, headers.getall("Set-Cookie", [])) if target else failures.BAD_LOCATION
+        hop.set_cookies, location = headers.getall("Set-Cookie", []), headers.get("Location", "")
+        target = follow(hop.target, location.encode(errors="surrogateescape"))
+        return target or Failure("bad_redirect", "Redirected to no valid http or https URL")
 
-    async def _read_body(self, response: aiohttp.ClientResponse, hop: Hop, body: Body) -> None:
+    async def _read_body(self, response: aiohttp.ClientResponse, hop: Hop) -> None:
         """Stop as soon as the body is known to be too large, or of no use."""
-        attempt, content = hop.attempt, response.content
+        attempt, body, content = hop.attempt, hop.body, response.content
         hop.content = content
         attempt.expected = expected = 0 if attempt.probe else response.content_length or 0
         check = None if "Content-Encoding" in response.headers else hop.check_start
@@ -165,18 +181,17 @@ class Client:
                 with hop.hold():
                     await asyncio.sleep(wait)
 
-    async def _decompress(self, response: aiohttp.ClientResponse, hop: Hop, body: Body) -> None:
-        packed = body.read()
-        body.close()
+    async def _decompress(self, response: aiohttp.ClientResponse, hop: Hop) -> Failure | None:
         try:
-            for piece in compression.decompress(packed, response.headers["Content-Encoding"]):
-                body.write(piece)
-                if not self._has_room(hop, body.size):
-                    return
+            for piece in compression.decompress(hop.body.take(), response.headers["Content-Encoding"]):
+                hop.body.write(piece)
+                if not self._has_room(hop, hop.body.size):
+                    break
                 await asyncio.sleep(0)
         except (EOFError, *compression.DAMAGED) as error:
-            cut = isinstance(error, EOFError) and not response.content_length
-            raise RowError(failures.CUT_SHORT if cut else _BAD_ENCODING) from None
+            is_cut = isinstance(error, EOFError) and not response.content_length
+            return failures.CUT_SHORT if is_cut else Failure("bad_response", "The body cannot be decompressed")
+        return None
 
     def _has_room(self, hop: Hop, size: int) -> bool:
         """Whether to read on. Raises RowError for an image that is too large."""
@@ -188,37 +203,6 @@ class Client:
         """Count what has come off the wire against the cap on bandwidth, and give the seconds to wait."""
         amount, hop.charged = hop.attempt.received - hop.charged, hop.attempt.received
         return self._bandwidth.take(amount, on_credit=True) if self._bandwidth and amount else 0.0
-
-
-async def _send_once(
-    hop: Hop, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """aiohttp would repeat a dropped request in silence, outside our count of retries and our cap on their rate."""
-    cast(HopRequest, request).hop = hop
-    try:
-        return await send(request)
-    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        if isinstance(error, aiohttp.ClientConnectorError):
-            raise
-        raise RowError(_failure_of(error, hop)) from None
-
-
-def _raise_if_ours(error: Exception) -> None:
-    """A ValueError from our own code is a bug or a UsageError. aiohttp takes a lack of memory for a bad reply."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    in_our_code = frame.f_globals["__name__"].startswith("img2shards.")
-    if in_our_code and isinstance(error, ValueError) and not isinstance(error, OSError):
-        raise error
-    cause: BaseException | None = error
-    while cause := cause and cause.__cause__:
-        if isinstance(cause, MemoryError):
-            raise cause
-
-
-def _failure_of_timeout(hop: Hop) -> Failure:
-    if not hop.replies:
-        return failures.CONNECT_TIMEOUT
-    return failures.TOO_SLOW if hop.attempt.received and monotonic() > hop.attempt.deadline else failures.SILENT
 
 
 def _failure_of(error: Exception, hop: Hop) -> Failure:
@@ -238,8 +222,10 @@ def _failure_of(error: Exception, hop: Hop) -> Failure:
             return Failure("connect", "Cannot connect" + (f": {os.strerror(error.errno)}" if error.errno else ""))
         case aiohttp.ClientResponseError() | HttpProcessingError() | ValueError():
             return failures.INVALID_URL if isinstance(error, ValueError) and not hop.replies else failures.NOT_HTTP
+        case TimeoutError() if hop.replies and hop.attempt.received and monotonic() > hop.attempt.deadline:
+            return Failure("timeout", "The download took longer than total_timeout")
         case TimeoutError():
-            return _failure_of_timeout(hop)
+            return Failure("timeout", "The server did not answer in time" if hop.replies else "Connecting timed out")
     return failures.CUT_SHORT if hop.attempt.status else failures.NO_REPLY
 
 
@@ -248,20 +234,3 @@ def _exact(target: Target) -> URL:
     # yarl would drop the mark of an empty query.
     path += "" if query else mark
     return URL.build(scheme=target.site.scheme, authority=target.site.host, path=path, query_string=query, encoded=True)
-
-
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    text = headers.get("Retry-After", "").strip()
-    if text.isascii() and text.replace(".", "", 1).isdigit():
-        return float(text)
-    if not text or (then := _timestamp(text)) is None:
-        return None
-    # By the server's own clock if it gives it, since ours may differ.
-    return max(0.0, then - (_timestamp(headers.get("Date", "")) or time.time()))
-
-
-def _timestamp(text: str) -> float | None:
-    with contextlib.suppress(ValueError, OverflowError):
-        moment = parsedate_to_datetime(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return None

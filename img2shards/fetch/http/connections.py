@@ -174,8 +174,8 @@ class Connector(aiohttp.TCPConnector):
                 raise RowError(tls.failure_of_handshake(error)) from None
             # OpenSSL takes any self-signed certificate that it was given for a root, and a fetched one is none.
             if issuers and not secure.tls.session_reused and secure.certificates(verified=True)[-1] in issuers:
-                raise RowError(tls.UNKNOWN_AUTHORITY)
+                raise RowError(Failure("tls", "The TLS certificate is from an unknown authority"))
             established = replies.tls = secure.tls
         if not tls.is_for(established, name):
-            raise RowError(tls.OTHER_NAME)
+            raise RowError(Failure("tls", "The TLS certificate is for another host name"))
         return True

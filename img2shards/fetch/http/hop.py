@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import re
 import ssl
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
 from aiohttp import StreamReader
 
-from img2shards.fetch.body import StartCheck
+from img2shards.fetch.body import Body, StartCheck
 from img2shards.fetch.failures import NOT_HTTP, RowError
 from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.urls import Target
@@ -37,6 +37,8 @@ _WHOLE_CHUNKS = re.compile(rb"(?:(?=\r\n0)|\xff\xd9|IEND\xaeB`\x82|\0;)((?:\r\n(
 class Hop:
     target: Target
     headers: dict[str, str]
+    body: Body
+    """Where the reply goes."""
     attempt: Attempt
     """What the scheduler is told."""
     public_only: bool
@@ -57,6 +59,8 @@ class Hop:
     content: StreamReader | None = None
     charged: int = 0
     """Bytes that the cap on bandwidth has counted."""
+    set_cookies: Sequence[str] = ()
+    """Those of a redirect."""
     incomplete_chain: tuple[bytes, ...] = ()
     """The certificates that the server sent, its own first, if they led to no authority."""
     task: "asyncio.Task[object] | None" = None

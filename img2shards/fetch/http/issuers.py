@@ -6,7 +6,6 @@ Nothing here grants trust. The next handshake must still verify the chain up to 
 import contextlib
 import warnings
 from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -14,51 +13,30 @@ from cryptography.hazmat.primitives.serialization import Encoding, pkcs7
 from cryptography.x509.oid import AuthorityInformationAccessOID
 
 from img2shards.fetch import urls
-from img2shards.fetch.shared_cache import SharedCache
 from img2shards.records import Failure
 
-MOST_MISSING = 3
-_MOST_URLS = 2
-_MAX_BYTES = 64 * 1024
-_CACHE_BYTES, _CACHE_SECONDS, _BYTES_PER_URL = 2_000_000, 3600.0, 1000
+MOST_MISSING, _MOST_URLS = 3, 2
 _UNREADABLE = (ValueError, TypeError, x509.InvalidVersion, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
 
 # Certificates in use break small rules of the standard, which is for OpenSSL to judge.
 warnings.filterwarnings("ignore", module=__name__)
 
 
-class Issuers:
-    def __init__(self) -> None:
-        self._files = SharedCache[bytes | Failure](
-            _CACHE_BYTES,
-            lambda data: 0 if isinstance(data, Failure) and data.transient else _CACHE_SECONDS,
-            lambda data: _BYTES_PER_URL + (len(data) if isinstance(data, bytes) else 0),
-        )
-
-    async def extend(
-        self,
-        sent: tuple[bytes, ...],
-        fetched: tuple[bytes, ...],
-        fetch_file: Callable[[urls.Target, int], Awaitable[bytes | Failure]],
-        public_only: bool,
-    ) -> tuple[bytes, ...] | Failure:
-        """The certificates to add to the next handshake, if another can be found. A failure is one that may pass."""
-        try:
-            chain = _chain([*sent, *fetched])
-            wanted, locations = chain[-1].issuer, _issuer_urls(chain[-1])
-        except _UNREADABLE:
-            return ()
+async def find_issuers(
+    sent: tuple[bytes, ...], fetched: tuple[bytes, ...], fetch: Callable[[urls.Target], Awaitable[bytes | Failure]]
+) -> tuple[bytes, ...] | Failure:
+    """The certificates to add to the next handshake, if another can be found. A failure is one that may pass."""
+    failure = None
+    with contextlib.suppress(*_UNREADABLE):
+        chain = _chain([*sent, *fetched])
         added = tuple(der for each in chain if (der := each.public_bytes(Encoding.DER)) in fetched)
-        failure = None
-        for target in locations[:_MOST_URLS] if len(added) < MOST_MISSING else ():
-            data = await self._files.get((target.url, public_only), partial(fetch_file, target, _MAX_BYTES))
-            if isinstance(data, Failure) and data.transient:
+        for target in _issuer_urls(chain[-1])[:_MOST_URLS] if len(added) < MOST_MISSING else ():
+            if isinstance(data := await fetch(target), Failure) and data.transient:
                 failure = Failure(data.reason, f"{data.message} (for an intermediate certificate)")
             for certificate in _certificates(data) if isinstance(data, bytes) else ():
-                with contextlib.suppress(*_UNREADABLE):
-                    if certificate.subject == wanted != certificate.issuer:
-                        return *added, certificate.public_bytes(Encoding.DER)
-        return failure or ()
+                if certificate.subject == chain[-1].issuer != certificate.issuer:
+                    return *added, certificate.public_bytes(Encoding.DER)
+    return failure or ()
 
 
 def _chain(certificates: Iterable[bytes]) -> list[x509.Certificate]:

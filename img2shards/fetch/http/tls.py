@@ -10,7 +10,7 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from img2shards.errors import UsageError
-from img2shards.fetch.failures import HANDSHAKE_CUT, SHORTAGES
+from img2shards.fetch.failures import SHORTAGES
 from img2shards.records import Failure
 
 # Python's default leaves out the CBC and RSA suites, which browsers still offer and old servers need.
@@ -28,8 +28,6 @@ _HASHED_NAME = "[0-9a-f]" * 8 + ".[0-9]"
 
 ISSUER_MISSING = (2, 20, 21)
 """OpenSSL's codes for a chain that ends before a root."""
-UNKNOWN_AUTHORITY = Failure("tls", "The TLS certificate is from an unknown authority")
-OTHER_NAME = Failure("tls", "The TLS certificate is for another host name")
 
 _CERTIFICATE_FAULTS = {
     9: "is not valid yet",
@@ -111,7 +109,7 @@ def failure_of_handshake(error: Exception) -> Failure:
     if isinstance(error, ssl.SSLCertVerificationError):
         return Failure("tls", f"The TLS certificate {_CERTIFICATE_FAULTS.get(error.verify_code, 'is not valid')}")
     if isinstance(error, ConnectionError | ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):
-        return HANDSHAKE_CUT
+        return Failure("disconnected", "The connection ended during the handshake")
     why = _HANDSHAKE_FAULTS.get(getattr(error, "reason", ""))
     return Failure("tls", "The TLS handshake failed" + (f": {why}" if why else ""))
 

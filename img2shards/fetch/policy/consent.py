@@ -4,8 +4,6 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from urllib.parse import quote, unquote_to_bytes
 
-from cachetools import LRUCache
-
 from img2shards.fetch.policy.headers import PRODUCT
 from img2shards.fetch.shared_cache import SharedCache
 from img2shards.fetch.urls import Target
@@ -18,9 +16,8 @@ NO_TRAINING = Failure("robots_txt", "Training is disallowed by robots.txt")
 
 MAX_BYTES = 512 * 1024
 CACHE_BYTES, _BYTES_PER_RULE = 16_000_000, 200
-_DAY = 86_400.0
-_AFTER_ERRORS = (0.5, 2.0, 8.0, 30.0)
-"""How long an error stands. Briefly at first, so that a retry can get past a hiccup."""
+_DAY, _AFTER_ERROR = 86_400.0, 0.5
+"""An error stands briefly, so that a retry can get past a hiccup. If errors last, the host gets a rest."""
 
 _LINE = re.compile(r"^[ \t]*([a-z][a-z -]*?)[ \t]*:[ \t]*([^#\n]*)", re.IGNORECASE | re.MULTILINE)
 _SIGNAL = re.compile(r"([/*]\S*)?(.*)", re.DOTALL)
@@ -147,7 +144,6 @@ def _matches(pattern: str, path: str) -> bool:
 class Robots:
     def __init__(self, token: str | None) -> None:
         self._names = agent_names(token)
-        self._errors: LRUCache[str, int] = LRUCache(1024)
         self._cache = SharedCache[tuple[RobotsRules | Failure, float]](
             CACHE_BYTES,
             lambda entry: entry[1],
@@ -161,7 +157,6 @@ class Robots:
 
         async def fetch() -> tuple[RobotsRules | Failure, float]:
             data = await fetch_file(Target(target.site, "/robots.txt"), MAX_BYTES)
-            errors = self._errors.pop(target.site.origin, 0)
             if isinstance(data, bytes):
                 whole_lines = data.rpartition(b"\n")[0] if len(data) >= MAX_BYTES else data
                 return RobotsRules(whole_lines.decode("utf-8-sig", "replace"), self._names), _DAY
@@ -169,8 +164,7 @@ class Robots:
                 return data, 0  # It is not kept, since the fault may be our own network's.
             if not data.transient and data.reason != "tls":
                 return RobotsRules("", ()), _DAY
-            self._errors[target.site.origin] = min(errors + 1, len(_AFTER_ERRORS) - 1)
-            return Failure(data.reason, f"{data.message} (for robots.txt)"), _AFTER_ERRORS[errors]
+            return Failure(data.reason, f"{data.message} (for robots.txt)"), _AFTER_ERROR
 
         rules, _ = await self._cache.get(target.site.origin, fetch)
         return rules if isinstance(rules, Failure) else rules.objection(target.path)

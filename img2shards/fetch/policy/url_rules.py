@@ -8,9 +8,6 @@ from img2shards.fetch.urls import Target, parse
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
-BLOCKED = Failure("blocked_domain", "The host is in the list of blocked domains")
-PLACEHOLDER = Failure("placeholder", "Redirected to a stand-in for a removed image")
-
 _STAND_INS = re.compile(
     r"(?:[^/]+\.)?(?:imgur\.com/removed\.(?:png|jpg|gif)"
     r"|(?:yimg|flickr|staticflickr)\.com/(?:[^?]*/)?photo_unavailable\w*\.(?:png|jpg|gif))(?:\?|$)"
@@ -41,18 +38,14 @@ class UrlRules:
     def objection(self, target: Target, *, public_only: bool | None, redirected: bool = False) -> Failure | None:
         name = target.site.name.rstrip(".")
         if self.blocks(name):
-            return BLOCKED
+            return Failure("blocked_domain", "The host is in the list of blocked domains")
         if redirected and _STAND_INS.match(name + target.path):
-            return PLACEHOLDER
+            return Failure("placeholder", "Redirected to a stand-in for a removed image")
         if target.site.is_address:
             return addresses.objection(name, bool(public_only))
         return addresses.NOT_PUBLIC if public_only and name.rpartition(".")[2] == "localhost" else None
 
     def blocks(self, name: str) -> bool:
         """Whether a host, or a domain above it, is in --blocked_domains."""
-        name = name.rstrip(".")
-        while self._blocked and name:
-            if name in self._blocked:
-                return True
-            name = name.partition(".")[2]
-        return False
+        labels = name.rstrip(".").split(".") if self._blocked else []
+        return any(".".join(labels[start:]) in self._blocked for start in range(len(labels)))

@@ -4,16 +4,20 @@ import dataclasses
 import heapq
 import itertools
 import random
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.hosts import Host, HostQueue
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
-from img2shards.fetch.scheduling.records import Attempt, Driver, Peers, QueuedRow, Rules
+from img2shards.fetch.scheduling.records import Attempt, Driver, QueuedRow
 from img2shards.fetch.scheduling.window import Window
+from img2shards.options.fetch import FetchOptions
 from img2shards.reasons import UNANSWERED
 from img2shards.records import Failure
+
+if TYPE_CHECKING:
+    from img2shards.fetch.shared_state import SharedState
 
 _BLOCKED = Failure("blocked_by_host", "The host now refuses even URLs that it has served")
 
@@ -38,29 +42,29 @@ class Judge:
 
     def __init__(
         self,
-        rules: Rules,
+        options: FetchOptions,
         driver: Driver,
-        peers: Peers,
+        peers: "SharedState",
         queue: HostQueue,
         link: Link,
         outage: Outage,
         chance: random.Random,
     ) -> None:
-        self._rules, self._driver, self._peers, self._link = rules, driver, peers, link
+        self._options, self._driver, self._peers, self._link = options, driver, peers, link
         self._queue, self._outage, self._chance = queue, outage, chance
         self.our_fault_until = 0.0
         """The end of the last outage, or of the last time that our own process stood still."""
-        self.waited_for: set[str] = set()
-        """Hosts whose Retry-After ended an earlier run. If they only ask for another, they are as good as gone."""
         self.waiting: list[tuple[float, int, Refusal]] = []
         self._order = itertools.count()
 
     def add(self, refusal: Refusal) -> None:
         row, host, attempt, failure, now, window = refusal
-        state, seconds = host.state, attempt.retry_after or 0
+        state, seconds = host.state, attempt.retry_after
         row.refusals, row.crowding = row.refusals + 1, max(row.crowding, window.refused)
         # A 429 speaks of us. A 503 may speak of its URL alone, so after a long one we first see how others fare.
-        believed = attempt.status == 429 or (seconds <= self._rules.patience and window.blame > constants.MOST_BLAME)
+        believed = attempt.status == 429 or (
+            seconds <= self._options.outage_patience and window.blame > constants.MOST_BLAME
+        )
         if attempt.status in (429, 503):
             self._obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
         if row.ticket is None or (row.doubted and not host.resting):
@@ -72,7 +76,7 @@ class Judge:
         if state.streak >= constants.SHORT_STREAK and host.rows and not host.good_url:
             # Bad URLs come in runs. Only a sample of all its rows can tell that the host itself is bad.
             host.rows.rotate(self._chance.randrange(len(host.rows)))
-        doublings = min(row.failures, constants.MOST_DOUBLINGS) if row.failures < self._rules.retries else 0
+        doublings = min(row.failures, constants.MOST_DOUBLINGS) if row.failures < self._options.retries else 0
         if not (failure.transient or row.failures):
             # The window learns from a second try, so it comes soon. Without one, this verdict is the last.
             doublings = -2 if host.has_served() else 1
@@ -109,11 +113,13 @@ class Judge:
         if attempt.hindered or (unanswered and attempt.started < self.our_fault_until):
             return row.ticket is None or self._excuse(refusal, now)
         # The request that keeps the host too busy for this one may be about to get its reply.
-        busy = now - state.busy_at < constants.FIRST_BACKOFF and now < ended + self._rules.timeout
+        busy = now - state.busy_at < constants.FIRST_BACKOFF and now < ended + self._options.timeout
         if busy and state.served_at < ended and failure.reason != "timeout":
             return False
         # A host that has just served, and now closes connections, has answered as much as with a 503.
-        closes = failure.reason == "disconnected" and ended - state.served_at < self._rules.timeout and state.served_at
+        closes = (
+            failure.reason == "disconnected" and ended - state.served_at < self._options.timeout and state.served_at
+        )
         if unanswered and not closes and not self._outage.was_up(ended, failure.reason, host):
             if not self._outage.unknowable:
                 return False
@@ -152,7 +158,8 @@ class Judge:
         row, host, attempt, failure, _, window = refusal
         crowding = max(row.crowding, window.refused)
         if window is not host.state or not host.has_served():
-            return row.drop_risk
+            # TCP has tried several times, and our router would have had to drop them all.
+            return self._link.dropping ** (2 * constants.CLUSTERING) if window is not host.state else 0
         if window.mended and window.size < constants.SMALL_WINDOW:
             return window.blame
         turned_away = (
@@ -164,10 +171,12 @@ class Judge:
     def _count(self, refusal: Refusal, now: float) -> bool:
         """Count the refusal against the row, which is tried again while our load may explain all of them."""
         row, host, attempt, failure, ended, window = refusal
-        failures, wait = row.failures + 1, attempt.retry_after or 0.0
-        tries = 1 + self._rules.retries if failure.transient else 1 + host.has_served()
+        failures, wait = row.failures + 1, attempt.retry_after
+        tries = 1 + self._options.retries if failure.transient else 1 + host.has_served()
         in_doubt = failures < constants.MOST_TRIES and self._risk(refusal) ** failures > constants.NEGLIGIBLE
-        again = (failures < tries or in_doubt) and wait <= min(self._rules.patience, constants.MINOR_HOST_PATIENCE)
+        again = (failures < tries or in_doubt) and wait <= min(
+            self._options.outage_patience, constants.MINOR_HOST_PATIENCE
+        )
         # A second try that is refused says so at once, and one that mends only after a turn. Both must be in.
         if now < ended + (wait if again else constants.VERDICT_TURNS * host.state.turn):
             return False
@@ -221,8 +230,8 @@ class Judge:
     def _review_wait(self, host: Host, now: float, *, idle: bool) -> None:
         """If only this wait is left, the run ends for now. Otherwise its rows must not hold their shards for ever."""
         left, patience = host.state.told_until - now, self._patience(host) - self._age(host, now)
-        hopeless = not self._is_major(host) or (host.key in self.waited_for and not host.state.served_at)
-        if (hopeless and left > patience) or (patience < 0 and not (idle and left > self._rules.patience)):
+        hopeless = not self._is_major(host) or (host.was_waited_for and not host.state.served_at)
+        if (hopeless and left > patience) or (patience < 0 and not (idle and left > self._options.outage_patience)):
             self._give_up(host, host.told_with, now)
         elif left > constants.NOTABLE_REST:
             self._announce(host, f"asked us to wait {left:,.0f} s. Its rows wait")
@@ -248,8 +257,8 @@ class Judge:
 
     def _patience(self, host: Host) -> float:
         if not (host.good_url or host.state.told_until):
-            return min(self._rules.patience, constants.NEW_HOST_PATIENCE)
+            return min(self._options.outage_patience, constants.NEW_HOST_PATIENCE)
         # Behind a router that drops connections, it takes many trials to show that a host is gone.
         if self._is_major(host) or self._link.dropping > constants.DROPPING:
-            return self._rules.patience
-        return min(self._rules.patience, constants.MINOR_HOST_PATIENCE)
+            return self._options.outage_patience
+        return min(self._options.outage_patience, constants.MINOR_HOST_PATIENCE)

@@ -5,11 +5,16 @@ import itertools
 import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from img2shards.fetch.scheduling import constants
-from img2shards.fetch.scheduling.records import Attempt, Peers, QueuedRow, Rules
+from img2shards.fetch.scheduling.records import Attempt, QueuedRow
 from img2shards.fetch.scheduling.window import HostState, towards_median
+from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
+
+if TYPE_CHECKING:
+    from img2shards.fetch.shared_state import SharedState
 
 
 class Host:
@@ -23,6 +28,8 @@ class Host:
     undecided = 0
     """Its refusals that wait to be judged."""
     queued = on_trial = announced = _joined = False
+    was_waited_for = False
+    """Its Retry-After ended an earlier run. If it only asks for another, it is as good as gone."""
     good_url: str | None = None
     """A URL that it has answered, in this run or an earlier one."""
     told_with = Failure("rate_limited", "The host has asked us to wait")
@@ -35,11 +42,11 @@ class Host:
     """This process has an open connection to it."""
     _quickest, _best_speed = float("inf"), 0.0
 
-    def __init__(self, key: str, rules: Rules, peers: Peers) -> None:
-        self.key, self._rules, self._peers = key, rules, peers
+    def __init__(self, key: str, options: FetchOptions, peers: "SharedState") -> None:
+        self.key, self._options, self._peers = key, options, peers
         self.rows: deque[QueuedRow] = deque()
         self._number = zlib.crc32(key.encode()) + 1
-        self._most = rules.thread_count or constants.MOST_PER_HOST
+        self._most = options.thread_count or constants.MOST_PER_HOST
         size = constants.FIRST_PER_HOST if key else self._most
         self._own = HostState(size=size, round_size=size, gain=1, presumed=1)
         self._shared = peers.host_state(self._number)
@@ -57,15 +64,15 @@ class Host:
     def resting(self) -> bool:
         return self.state.streak >= constants.STREAK
 
-    @property
-    def is_strained(self) -> bool:
-        """Whether it is refusing one request after another, or has been seen to refuse because of our load."""
-        return self.state.streak >= constants.SHORT_STREAK or bool(self.state.mended)
-
     def share(self, now: float) -> None:
-        """Let the other processes know of it, unless another host has its place. Calling again renews the lease."""
+        """Let the other processes know of it. Calling again renews the lease.
+
+        Another host may have its place in the shared memory, and gives that up only to one that has a Retry-After.
+        """
         shared = self._shared
-        if shared.owner != self._number and shared.leased_until < now:
+        if shared.owner != self._number and (
+            shared.leased_until < now or shared.told_until < now < self._own.told_until
+        ):
             memoryview(shared).cast("B")[:] = bytes(self._own)
             shared.owner = self._number
             self._joined = True
@@ -74,10 +81,7 @@ class Host:
 
     def publish(self) -> None:
         """An idle connection takes a place too, since the host may count connections."""
-        if (is_shared := self._shared.owner == self._number) and not self._joined:
-            # Its requests come with their places, so that one refusal does not cut the window of many processes.
-            self._shared.size += self.active
-        if is_shared or self._joined:
+        if (is_shared := self._shared.owner == self._number) or self._joined:
             self._peers.set_load(self._number, (self.active or (self._holds and bool(self.rows))) * is_shared)
         self._joined = is_shared
 
@@ -99,7 +103,7 @@ class Host:
 
     def ends_turn(self, now: float) -> bool:
         """Whether its next request should close its connection, so that another process can have a narrow host."""
-        is_long = self._rules.processes > 1 and 0 < self._turn_began < now - constants.TURN_SECONDS
+        is_long = self._peers.workers > 1 and 0 < self._turn_began < now - constants.TURN_SECONDS
         return self.state.size < constants.SMALL_WINDOW and (is_long or len(self.rows) == 1)
 
     def ended(self, attempt: Attempt, now: float) -> None:
@@ -108,7 +112,7 @@ class Host:
             self.share(now)
         self._holds = attempt.succeeded and bool(self.rows) and not attempt.close
         self._turn_began = 0 if attempt.close else self._turn_began or now * attempt.succeeded
-        self.not_before = now + constants.HANDOVER if attempt.close and self._rules.processes > 1 else self.not_before
+        self.not_before = now + constants.HANDOVER if attempt.close and self._peers.workers > 1 else self.not_before
         self.publish()
 
     def pace(self, share: float, now: float) -> None:
@@ -118,7 +122,7 @@ class Host:
 
     def is_choked(self, speed: float, lasts: float = 0) -> bool:
         """Whether this transfer or its usual one takes long, at half the speed that the host has shown it can give."""
-        is_long = max(lasts, self.state.turn) > constants.STRAIN * self._rules.total_timeout
+        is_long = max(lasts, self.state.turn) > constants.STRAIN * self._options.attempt_seconds
         return is_long and 2 * speed < self._best_speed
 
     def succeeded(self, url: str, attempt: Attempt, speed: float, lasts: float, share: float, now: float) -> None:
@@ -126,7 +130,7 @@ class Host:
 
         `share` is the places that this gains, and 0 if the host's transfers have filled a link.
         """
-        state, rules, waited = self.state, self._rules, attempt.replied - attempt.started
+        state, options, waited = self.state, self._options, attempt.replied - attempt.started
         if not self.good_url:
             self._peers.put(self.key, url)
         if attempt.replied >= state.failing_since:  # A long body may have begun before the refusals did.
@@ -136,7 +140,7 @@ class Host:
         state.answered, state.turn = max(state.answered, attempt.started), towards_median(state.turn, lasts)
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
-        queued = waited > max(constants.STRAIN * rules.timeout, 2 * self._quickest)
+        queued = waited > max(constants.STRAIN * options.timeout, 2 * self._quickest)
         if not share:
             state.size = min(state.size, max(1, self.load))
             state.narrow(1, least=2)
@@ -145,7 +149,7 @@ class Host:
         elif now >= state.told_until:  # Replies to what it has objected to are no reason to send more.
             # Where the refusals belong to URLs, there is no limit to go gently with.
             gain = share if state.gain == 1 else max(state.gain, 1 - state.blame / constants.LITTLE_BLAME)
-            state.widen(gain, self.load, self._most * rules.processes)
+            state.widen(gain, self.load, self._most * self._peers.workers)
 
     def refused(self, failure: Failure, started: float, now: float, *, is_repeat: bool = False) -> None:
         state, has_served = self.state, self.has_served()
@@ -173,7 +177,7 @@ class Host:
 class HostQueue:
     """The oldest row whose host has room goes next, so shards are finished in order."""
 
-    def __init__(self, rules: Rules, peers: Peers, route: Callable[[QueuedRow], str | None]) -> None:
+    def __init__(self, options: FetchOptions, peers: "SharedState", route: Callable[[QueuedRow], str | None]) -> None:
         """`route` gives a row's host, or deals with the row and gives None."""
         self.added = 0
         self.hosts: dict[str, Host] = {}
@@ -183,50 +187,37 @@ class HostQueue:
         """Hosts with an idle connection. They go first, since a new one costs as much CPU time as an image."""
         self.next_due = float("inf")
         """When the first of those that are only pausing can go on."""
-        self._rules, self._peers, self._route = rules, peers, route
+        self._options, self._peers, self._route = options, peers, route
         self._unsorted: deque[tuple[str, object, bool]] = deque()
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._ready: list[tuple[int, int, Host]] = []
         self._order = itertools.count()
-        self._batch = self._stuck = 0
+        self.shard_rows = 1
 
     @property
     def any_ready(self) -> bool:
         return bool(self._ready or self._unsorted)
 
-    @property
-    def any_unsorted(self) -> bool:
-        return bool(self._unsorted)
-
-    @property
-    def stuck(self) -> bool:
-        """Whether nearly all the rows of the last shard had to queue behind full hosts, and some still do."""
-        return bool(self.blocked) and self._stuck >= constants.STUCK_SHARE * self._batch
-
-    def is_deep(self) -> bool:
-        return sum(len(host.rows) for host in self.blocked) > constants.SHARDS_AHEAD * self._batch
-
     def add(self, url: str, ticket: object, *, is_inquiry: bool = False) -> None:
-        if not self._unsorted:
-            self._batch = self._stuck = 0
-        self._batch += 1
+        self.shard_rows = max(self.shard_rows, len(self._unsorted) + 1)  # They come a shard at a time.
         self._unsorted.insert(0 if is_inquiry else len(self._unsorted), (url, ticket, is_inquiry))
 
-    def sort(self, now: float) -> None:
-        """Hand some new rows to their hosts."""
-        for _ in range(min(constants.BATCH, len(self._unsorted), constants.READY_HOSTS - len(self._ready))):
+    def sort(self, now: float) -> int:
+        """Hand some new rows to their hosts, and give their number."""
+        for _ in range(count := min(constants.BATCH, len(self._unsorted), constants.READY_HOSTS - len(self._ready))):
             self.added += 1
             url, ticket, is_inquiry = self._unsorted.popleft()
-            if host := self.put(QueuedRow(url, ticket, self.added, is_inquiry=is_inquiry), now, first=is_inquiry):
-                self._stuck += len(host.rows) > 1
+            self.put(QueuedRow(url, ticket, self.added, is_inquiry=is_inquiry), now, first=is_inquiry)
+        return count
 
     def host(self, key: str, now: float) -> Host:
         self._idle.pop(key, None)
         if (host := self.hosts.get(key)) is None:
-            host = self.hosts[key] = Host(key, self._rules, self._peers)
-            if (seconds := self._peers.get_wait(key)) and not host.state.told_until:
-                host.state.failing_since, host.state.told_until = now, now + seconds
-                host.state.not_before = host.state.told_until
+            host = self.hosts[key] = Host(key, self._options, self._peers)
+            until, seconds = self._peers.waits.get(key, (0, 0))
+            host.was_waited_for = until < now and seconds > self._options.outage_patience
+            if until > now and not host.state.told_until:
+                host.state.failing_since, host.state.told_until, host.state.not_before = now, until, until
         return host
 
     def put(self, row: QueuedRow, now: float, *, first: bool = False) -> Host | None:

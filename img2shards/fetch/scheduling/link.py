@@ -1,10 +1,15 @@
 """The process's own window, which holds the requests under way and the bodies that wait for the CPU."""
 
 import math
+from typing import TYPE_CHECKING
 
 from img2shards.fetch.scheduling import constants
-from img2shards.fetch.scheduling.records import Attempt, Peers, Rules
+from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.scheduling.window import Window
+from img2shards.options.fetch import FetchOptions
+
+if TYPE_CHECKING:
+    from img2shards.fetch.shared_state import SharedState
 
 
 class Link:
@@ -14,17 +19,17 @@ class Link:
     and with each connection that stays silent, as far as those get through later: a full router drops them unsaid.
     """
 
-    def __init__(self, rules: Rules, peers: Peers) -> None:
-        self._peers, self._most = peers, 2 * (rules.thread_count or constants.MOST_PER_PROCESS)
-        self._least = max(constants.LEAST_PER_PROCESS, constants.LEAST_PER_MACHINE / rules.processes)
-        first = constants.FIRST_PER_PROCESS + constants.FIRST_PER_MACHINE / rules.processes
+    def __init__(self, options: FetchOptions, peers: "SharedState") -> None:
+        self._peers, self._most = peers, 2 * (options.thread_count or constants.MOST_PER_PROCESS)
+        self._least = max(constants.LEAST_PER_PROCESS, constants.LEAST_PER_MACHINE / peers.workers)
+        first = constants.FIRST_PER_PROCESS + constants.FIRST_PER_MACHINE / peers.workers
         self.window = Window(size=min(self._most, first), presumed=1)
         self.load = self.connected = self.received = self._bodies = self._bytes = 0
         self.backlog = 0.0
         """The bodies that wait for the CPU, where 1 is ample to keep it busy."""
         self.dropping = 0.0
         """The share of recent replies whose connection got through only at a later try."""
-        self._slow_share = self._rate = self._transfers = self._pace = 0.0
+        self._slow_share = self._total = self._rate = self._transfers = self._pace = 0.0
         self._mark, self._saturated = (0.0, 0.0), False
 
     @property
@@ -58,12 +63,15 @@ class Link:
         if attempt.silent > constants.SILENT and not (was_silent or has_failed):
             self.window.refuse(max(self._least, self.connected))
 
-    def tick(self, elapsed: float, transfers: int) -> None:
-        """The processes of a machine share the link, so it is judged by their sum."""
-        weight = min(1, elapsed / constants.RATE_MEMORY)
-        self._rate += (self.received / elapsed - self._rate) * weight
-        self._transfers += (transfers - self._transfers) * weight
-        self.received = 0
+    def tick(self, elapsed: float, transfers: list[int]) -> None:
+        """Take the bytes so far of each transfer. A machine's processes share the link, so their sum is judged."""
+        weight, before, self._total = (
+            min(1, elapsed / constants.RATE_MEMORY),
+            self._total,
+            self.received + sum(transfers),
+        )
+        self._rate += ((self._total - before) / elapsed - self._rate) * weight
+        self._transfers += (len(transfers) - self._transfers) * weight
         rate, count = self._peers.add_up(self._rate, self._transfers)
         if count < constants.FEWEST_TRANSFERS or not self._mark[0]:
             self._mark, self._saturated = (rate, max(count, 1)), False

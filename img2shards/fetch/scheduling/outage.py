@@ -1,12 +1,16 @@
 """Tell dead links from an outage of our own network."""
 
 import zlib
-from collections.abc import Iterable
+from collections import deque
+from typing import TYPE_CHECKING
 
 from img2shards.errors import NetworkError
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.hosts import Host
-from img2shards.fetch.scheduling.records import Attempt, Driver, Peers
+from img2shards.fetch.scheduling.records import Attempt, Driver
+
+if TYPE_CHECKING:
+    from img2shards.fetch.shared_state import SharedState
 
 _ADVICE = "Check the connection, DNS and proxy settings."
 
@@ -18,7 +22,7 @@ class Outage:
     are silent, the run pauses.
     """
 
-    def __init__(self, patience: float, driver: Driver, peers: Peers) -> None:
+    def __init__(self, patience: float, driver: Driver, peers: "SharedState") -> None:
         self.paused_at = 0.0
         """When the pause began, or 0."""
         self.unknowable = False
@@ -28,7 +32,7 @@ class Outage:
         self.sample_complete = True
         """URLs of hosts from all over the list, and whether no more are to come."""
         self._patience, self._driver, self._peers, self._network = patience, driver, peers, peers.network
-        self._earlier: list[str] = []
+        self._earlier = deque[str](maxlen=2 * constants.KNOWN_HOSTS)
         self._looked_up: list[str] = []
         self._failed_hosts: set[str] = set()
         self._suspect: tuple[float, str, Host] | None = None
@@ -42,9 +46,10 @@ class Outage:
         """Whether anything has answered this machine in this run."""
         return bool(self._network.served_at)
 
-    def add_earlier(self, urls: Iterable[str]) -> None:
-        """Take URLs that gave a sample in an earlier run."""
-        self._earlier = list(dict.fromkeys([*urls, *self._earlier]))[: 2 * constants.KNOWN_HOSTS]
+    def add_earlier(self, host: str, url: str) -> None:
+        """Take a URL that gave a sample in an earlier run. It can also show that its host has blocked us."""
+        self._peers.put(host, url)
+        self._earlier.append(url)
 
     def heard(self, attempt: Attempt, host: str, url: str, now: float) -> None:
         """Learn from a request or a probe that has got a reply, or has ended."""

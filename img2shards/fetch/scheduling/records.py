@@ -4,19 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from img2shards.fetch.scheduling.window import HostState, Window
+from img2shards.fetch.scheduling.window import Window
 from img2shards.records import Failure
-
-
-class Rules(NamedTuple):
-    """What the user has set."""
-
-    timeout: float
-    total_timeout: float
-    retries: int
-    patience: float
-    thread_count: int | None = None
-    processes: int = 1
 
 
 @dataclass(slots=True, eq=False)
@@ -38,8 +27,6 @@ class QueuedRow:
     """The refusals that have been counted against it."""
     crowding: float = 0.0
     """The highest share of requests that were being refused when it was."""
-    drop_risk: float = 0.0
-    """The highest chance that our own router caused one of its timeouts."""
     excuses: int = 0
     doubted: Window | None = None
     """The window that learns from its next try whether our load caused its refusal."""
@@ -63,9 +50,7 @@ class Attempt:
     holding: bool = False
     """It waits for something of ours, such as a rate cap, and no time limit runs."""
     hindered: bool = False
-    """Something of ours may have made it fail."""
-    short: bool = False
-    """This machine had no descriptor or buffer for it."""
+    """Something of ours may have made it fail, as when we had filled our link or its host's."""
     connected: bool = False
     reused: bool = False
     looked_up: bool = False
@@ -76,7 +61,7 @@ class Attempt:
     expected: int = 0
     """The size that the reply declared."""
     received: int = 0
-    retry_after: float | None = None
+    retry_after: float = 0.0
 
     load: int = 0
     """The requests that its host had from this process when it began."""
@@ -84,10 +69,6 @@ class Attempt:
     """The seconds for which it was seen to wait for a connection."""
     overdue: bool = False
     """It has been silent for so long that it probably uses nothing but a socket."""
-    squeezed: bool = False
-    """Our link, or its host's, was full at some time while its body came."""
-    counted: int = 0
-    """The bytes that are already in the link's rate."""
     succeeded: bool = False
     """The windows have been widened for it."""
 
@@ -97,7 +78,7 @@ class Wait(NamedTuple):
 
     seconds: float
     limit: str
-    whole_machine: bool = False
+    """The name of its option."""
 
 
 class Driver(Protocol):
@@ -123,35 +104,3 @@ class Driver(Protocol):
 
     def notify(self, text: str, /) -> None:
         """Tell the user."""
-
-
-class Peers(Protocol):
-    """What the processes of a job on one machine share."""
-
-    @property
-    def network(self) -> HostState:
-        """The state of all hosts taken as one."""
-
-    def host_state(self, number: int) -> HostState:
-        """The place in the shared memory for this number. Several numbers have the same place."""
-
-    def set_load(self, number: int, requests: int) -> None:
-        """Publish this process's requests at the host that has the place."""
-
-    def load(self, number: int) -> int:
-        """Give the sum of those of the others."""
-
-    def add_up(self, rate: float, transfers: float) -> tuple[float, float]:
-        """Publish this process's bytes a second and transfers, and give the machine's."""
-
-    def put(self, key: str, text: str) -> None:
-        """Leave a note for the others. It may be lost."""
-
-    def get(self, key: str) -> str | None:
-        """Give a note of this run."""
-
-    def put_wait(self, host: str, seconds: float) -> None:
-        """Record a Retry-After, for later runs."""
-
-    def get_wait(self, host: str) -> float:
-        """Give the seconds that are left of one from an earlier run."""

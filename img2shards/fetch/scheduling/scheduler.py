@@ -1,27 +1,32 @@
 """Start a row whenever its host, the link and the machine all have room, and tell each of them how it went."""
 
 import random
+from typing import TYPE_CHECKING
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.doubt import Judge, Refusal
 from img2shards.fetch.scheduling.hosts import Host, HostQueue
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
-from img2shards.fetch.scheduling.records import Attempt, Driver, Peers, QueuedRow, Rules
+from img2shards.fetch.scheduling.records import Attempt, Driver, QueuedRow
+from img2shards.options.fetch import FetchOptions
 from img2shards.reasons import TRANSIENT, UNANSWERED
 from img2shards.records import Failure
+
+if TYPE_CHECKING:
+    from img2shards.fetch.shared_state import SharedState
 
 _REFUSALS = TRANSIENT | UNANSWERED | {"http_401", "http_403", "http_4xx", "tls"}
 """The failures that a host may give any URL when it has had enough of us."""
 
 
 class Scheduler:
-    def __init__(self, rules: Rules, driver: Driver, peers: Peers, chance: random.Random) -> None:
-        self._rules, self._driver, self._peers = rules, driver, peers
-        self.queue = HostQueue(rules, peers, self._route)
-        self.link = Link(rules, peers)
-        self.outage = Outage(rules.patience, driver, peers)
-        self.judge = Judge(rules, driver, peers, self.queue, self.link, self.outage, chance)
+    def __init__(self, options: FetchOptions, driver: Driver, peers: "SharedState", chance: random.Random) -> None:
+        self._options, self._driver, self._peers = options, driver, peers
+        self.queue = HostQueue(options, peers, self._route)
+        self.link = Link(options, peers)
+        self.outage = Outage(options.outage_patience, driver, peers)
+        self.judge = Judge(options, driver, peers, self.queue, self.link, self.outage, chance)
         self.in_flight: dict[Attempt, tuple[QueuedRow, Host]] = {}
         self.limited_by: str | None = None
         """Why no more rows started, or None if there were none."""
@@ -31,26 +36,21 @@ class Scheduler:
         """When `start_rows` is next worth calling, if no event comes first."""
         return self._capped_until if self._capped_until > now else self.queue.next_due
 
-    def add_served_earlier(self, urls: dict[str, str]) -> None:
-        """Take URLs that gave a sample in an earlier run, by host."""
-        self.outage.add_earlier(urls.values())
-        for key, url in urls.items():
-            self._peers.put(key, url)
-
     def wants_rows(self, now: float) -> bool:
         """Whether more rows would be used. Whether there is memory for them is for the caller to say."""
         if self.queue.any_ready or self.limited_by not in (None, "host") or self.link.backlog >= 1:
             return False
-        if not self.queue.stuck:
-            return True
-        since = max(self._spare_since, self._started_at) if self.queue.is_deep() else self._spare_since
-        return now - since > constants.LOOK_AHEAD
+        queue = self.queue
+        if sum(len(host.rows) for host in queue.blocked) > constants.SHARDS_AHEAD * queue.shard_rows:
+            return now - max(self._spare_since, self._started_at) > constants.LOOK_AHEAD
+        is_stuck = sum(host.seen for host in queue.blocked) > constants.STUCK_SHARE * queue.added
+        return not is_stuck or now - self._spare_since > constants.LOOK_AHEAD
 
     def long_wait(self, now: float) -> tuple[str, float] | None:
         """Give a host and its seconds, if all that is left is to wait for longer than the patience, as hosts ask."""
         first = min(((host.state.told_until - now, host.key) for host in self.queue.blocked), default=(0, ""))
         busy = self.in_flight or self.queue.any_ready or self.judge.waiting
-        return None if busy or first[0] <= self._rules.patience else first[::-1]
+        return None if busy or first[0] <= self._options.outage_patience else first[::-1]
 
     def is_told_to_wait(self, key: str, now: float) -> bool:
         self.queue.review(host := self.queue.host(key, now), now)
@@ -79,8 +79,7 @@ class Scheduler:
             return False
         if now >= queue.next_due:
             queue.review_blocked(now)
-        self._spare_since = now if queue.any_unsorted else self._spare_since
-        queue.sort(now)
+        self._spare_since = now if queue.sort(now) else self._spare_since
         room, self.limited_by = self._room(now)
         for _ in range(min(room, constants.BATCH)):
             if (host := queue.next_host(now)) is None:
@@ -96,7 +95,7 @@ class Scheduler:
         """With no failure the driver has the row's body, unless the row is to queue `again`, as after a redirect."""
         row, host = self.in_flight.pop(attempt)
         self.link.load -= not attempt.overdue
-        self.link.received += attempt.received - attempt.counted
+        self.link.received += attempt.received
         refused = failure is not None and failure.reason in _REFUSALS and bool(host.key)
         # A redirect within the host, as from http to https, does not show that it serves.
         stays = again and self.queue.put(row, now, first=True) is host
@@ -105,19 +104,16 @@ class Scheduler:
         if row.ticket is None and not again:
             self.judge.end_trial(row, now, host.key if refused else None, attempt.started)
         # Many hosts refuse an address that cannot exist, as S3 does. That says nothing of our load.
-        is_expected = row.is_inquiry and attempt.status not in (429, 503) and not host.is_strained
-        if failure and refused and not is_expected:
+        is_strained = attempt.status in (429, 503) or host.state.mended or host.state.streak >= constants.SHORT_STREAK
+        if failure and refused and (is_strained or not row.is_inquiry):
             if attempt.connected or host.has_served():
                 host.share(now)
             dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
-            # TCP has tried several times, and the router would have had to drop them all.
-            row.drop_risk = max(row.drop_risk, self.link.dropping ** (2 * constants.CLUSTERING) * dropped)
             if not (dropped and self.link.dropping > constants.DROPPING):
                 host.refused(failure, attempt.started, now, is_repeat=row.refusals > 0)
             speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
             if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
-                host.state.size, attempt.squeezed = min(host.state.size, max(1, host.load / 2)), True
-            attempt.hindered |= failure.reason in UNANSWERED and attempt.squeezed
+                host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
             self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
         elif failure and row.ticket is not None:
             self._driver.fail(row, failure)
@@ -136,7 +132,8 @@ class Scheduler:
     def tick(self, now: float) -> None:
         """Call this about ten times a second. It raises NetworkError if our own network stays down."""
         elapsed, self._now = max(now - self._now, 1e-3), now
-        self.link.tick(elapsed, self._watch(now, elapsed))
+        self._watch(now, elapsed)
+        self.link.tick(elapsed, [attempt.received for attempt in self.in_flight if attempt.status])
         if self.limited_by not in (None, "host") or self.link.backlog > constants.SHORT_OF_WORK:
             self._spare_since = now
         idle, was_paused = not self.in_flight and not self.queue.any_ready, self.outage.paused_at
@@ -157,15 +154,20 @@ class Scheduler:
         if self.outage.paused_at:
             # All that answered before may have died while the network is fine, so a few rows go on being tried.
             return int(now - self._started_at > constants.PROBE_GAP), "outage"
-        in_flight, most = len(self.in_flight), self._rules.thread_count
+        in_flight, most = len(self.in_flight), self._options.thread_count
         fixed = (most or constants.MOST_PER_PROCESS) - in_flight, "thread_count" if most else "connections"
         return min((int(self.link.window.size) - self.link.load, "window"), fixed, self._driver.room(in_flight))
 
     def _start(self, host: Host, now: float) -> None:
-        attempt = Attempt(now, keep_alive=bool(len(host.rows) > 1 or host.active), heard=now, load=host.load + 1)
-        attempt.close = host.ends_turn(now)
+        attempt = Attempt(
+            now,
+            keep_alive=bool(len(host.rows) > 1 or host.active),
+            close=host.ends_turn(now),
+            heard=now,
+            load=host.load + 1,
+        )
         if wait := self._driver.start(host.rows[0], host.key, attempt):
-            if wait.whole_machine:
+            if wait.limit != "max_per_host":
                 self._capped_until, self.limited_by = now + wait.seconds, wait.limit
             else:
                 host.not_before, host.limit = now + wait.seconds, wait.limit
@@ -182,7 +184,7 @@ class Scheduler:
         flowed = max(now - attempt.replied, constants.SHORTEST_POLL / 2)
         speed = max(attempt.received, 1) / flowed
         lasts = now - attempt.started + max(0, attempt.expected - attempt.received) / speed
-        slow = speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._rules.total_timeout
+        slow = speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._options.attempt_seconds
         # A body that is still coming frees no place, so it must gain one more for the windows to double.
         share = 2 if attempt in self.in_flight and speed > constants.AMPLE_SPEED else 1
         slow &= flowed >= constants.UNDER_WAY
@@ -195,17 +197,15 @@ class Scheduler:
             attempt.succeeded = True
             host.succeeded(row.url, attempt, speed, lasts, 0 if fills_host else share, now)
 
-    def _watch(self, now: float, elapsed: float) -> int:
-        """Look at the requests that take a while, and give the number that are receiving."""
-        link, transfers = self.link, 0
+    def _watch(self, now: float, elapsed: float) -> None:
+        """Look at the requests that take a while."""
+        link = self.link
         link.connected = sum(attempt.connected for attempt in self.in_flight)
         respite = elapsed * (1 - constants.CLOCK_ON_FULL_LINK) * link.full
         for attempt, (row, host) in self.in_flight.items():
             waited, has_failed = now - attempt.started, bool(row.refusals or host.state.streak)
             if attempt.status:
-                transfers, attempt.squeezed = transfers + 1, attempt.squeezed or link.full
-                link.received += attempt.received - attempt.counted
-                attempt.counted, attempt.deadline = attempt.received, attempt.deadline + respite
+                attempt.hindered, attempt.deadline = attempt.hindered or link.full, attempt.deadline + respite
                 if attempt.status == 200 and now - attempt.replied > constants.UNDER_WAY and not attempt.succeeded:
                     self._replied(attempt, row, host, now, success=True)
             elif not (attempt.connected or attempt.holding):
@@ -215,7 +215,6 @@ class Scheduler:
                 host.publish()
             overdue = attempt.silent > (constants.SILENT if has_failed else constants.OVERDUE) and not attempt.connected
             link.load, attempt.overdue = link.load + attempt.overdue - overdue, overdue
-        return transfers
 
     def _recover(self, now: float) -> None:
         """Forget the failures of an outage."""

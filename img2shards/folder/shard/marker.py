@@ -49,7 +49,7 @@ _PHRASES = {
 def reason_for_message(message: str) -> str:
     """img2dataset records no reason, only a message."""
     if status := re.match(r"HTTP Error (\d{3})", message):
-        return "bad_redirect" if status[1].startswith("3") else reason_for_status(int(status[1]))
+        return reason_for_status(int(status[1]))
     lowered = message.lower()
     return next((reason for phrase, reason in _PHRASES.items() if phrase in lowered), "unknown")
 

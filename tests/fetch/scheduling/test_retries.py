@@ -9,7 +9,7 @@ import aioresponses.core
 import pytest
 from aioresponses import aioresponses as mocked_responses
 
-from img2shards.fetch.http.client import retry_after
+from img2shards.storage.retry import asked_wait
 from tests.fetch.driver import fetch, reasons
 
 URL = "http://images.test/a.jpg"
@@ -76,11 +76,11 @@ def test_a_row_that_alone_is_told_to_wait_a_day_is_given_up(mocked):
 
 
 def test_retry_after_is_read_in_both_forms():
-    assert retry_after({"Retry-After": "12"}) == 12
-    assert retry_after({"Retry-After": formatdate(1060, usegmt=True), "Date": formatdate(1000, usegmt=True)}) == 60
-    assert 900 < retry_after({"Retry-After": formatdate(time.time() + 1000, usegmt=True)}) <= 1000
-    assert retry_after({"Retry-After": formatdate(0, usegmt=True)}) == 0
-    assert [retry_after({"Retry-After": text}) for text in ("", "soon", "-1", "nan", "²")] == [None] * 5
+    assert asked_wait({"Retry-After": "12"}) == 12
+    assert asked_wait({"Retry-After": formatdate(1060, usegmt=True), "Date": formatdate(1000, usegmt=True)}) == 60
+    assert 900 < asked_wait({"Retry-After": formatdate(time.time() + 1000, usegmt=True)}) <= 1000
+    assert asked_wait({"Retry-After": formatdate(0, usegmt=True)}) == 0
+    assert [asked_wait({"Retry-After": text}) for text in ("", "soon", "-1", "nan", "²")] == [0] * 5
 
 
 def test_a_row_in_backoff_holds_no_slot(mocked):

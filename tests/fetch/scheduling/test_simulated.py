@@ -3,13 +3,17 @@
 import dataclasses
 import itertools
 import random
+import zlib
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from img2shards.errors import NetworkError
 from img2shards.fetch.scheduling.link import Link
-from img2shards.fetch.scheduling.records import Attempt, Rules
+from img2shards.fetch.scheduling.records import Attempt
+from img2shards.fetch.shared_state import SHARED_HOSTS
+from img2shards.options.fetch import FetchOptions
 from tests.fetch.simulator.runs import best_fixed, scheduled
 from tests.fetch.simulator.worlds import CLOSES, Site, World, random_world, urls_of
 
@@ -253,7 +257,7 @@ def test_a_router_that_drops_connections_costs_no_row(retries):
 
 
 def test_the_narrowest_window_of_the_link_opens_again():
-    link = Link(Rules(10, 60, 2, 600, processes=8), peers=None)
+    link = Link(FetchOptions(), SimpleNamespace(workers=8))
     link.window.size, link.load = 2.5, 1
     link.answered(Attempt(0), 1, slow=False, loss=1)
     assert link.window.size > 2.5
@@ -278,7 +282,20 @@ def test_no_small_host_is_given_up_because_the_router_dropped_its_trials():
 
 
 def test_a_host_with_a_thin_link_of_its_own_loses_no_row_among_quick_hosts():
+    thin = Site("thin.test", 0.05, speed=2e6, uplink=1.5e6)
+    urls = shuffled(urls_of(thin, 200, 2_000_000) + over_hosts(1500, hosts=500, size=2_000_000, speed=300_000))
+    assert outcomes(run(World(urls, 2, cpu=20))) == {"ok": 1700}
+
+
+def test_the_large_files_of_a_thin_link_need_no_retry():
     chance, thin = random.Random(0), Site("thin.test", 0.02, speed=200_000, uplink=700_000)
     urls = [dataclasses.replace(url, size=int(300_000 * chance.lognormvariate(0, 0.6))) for url in urls_of(thin, 250)]
     world = World(urls + over_hosts(1000, hosts=500, size=400_000, speed=200_000), 4, cpu=5, shard=32, retries=0)
     assert outcomes(run(world)) == {"ok": 1250}
+
+
+def test_a_retry_after_holds_for_every_process_although_another_host_has_its_place_in_the_shared_memory():
+    flaky, strict = Site("h81.test", 0.05, flaky=0.3, refusal=503), Site("h2.test", 0.3, rate=1, retry_after=5)
+    assert len({zlib.crc32(site.name.encode()) % SHARED_HOSTS for site in (flaky, strict)}) == 1
+    urls = [url for _ in range(40) for url in urls_of(flaky, 60) + urls_of(strict, 1)]
+    assert outcomes(run(World(urls_of(flaky, 200) + urls, 4, cpu=10, shard=50, retries=20))) == {"ok": 2640}

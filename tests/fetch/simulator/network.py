@@ -131,7 +131,7 @@ class Network:
         self.at(ready, self._reply, request, site.refusal if flaky else 404 if request.url.missing else 200)
 
     def _refuse(self, request, retry_after):
-        request.attempt.retry_after = retry_after
+        request.attempt.retry_after = retry_after or 0
         self.at(self.now + _QUICK, self._reply, request, request.url.site.refusal)
 
     def _stall(self):

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from img2shards.fetch.scheduling.constants import FIRST_PER_HOST, MOST_PER_HOST
-from img2shards.fetch.scheduling.records import Attempt, Rules
+from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.scheduling.scheduler import Scheduler
 from img2shards.fetch.scheduling.window import HostState
 from img2shards.fetch.shared_state import SHARED_HOSTS
+from img2shards.options.fetch import FetchOptions
 from tests.fetch.simulator.network import TIMEOUT, TOTAL_TIMEOUT, Network
 from tests.fetch.simulator.worlds import CLOSES, Url, random_world
 
@@ -95,8 +96,8 @@ class _Machine:
 
 
 class _Peers:
-    def __init__(self, machine):
-        self._machine, self.network = machine, machine.all_hosts
+    def __init__(self, machine, workers):
+        self._machine, self.network, self.workers, self.waits = machine, machine.all_hosts, workers, {}
         self.put, self.get = machine.notes.__setitem__, machine.notes.get
 
     def host_state(self, number):
@@ -114,9 +115,6 @@ class _Peers:
 
     def put_wait(self, host, seconds):
         """There is no later run."""
-
-    def get_wait(self, host):
-        return 0
 
 
 class _Manners:
@@ -162,8 +160,12 @@ class _Scheduled(_Process):
     def __init__(self, run, machine, index):
         super().__init__(run)
         world = run.world
-        rules = Rules(TIMEOUT, TOTAL_TIMEOUT, world.retries, world.patience, processes=world.processes)
-        self.scheduler = Scheduler(rules, self, _Peers(machine), random.Random(world.seed * 100 + index))
+        options = FetchOptions(
+            timeout=TIMEOUT, total_timeout=TOTAL_TIMEOUT, retries=world.retries, outage_patience=world.patience
+        )
+        self.scheduler = Scheduler(
+            options, self, _Peers(machine, world.processes), random.Random(world.seed * 100 + index)
+        )
         self.scheduler.outage.sample_complete = False
         self._manners = machine.manners
         self._waiting, self._wakeup = 0, None
