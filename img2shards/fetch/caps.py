@@ -74,9 +74,8 @@ class Caps:
 
     async def wait_place(self, host: str) -> int | None:
         """Do the same, and take one of its host's places for `give_back`."""
-        place = None
         self._awaited.append(host)
-        while self._per_host and (place := self._lock(host)) is None:
+        while (place := self._lock(host)) is None and self._per_host:
             await asyncio.sleep(_POLL)
         self._awaited.remove(host)
         await self.wait_turn()

@@ -106,6 +106,6 @@ BATCH = 100
 READY_HOSTS, IDLE_HOSTS = 2048, 1024
 """The hosts with rows, and those without, of which there is a record. One is far larger than a row."""
 STUCK_SHARE, LOOK_AHEAD = 0.9, 1.0
-"""If full hosts have had this share of the rows, the next shard will queue too. It is opened after so long even so."""
+"""If this share of a shard queues behind full hosts, the next would too. It is opened after so long all the same."""
 SHARDS_AHEAD = 4
 """Once so many shards' rows queue, the list is taken to have no other host. More are opened only if nothing starts."""

@@ -81,7 +81,10 @@ class Host:
 
     def publish(self) -> None:
         """An idle connection takes a place too, since the host may count connections."""
-        if (is_shared := self._shared.owner == self._number) or self._joined:
+        if (is_shared := self._shared.owner == self._number) and not self._joined:
+            # Its requests come with their places, so that one refusal does not cut the window of many processes.
+            self._shared.size += self.active
+        if is_shared or self._joined:
             self._peers.set_load(self._number, (self.active or (self._holds and bool(self.rows))) * is_shared)
         self._joined = is_shared
 
@@ -192,14 +195,17 @@ class HostQueue:
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._ready: list[tuple[int, int, Host]] = []
         self._order = itertools.count()
-        self.shard_rows = 1
+        self.shard_rows = self.stuck_rows = 0
+        """The rows of the last shard, and those of them that had to queue behind others of their host."""
 
     @property
     def any_ready(self) -> bool:
         return bool(self._ready or self._unsorted)
 
     def add(self, url: str, ticket: object, *, is_inquiry: bool = False) -> None:
-        self.shard_rows = max(self.shard_rows, len(self._unsorted) + 1)  # They come a shard at a time.
+        if not self._unsorted:  # They come a shard at a time.
+            self.shard_rows = self.stuck_rows = 0
+        self.shard_rows += 1
         self._unsorted.insert(0 if is_inquiry else len(self._unsorted), (url, ticket, is_inquiry))
 
     def sort(self, now: float) -> int:
@@ -207,7 +213,8 @@ class HostQueue:
         for _ in range(count := min(constants.BATCH, len(self._unsorted), constants.READY_HOSTS - len(self._ready))):
             self.added += 1
             url, ticket, is_inquiry = self._unsorted.popleft()
-            self.put(QueuedRow(url, ticket, self.added, is_inquiry=is_inquiry), now, first=is_inquiry)
+            host = self.put(QueuedRow(url, ticket, self.added, is_inquiry=is_inquiry), now, first=is_inquiry)
+            self.stuck_rows += host is not None and len(host.rows) > 1
         return count
 
     def host(self, key: str, now: float) -> Host:

@@ -40,11 +40,10 @@ class Scheduler:
         """Whether more rows would be used. Whether there is memory for them is for the caller to say."""
         if self.queue.any_ready or self.limited_by not in (None, "host") or self.link.backlog >= 1:
             return False
-        queue = self.queue
-        if sum(len(host.rows) for host in queue.blocked) > constants.SHARDS_AHEAD * queue.shard_rows:
-            return now - max(self._spare_since, self._started_at) > constants.LOOK_AHEAD
-        is_stuck = sum(host.seen for host in queue.blocked) > constants.STUCK_SHARE * queue.added
-        return not is_stuck or now - self._spare_since > constants.LOOK_AHEAD
+        is_stuck = self.queue.blocked and self.queue.stuck_rows >= constants.STUCK_SHARE * self.queue.shard_rows
+        is_deep = sum(len(host.rows) for host in self.queue.blocked) > constants.SHARDS_AHEAD * self.queue.shard_rows
+        since = max(self._spare_since, self._started_at) if is_deep else self._spare_since
+        return not is_stuck or now - since > constants.LOOK_AHEAD
 
     def long_wait(self, now: float) -> tuple[str, float] | None:
         """Give a host and its seconds, if all that is left is to wait for longer than the patience, as hosts ask."""
@@ -74,19 +73,18 @@ class Scheduler:
 
     def start_rows(self, now: float) -> bool:
         """Give True if it stopped only to give the driver a turn."""
-        queue = self.queue
         if now < self._capped_until:
             return False
-        if now >= queue.next_due:
-            queue.review_blocked(now)
-        self._spare_since = now if queue.sort(now) else self._spare_since
+        if now >= self.queue.next_due:
+            self.queue.review_blocked(now)
+        self._spare_since = now if self.queue.sort(now) else self._spare_since
         room, self.limited_by = self._room(now)
         for _ in range(min(room, constants.BATCH)):
-            if (host := queue.next_host(now)) is None:
-                self.limited_by = "host" if queue.blocked else None
-                return queue.any_ready
+            if (host := self.queue.next_host(now)) is None:
+                self.limited_by = "host" if self.queue.blocked else None
+                return self.queue.any_ready
             self._start(host, now)
-            queue.review(host, now)
+            self.queue.review(host, now)
             if now < self._capped_until:
                 return False
         return room > constants.BATCH
@@ -184,10 +182,11 @@ class Scheduler:
         flowed = max(now - attempt.replied, constants.SHORTEST_POLL / 2)
         speed = max(attempt.received, 1) / flowed
         lasts = now - attempt.started + max(0, attempt.expected - attempt.received) / speed
-        slow = speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._options.attempt_seconds
+        slow = flowed >= constants.UNDER_WAY and (
+            speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._options.attempt_seconds
+        )
         # A body that is still coming frees no place, so it must gain one more for the windows to double.
         share = 2 if attempt in self.in_flight and speed > constants.AMPLE_SPEED else 1
-        slow &= flowed >= constants.UNDER_WAY
         # With most transfers at one host, the full link may be that host's own, and other hosts would have room.
         fills_host = slow and self.link.full and 2 * host.active > len(self.in_flight) and bool(host.key)
         self.link.answered(attempt, share, slow=slow, loss=0 if fills_host else 1)
@@ -199,22 +198,21 @@ class Scheduler:
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""
-        link = self.link
-        link.connected = sum(attempt.connected for attempt in self.in_flight)
-        respite = elapsed * (1 - constants.CLOCK_ON_FULL_LINK) * link.full
+        self.link.connected = sum(attempt.connected for attempt in self.in_flight)
+        respite = elapsed * (1 - constants.CLOCK_ON_FULL_LINK) * self.link.full
         for attempt, (row, host) in self.in_flight.items():
             waited, has_failed = now - attempt.started, bool(row.refusals or host.state.streak)
             if attempt.status:
-                attempt.hindered, attempt.deadline = attempt.hindered or link.full, attempt.deadline + respite
+                attempt.hindered, attempt.deadline = attempt.hindered or self.link.full, attempt.deadline + respite
                 if attempt.status == 200 and now - attempt.replied > constants.UNDER_WAY and not attempt.succeeded:
                     self._replied(attempt, row, host, now, success=True)
             elif not (attempt.connected or attempt.holding):
-                link.watch_connecting(attempt, now, has_failed=has_failed)
+                self.link.watch_connecting(attempt, now, has_failed=has_failed)
             if attempt.connected and waited > constants.SHORTEST_POLL:
                 host.state.busy_at = now
                 host.publish()
             overdue = attempt.silent > (constants.SILENT if has_failed else constants.OVERDUE) and not attempt.connected
-            link.load, attempt.overdue = link.load + attempt.overdue - overdue, overdue
+            self.link.load, attempt.overdue = self.link.load + attempt.overdue - overdue, overdue
 
     def _recover(self, now: float) -> None:
         """Forget the failures of an outage."""
