@@ -1,6 +1,7 @@
 """Take passwords and signatures out of URLs, so that none is stored or shown."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -46,13 +47,13 @@ def _redact_escaped(url: re.Match[str]) -> str:
     return url[0] if plain == url[0] or (redacted := redact(plain)) == plain else quote(redacted, safe="")
 
 
-def redact_value(value: Any) -> Any:
+def redact_value(value: Any, clean: Callable[[str], str | None] = redact) -> Any:
     """The same for a cell, which may hold texts at any depth."""
     if isinstance(value, str):
-        return redact(value)
+        return clean(value)
     if isinstance(value, dict):
-        return {name: redact_value(item) for name, item in value.items()}
-    return type(value)(map(redact_value, value)) if isinstance(value, list | tuple) else value
+        return {name: redact_value(item, clean) for name, item in value.items()}
+    return type(value)(redact_value(item, clean) for item in value) if isinstance(value, list | tuple) else value
 
 
 def is_redacted(url: str) -> bool:

@@ -32,7 +32,7 @@ from img2shards.folder.takedowns import Takedowns, read_takedowns
 from img2shards.options.images import ImageOptions
 from img2shards.options.job import OutputOptions
 from img2shards.records import CAPTION, CLASS_INDEX, EXPECTED_HASH, GIVEN_KEY, LABEL, MEASURES, SERVED_URL, URL
-from img2shards.redaction import MAY_HOLD_SECRET, is_redacted, redact
+from img2shards.redaction import MAY_HOLD_SECRET, is_redacted, redact, redact_value
 from img2shards.storage.disk import storage_errors
 
 SETTINGS = "img2shards.json"
@@ -81,20 +81,14 @@ def _columns(manifest: Manifest) -> pa.Schema:
 
 def _public(cells: pa.ChunkedArray, local: re.Pattern[str]) -> pa.ChunkedArray | pa.Array:
     """Without the secrets of URLs, and with null for a text that is an embedded image or a path on this machine."""
-
-    def cleaned(value: Any) -> Any:
-        if isinstance(value, str):
-            return None if local.search(value) else redact(value)
-        if isinstance(value, dict):
-            return {name: cleaned(item) for name, item in value.items()}
-        return type(value)(map(cleaned, value)) if isinstance(value, list | tuple) else value
-
-    if (
-        pa.types.is_string(cells.type)
-        and not pc.any(pc.match_substring_regex(cells, f"{local.pattern}|{MAY_HOLD_SECRET}")).as_py()
+    is_plain = pa.types.is_string(cells.type)
+    if "string" not in str(cells.type) or (
+        is_plain and not pc.any(pc.match_substring_regex(cells, f"{local.pattern}|{MAY_HOLD_SECRET}")).as_py()
     ):
         return cells
-    return pa.array(map(cleaned, cells.to_pylist()), cells.type) if "string" in str(cells.type) else cells
+    return pa.array(
+        redact_value(cells.to_pylist(), lambda text: None if local.search(text) else redact(text)), cells.type
+    )
 
 
 def _shared_rows(

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from img2shards.dataset.read.presentation import Presentation, Transform
 from img2shards.dataset.read.reader import open_for_reading
 from img2shards.errors import BusyError, UsageError
 from img2shards.folder.job.classes import merged_classes
+from img2shards.torch.accelerate import loader_reading
 from img2shards.train import plan as plans
 from img2shards.train.epoch import ANY_SHAPE, LoaderShape, Position
 from img2shards.train.plan import Bucketing, Plan, whole
@@ -303,33 +303,7 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return steps * (self.batch_size or 1)
 
     def _accelerates_loader(self) -> Any:
-        """The loader of Accelerate's that is reading this stream, if any. One that would lose samples is refused.
-
-        Accelerate splits and skips the batches of any IterableDataset, even one that has done so itself.
-        """
-        if "accelerate" not in sys.modules:
-            return None
-        from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
-        from accelerate.state import GradientState
-
-        loader = GradientState().active_dataloader
-        dataset = getattr(loader, "dataset", None)
-        splits = isinstance(dataset, IterableDatasetShard)
-        if getattr(dataset, "dataset", dataset) is not self:
-            return None
-        ranks = self._place()[1]
-        if ranks > 1 and (splits or (isinstance(loader, DataLoaderDispatcher) and loader.state.num_processes > 1)):
-            raise UsageError(
-                "Accelerate would split this ShardStream among the processes, and it has split itself already, so an "
-                f"epoch would have only 1/{ranks} of the samples. Use img2shards.torch.ShardLoader in place of "
-                "DataLoader or, with Hugging Face's Trainer, img2shards.torch.ShardTrainer in its place."
-            )
-        if loader.skip_batches and self._start.phases:
-            raise UsageError(
-                "This ShardStream has been resumed already, so skip_first_batches would leave out batches that were "
-                "never trained on. Remove that call."
-            )
-        return loader
+        return loader_reading(self, self._place()[1], is_resumed=bool(self._start.phases))
 
 
 @dataclass

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from img2shards.curate.near_duplicates import Hashes, Indexes, group_numbers, hash_values
-from img2shards.curate.selection.samples import HASH, NUMBER, Mask, SampleTable, Sources, computed_hashes
-from img2shards.dataset.read.entries import entries_of, images_of, read_samples
+from img2shards.curate.selection.samples import HASH, NUMBER, Mask, SampleTable, Sources
+from img2shards.dataset.read.entries import computed_hashes, entries_of, images_of, read_samples
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.schema import conform
 from img2shards.errors import DamageError
@@ -292,7 +292,7 @@ class Pictures:
             images = images_of(read_samples(*self._table.sources.locate(shard), entries_of(rows)))
             return [hashlib.sha256(image).hexdigest() for image in images]
 
-        kinds = {tuple(computed_hashes(schema)) for schema in self._captioned.sources.schemas}
+        kinds = {tuple(computed_hashes(schema.names)) for schema in self._captioned.sources.schemas}
         mask = self._mask(np.flatnonzero(chosen))
         twins = self.twins(mask) if list(map(len, kinds)) == [1] else self.twins(mask, stored_hashes)
         order = self.best_first((np.bincount(twins)[twins] > 1)[: len(chosen)])

@@ -1,6 +1,5 @@
 """One or more folders as a single table, whose samples are numbered from first to last."""
 
-import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from img2shards.dataset.query.database import Database, name_columns
 from img2shards.dataset.query.samples import Stream, sample_schema
-from img2shards.dataset.read.entries import ENTRY_COLUMNS, sample_rows
+from img2shards.dataset.read.entries import ENTRY_COLUMNS, computed_hashes, sample_rows
 from img2shards.dataset.read.manifest import Manifest, locate, open_manifest, running_total
 from img2shards.dataset.schema import conform
 from img2shards.dataset.splits import SPLIT, split_folders
@@ -27,7 +26,7 @@ from img2shards.folder.takedowns import Takedowns, read_takedowns
 from img2shards.lists import fold, is_string
 from img2shards.machine import ordered_map
 from img2shards.options.job import StorageOptions
-from img2shards.records import CAPTION, HASH_NAMES, LABEL
+from img2shards.records import CAPTION, LABEL
 
 Mask: TypeAlias = NDArray[np.bool_]
 """A value for each sample of the sources, by its number."""
@@ -137,11 +136,6 @@ def spelled(name: str, names: Sequence[str]) -> str | None:
     return name if name in names else next((each for each in names if fold(each) == fold(name)), None)
 
 
-def computed_hashes(schema: pa.Schema) -> list[str]:
-    """The columns of hashes of the downloaded bytes, several in a merged folder. Those before "key" are a list's."""
-    return [name for name in itertools.dropwhile("key".__ne__, schema.names) if name in HASH_NAMES]
-
-
 def key_text(numbers: pa.Array | pa.ChunkedArray, sources: Sources) -> pa.Array:
     """The new keys of samples whose own may clash."""
     return pc.utf8_lpad(numbers.cast(pa.string()), max(_KEY_DIGITS, len(str(sources.total - 1))), "0")
@@ -210,7 +204,7 @@ class SampleTable:
 
     def rows(self, shard: int, names: Sequence[str], mask: Mask | None = None) -> pa.Table:
         """A shard's samples that are in the mask: these columns, null where absent, NUMBER and ENTRY_COLUMNS."""
-        hashed = computed_hashes(self.sources.schemas[self.sources.source_of(shard)]) if HASH in names else []
+        hashed = computed_hashes(self.sources.schemas[self.sources.source_of(shard)].names) if HASH in names else []
         needed, additions = {*names, *hashed}, []
         for fields, make, reads in reversed(self._additions):
             if needed.intersection(fields.names):

@@ -74,10 +74,13 @@ def entries_of(rows: pa.Table) -> Iterator[Entry]:
         yield from map(Entry, *(rows[name].slice(start, _BATCH).to_pylist() for name in ENTRY_COLUMNS))
 
 
+def computed_hashes(names: Sequence[str]) -> list[str]:
+    """The columns of hashes of the downloaded bytes, several in a merged folder. Those before "key" are a list's."""
+    return [name for name in itertools.dropwhile("key".__ne__, names) if name in HASH_NAMES]
+
+
 def computed_hash(names: Sequence[str]) -> str | None:
-    """The column of hashes of the downloaded bytes. One that comes before "key" is the list's own."""
-    own = names[names.index("key") :] if "key" in names else ()
-    return next((name for name in own if name in HASH_NAMES), None)
+    return next(iter(computed_hashes(names)), None)
 
 
 def _checked(stored: StoredSample | None, entry: Entry) -> StoredSample:
