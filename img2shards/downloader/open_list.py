@@ -97,7 +97,7 @@ def _recorded(job: Job) -> dict[str, Any]:
 
 
 def _filled_in(settings: Settings, recorded: Mapping[str, Any]) -> Settings:
-    values = {name: value for group in GROUPS for name, value in vars(getattr(settings, group)).items()}
+    values = settings.values()
     # None is no value to `given`, but is one to --compute_hash.
     given = settings.given | {name for name, value in values.items() if value is None and OPTIONS[name].nullable}
     return replace(Settings.of(values | dict(recorded) | {name: values[name] for name in given}), given=settings.given)

@@ -10,14 +10,13 @@ import pytest
 
 import img2shards
 from img2shards import DamageError, TemporaryError, UsageError
-from img2shards.folder.folder import Folder
-from img2shards.folder.locks import reading
 from img2shards.records import Failure
 from img2shards.storage.local import LocalStorage
 from tests.curate.pictures import SHADES, card, product, shirt, ticket
 from tests.curate.scenes import COPIES, annotate, captions, download, needs_fashion, saved, scene
 from tests.dataset.building import FORMATS, build_foreign, keys
 from tests.inline import Inline, Processor
+from tests.others import another_reader
 from tests.running import metadata, picture, run, serve_pictures, snapshot, write_list
 
 QUIET = {"log_format": "none", "processes_count": 1}
@@ -200,7 +199,7 @@ def test_what_cannot_be_done_safely_is_refused(tmp_path):
         takedown(tmp_path / "set", "000000")
     with pytest.raises(UsageError, match="nothing was taken down"):
         takedown(folder, "http://images.test/typo")
-    with reading(Folder(folder)), pytest.raises(TemporaryError, match="being read"):
+    with another_reader(folder), pytest.raises(TemporaryError, match="being read"):
         takedown(folder, URL)
     assert len(captions(folder)) == 9
     (folder / "00002_stats.json").unlink()

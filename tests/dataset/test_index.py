@@ -5,9 +5,8 @@ import pytest
 
 import img2shards
 from img2shards import DamageError, TemporaryError, UsageError
-from img2shards.folder.folder import Folder
-from img2shards.folder.locks import run_lock
 from tests.dataset.building import UNEVEN, build, build_foreign, overwrite_bytes
+from tests.others import another_run
 from tests.running import members, picture, run, snapshot
 
 
@@ -104,7 +103,7 @@ def test_an_incomplete_damaged_or_busy_folder_gets_no_index(tmp_path):
     build(tmp_path, [2, 2], "parquet")
     with pytest.raises(UsageError, match="--dali indexes tars"):
         index(tmp_path, dali=True)
-    with run_lock(Folder(tmp_path), "retry"), pytest.raises(TemporaryError, match="in use"):
+    with another_run(tmp_path, "retry"), pytest.raises(TemporaryError, match="in use"):
         index(tmp_path)
     (tmp_path / "00001.parquet").write_text("cut")
     with pytest.raises(DamageError, match=r"00001\.parquet has 3 bytes"):

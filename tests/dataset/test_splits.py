@@ -7,9 +7,8 @@ import pytest
 
 import img2shards
 from img2shards import TemporaryError, UsageError
-from img2shards.folder.folder import Folder
-from img2shards.folder.locks import rewriting
 from tests.dataset.building import build, keys
+from tests.others import another_rewrite
 from tests.running import fingerprints, run
 
 QUIET = {"log_format": "none", "processes_count": 1}
@@ -59,7 +58,7 @@ def test_a_split_that_is_missing_is_never_passed_over(clean):
 @pytest.mark.parametrize("command", ["verify", "report", "query", "share"])
 def test_no_split_is_read_while_it_is_rewritten(clean, command):
     more = {"query": ["FROM samples"], "share": [clean.with_name("shared")]}.get(command, [])
-    with rewriting(Folder(clean / "val")), pytest.raises(TemporaryError, match="being rewritten"):
+    with another_rewrite(clean / "val"), pytest.raises(TemporaryError, match="being rewritten"):
         getattr(img2shards, command)(clean, *more)
 
 

@@ -13,10 +13,10 @@ from PIL import ExifTags, Image
 import img2shards
 from img2shards.execution.engine import Engine
 from img2shards.folder.folder import Folder
-from img2shards.folder.locks import reading, rewriting, run_lock
 from img2shards.folder.takedowns import Takedowns, add_takedowns
 from img2shards.records import Failure
 from tests.inline import Inline
+from tests.others import another_reader, another_rewrite, another_run
 from tests.running import fingerprints, metadata, picture, serve_pictures, snapshot, write_list
 
 QUIET = {"processes_count": 1, "log_format": "none", "retries": 0}
@@ -189,7 +189,7 @@ def test_a_folder_is_not_rewritten_under_its_reader_nor_read_under_a_rewrite(tmp
     inline = Inline({urls[0]: picture(0), urls[1]: Failure("http_500", ""), urls[2]: picture(2)})
     inline.download(url_list=urls, output_folder=old, limit=2)
     inline.replies[urls[1]], before = picture(1), fingerprints(old)
-    with reading(Folder(old)), reading(Folder(old)):
+    with another_reader(old), another_reader(old):
         with pytest.raises(img2shards.TemporaryError, match="is being read"):
             inline.retry(old)
         with pytest.raises(img2shards.TemporaryError, match="is being read"):
@@ -197,8 +197,8 @@ def test_a_folder_is_not_rewritten_under_its_reader_nor_read_under_a_rewrite(tmp
         assert fingerprints(old) == before
         assert inline.download(url_list=urls, output_folder=old).rows == 3
     with (
-        run_lock(Folder(old), "retry"),
-        rewriting(Folder(old)),
+        another_run(old, "retry"),
+        another_rewrite(old),
         pytest.raises(img2shards.TemporaryError, match=r"being rewritten by another run \(retry"),
     ):
         inline.download(url_list=urls, output_folder=tmp_path / "new", reuse=old)

@@ -9,11 +9,10 @@ import pytest
 
 import img2shards
 from img2shards.folder import packing
-from img2shards.folder.folder import Folder
-from img2shards.folder.locks import run_lock
 from img2shards.records import Failure
 from tests.folder.img2dataset_output import write_output
 from tests.inline import Inline
+from tests.others import another_run
 from tests.running import picture, run, serve_pictures, snapshot, write_list
 
 URLS = [f"http://127.0.0.1:1/{number}.jpg" for number in range(4)]
@@ -84,7 +83,7 @@ def test_a_folder_of_img2datasets_stays_loadable_when_it_is_taken_over(tmp_path)
 
 def test_only_the_last_run_to_leave_packs(flags):
     out = flags["output_folder"]
-    with run_lock(Folder(out), "download", 2, 3):
+    with another_run(out, "download", 2, 3):
         for rank in range(2):
             Inline(REPLIES).download(**flags, rank=rank, world_size=3)
         assert json.loads((out / "_img2shards/job.json").read_text())["segments"][0]["shard_count"] == 2

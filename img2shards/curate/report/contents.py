@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
+from img2shards.dataset.query.condition import require_one_condition
 from img2shards.dataset.query.database import Database, columns_read, user_errors
 from img2shards.dataset.query.samples import (
     FAILURES,
@@ -23,7 +24,7 @@ from img2shards.dataset.read.manifest import Manifest, locate, make_manifest, op
 from img2shards.dataset.read.presentation import caption_of
 from img2shards.dataset.read.reader import KeyIndex
 from img2shards.dataset.schema import merged_schema, shard_schema
-from img2shards.errors import DamageError, Img2ShardsError, OptionError
+from img2shards.errors import DamageError, Img2ShardsError
 from img2shards.execution.engine import Observer
 from img2shards.folder.inventory import Inventory
 from img2shards.images.previews import thumbnail
@@ -151,8 +152,7 @@ class Contents:
         with ExitStack() as stack:
             stack.enter_context(Stream(schema, tables).registered(database, "samples"))
             stack.enter_context(user_errors(f"--where {where!r}" if where else "The report", sql_schema(found)))
-            if len(database.extract_statements(query)) > 1 or str(database.sql(query).types[-1]) != "BOOLEAN":
-                raise OptionError(f'--where {where!r} is not one condition, such as "original_width < 256".')
+            require_one_condition(database, where or "true", "samples", f"--where {where!r}", sql_schema(found))
             used += (URL, *stored_names(stored, columns_read(database, query, schema)))
             database.sql(f"CREATE TABLE counted AS {query}")
         database.sql("CREATE VIEW shown AS FROM counted WHERE _shown")

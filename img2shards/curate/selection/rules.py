@@ -16,7 +16,8 @@ from img2shards.curate.selection.samples import NUMBER, Mask, SampleTable, free_
 from img2shards.curate.selection.split import class_rows, given_sides, split
 from img2shards.curate.selection.taken_down import samples_in
 from img2shards.dataset.query.columns import for_sql, sql_schema, stored_names
-from img2shards.dataset.query.database import columns_read, name_columns, user_errors
+from img2shards.dataset.query.condition import require_one_condition
+from img2shards.dataset.query.database import columns_read, user_errors
 from img2shards.dataset.query.samples import Stream
 from img2shards.dataset.read.manifest import Manifest
 from img2shards.dataset.splits import SPLIT
@@ -84,13 +85,7 @@ class SetCondition:
         schema = sql_schema(table.schema)
         empty = Stream(schema.append(pa.field(NUMBER, pa.int64())), lambda: iter(()))
         with empty.registered(table.database, "samples"), user_errors(self._subject, schema):
-            if len(table.database.extract_statements(self._query)) > 1 or table.database.sql(self._query).types[1:] != [
-                "BOOLEAN"
-            ]:
-                raise OptionError(
-                    f'{self._subject} is not one condition, such as "width >= 256 AND height >= 256". '
-                    + name_columns(schema)
-                )
+            require_one_condition(table.database, text, "samples", self._subject, schema)
             self._columns = stored_names(table.schema, columns_read(table.database, self._query, schema))
         table.database.unregister("samples")
 

@@ -23,6 +23,15 @@ _AGE_TODAY = re.compile(r"\bage\s*\([^,]*$|\bage\s*\([^,()]*\)", re.IGNORECASE)
 """With one argument, age counts from today."""
 
 
+def require_one_condition(database: Database, text: str, table: str, subject: str, schema: pa.Schema) -> None:
+    # The text may end in a comment.
+    query = f"SELECT ({text}\n) FROM {table}"
+    if len(database.extract_statements(query)) > 1 or database.sql(query).types != ["BOOLEAN"]:
+        raise OptionError(
+            f'{subject} is not one condition, such as "width >= 256 AND height >= 256". {name_columns(schema)}'
+        )
+
+
 class Condition:
     """Making one checks it against the columns. It holds no connection, so it may be pickled."""
 
@@ -31,11 +40,7 @@ class Condition:
         with self._over(database, schema.empty_table()):
             # As a filter it must be one expression, with no aggregate or window: those would see one batch only.
             database.table("batch").filter(text)
-            if list(map(str, database.table("batch").project(text).types)) != ["BOOLEAN"]:
-                raise OptionError(
-                    f'{self._subject} is not one condition, such as "width >= 256 AND height >= 256". '
-                    + name_columns(sql_schema(schema))
-                )
+            require_one_condition(database, text, "batch", self._subject, sql_schema(schema))
             self._refuse_what_varies(database)
             self.columns = stored_names(schema, columns_read(database, self._query, sql_schema(schema)))
             """Those that it reads."""

@@ -5,11 +5,10 @@ import pytest
 
 import img2shards
 from img2shards import UsageError
-from img2shards.folder.folder import Folder
-from img2shards.folder.locks import rewriting
 from img2shards.records import MEASURES, Failure
 from tests.curate.scenes import annotate, download, rows, saved, scene
 from tests.dataset.building import FORMATS, build, build_foreign, reshard
+from tests.others import another_rewrite
 from tests.running import run, snapshot
 
 STEPS = """
@@ -165,7 +164,7 @@ def test_a_step_whose_code_has_changed_is_refused_until_the_user_chooses(project
 
 def test_a_folder_that_is_being_rewritten_is_not_annotated(tmp_path):
     build(tmp_path, [2])
-    with rewriting(Folder(tmp_path)), pytest.raises(img2shards.TemporaryError, match="being rewritten"):
+    with another_rewrite(tmp_path), pytest.raises(img2shards.TemporaryError, match="being rewritten"):
         annotate(tmp_path)
 
 

@@ -11,12 +11,12 @@ import img2shards
 from img2shards import TemporaryError, open_dataset
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job, Segment, write_job
-from img2shards.folder.locks import rewriting
 from img2shards.folder.shard.seal import count_outcomes, metadata_table, seal
 from img2shards.records import Picture, Sample
 from tests.curate.scenes import download, rows, saved, scene
 from tests.dataset.building import FORMATS, build, build_foreign, keys, reshard
 from tests.images.test_exif import private_exif
+from tests.others import another_rewrite
 from tests.running import members, picture
 
 
@@ -83,7 +83,7 @@ def test_a_source_is_not_rewritten_while_it_is_read(tmp_path):
     build(tmp_path / "old", [2, 2])
 
     def rewrite(stage, done, total):
-        with pytest.raises(TemporaryError, match="is being read"), rewriting(Folder(tmp_path / "old")):
+        with pytest.raises(TemporaryError, match="is being read"), another_rewrite(tmp_path / "old"):
             pass
         stages.add(stage)
 

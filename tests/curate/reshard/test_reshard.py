@@ -12,10 +12,9 @@ import pytest
 
 from img2shards import TemporaryError, UsageError, open_dataset, verify
 from img2shards.curate.reshard.order import Permutation
-from img2shards.folder.folder import Folder
-from img2shards.folder.locks import run_lock
 from tests.dataset import building
 from tests.dataset.building import FORMATS, build, build_foreign, keys, overwrite_bytes, plain, reshard
+from tests.others import another_run
 from tests.running import fingerprints, members, metadata, picture, run, snapshot, started, wait_until
 from tests.shared_data import SHARED, needs_shared
 
@@ -339,6 +338,5 @@ def test_an_incomplete_source_is_taken_only_on_request(tmp_path):
 
 def test_a_destination_in_use_is_refused(tmp_path):
     build(tmp_path / "old", [2])
-    (folder := Folder(tmp_path / "new")).prepare()
-    with run_lock(folder, "reshard"), pytest.raises(TemporaryError, match="in use"):
+    with another_run(tmp_path / "new", "reshard"), pytest.raises(TemporaryError, match="in use"):
         reshard(tmp_path / "old", tmp_path / "new")
