@@ -12,6 +12,8 @@ from img2shards.fetch.failures import SHORTAGES
 from img2shards.records import Failure
 from img2shards.storage.disk import storage_errors
 
+PIECE = 1 << 20
+"""Files and objects are read this much at a time, so that a large one goes to disk as it comes."""
 _SMALL, _LARGE, _HUGE = 32_000, 256_000, 8_000_000
 _MOST_ON_DISK = 4_000_000_000
 

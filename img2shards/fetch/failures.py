@@ -3,6 +3,7 @@
 import errno
 import functools
 import http.client
+from dataclasses import dataclass
 
 from img2shards.reasons import reason_for_status
 from img2shards.records import Failure
@@ -20,11 +21,11 @@ SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 """This machine has run out of something."""
 
 
+@dataclass(eq=False)
 class RowError(Exception):
     """Carries a failure up to the request's caller, also through aiohttp."""
 
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+    failure: Failure
 
 
 @functools.cache

@@ -196,8 +196,9 @@ class Fetcher(Generic[T]):
 
     async def _probe(self, url: str) -> None:
         route, attempt, host = self._requester.route(url), Attempt(monotonic(), probe=True), ""
-        if isinstance(route, Route) and route.target and not self._scheduler.is_told_to_wait(route.host, monotonic()):
+        if isinstance(route, Route) and route.host and not self._scheduler.is_told_to_wait(route.host, monotonic()):
             host, place, attempt.started = route.host, await self._caps.wait_place(route.host), monotonic()
-            await self._requester.probe(route, route.target, attempt)
+            if isinstance(result := await self._requester.request(route, attempt, None), Body):
+                result.close()
             self._caps.give_back(place)
         self.outage.heard(attempt, host, url, monotonic())

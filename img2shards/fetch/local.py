@@ -6,11 +6,10 @@ import errno
 import os
 import re
 import stat
-from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
 from img2shards.errors import StorageError
-from img2shards.fetch.body import Body
+from img2shards.fetch.body import PIECE, Body
 from img2shards.fetch.failures import SHORT, SHORTAGES, TOO_LARGE
 from img2shards.records import Failure
 
@@ -28,19 +27,26 @@ def local_path(text: str) -> str | None:
 
 
 async def read(url: str, body: Body, most: int) -> Failure | None:
-    data = await asyncio.to_thread(_read_file, path, most) if (path := local_path(url)) else _decode(url)
-    if isinstance(data, Failure):
-        return data
-    body.write(data)
-    return TOO_LARGE if len(data) > most else None
+    if path := local_path(url):
+        return await _read_file(path, body, most)
+    try:
+        body.write(_decode(url))
+    except ValueError:
+        return Failure("invalid_url", "Not a valid data: URL")
+    return TOO_LARGE if body.size > most else None
 
 
-def _read_file(path: str, most: int) -> bytes | Failure:
+async def _read_file(path: str, body: Body, most: int) -> Failure | None:
     try:
         # Looking before opening keeps us away from pipes and devices, whose opening can block or act.
-        if not stat.S_ISREG((status := os.stat(path)).st_mode):
+        if not stat.S_ISREG((status := await asyncio.to_thread(os.stat, path)).st_mode):
             return Failure("file_unreadable", "Cannot read the file: not a regular file")
-        return TOO_LARGE if status.st_size > most else Path(path).read_bytes()
+        if status.st_size > most:
+            return TOO_LARGE
+        with await asyncio.to_thread(open, path, "rb") as file:
+            for _ in range(0, status.st_size, PIECE):
+                body.write(await asyncio.to_thread(file.read, PIECE))
+        return None
     except (OSError, UnicodeError) as error:
         number, cause = getattr(error, "errno", None), getattr(error, "strerror", "not a valid path")
         if number and number not in (*_BAD_PATH, *SHORTAGES):
@@ -48,13 +54,10 @@ def _read_file(path: str, most: int) -> bytes | Failure:
         return SHORT if number in SHORTAGES else Failure("file_unreadable", f"Cannot read the file: {cause}")
 
 
-def _decode(url: str) -> bytes | Failure:
-    try:
-        kind, text = url.partition("#")[0].split(",", 1)
-        if kind.rpartition(";")[2].strip().lower() != "base64":
-            return unquote_to_bytes(text)
-        # Browsers allow line breaks, and padding that is left out.
-        digits = b"".join(unquote_to_bytes(text).split()).rstrip(b"=")
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
-    except ValueError:
-        return Failure("invalid_url", "Not a valid data: URL")
+def _decode(url: str) -> bytes:
+    kind, text = url.partition("#")[0].split(",", 1)
+    if kind.rpartition(";")[2].strip().lower() != "base64":
+        return unquote_to_bytes(text)
+    # Browsers allow line breaks, and padding that is left out.
+    digits = b"".join(unquote_to_bytes(text).split()).rstrip(b"=")
+    return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)

@@ -103,17 +103,14 @@ class Requester:
             return result
         return self._respell(route, attempt, result) or route.passing or result
 
-    async def probe(self, route: Route, target: urls.Target, attempt: Attempt) -> None:
-        """Ask for any reply, on a new connection and after a new lookup."""
-        self._client.resolver.forget(target.site.name)
-        headers, body = self._headers.to_send(target, None), Body(self._bodies)
-        await self._client.get(Hop(target, headers, body, attempt, route.public_only, route.seconds, fresh=True))
-
     async def _ask_host(
         self, route: Route, target: urls.Target, body: Body, attempt: Attempt, check_start: StartCheck | None
     ) -> Failure | Route | None:
-        headers = self._headers.to_send(target, route.listed, route.cookies)
-        hop = Hop(target, headers, body, attempt, route.public_only, route.seconds, route.fresh)
+        headers = self._headers.to_send(target, None if attempt.probe else route.listed, route.cookies)
+        hop = Hop(target, headers, body, attempt, route.public_only, route.seconds, route.fresh or attempt.probe)
+        if attempt.probe:  # Any reply will do, on a new connection and after a new lookup.
+            self._client.resolver.forget(target.site.name)
+            return result if isinstance(result := await self._client.get(hop), Failure) else None
         attempt.holding, get_file = True, functools.partial(self._get_file, hop, route.listed)
         if self._options.respect_robots_txt and (objection := await self._robots.objection(target, get_file)):
             return objection

@@ -3,13 +3,16 @@ import errno
 import subprocess
 import sys
 import time
+import tracemalloc
 from pathlib import Path
 
 import aiohappyeyeballs
 import pytest
 
+from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.shared_state import remove_if_unused
+from img2shards.options.fetch import FetchOptions
 from tests.fetch.driver import BODY, Driver, fetch, reasons, run
 from tests.servers.web import Crowded, endless, raw, reply_head, stall
 
@@ -61,6 +64,30 @@ def test_bodies_beyond_the_memory_budget_go_to_disk(web):
             assert (store.in_memory, store.on_disk, store.files) == (0, 0, 0)
 
     run(main())
+
+
+def test_a_large_local_file_is_never_in_memory_whole(tmp_path):
+    with (path := tmp_path / "a.tif").open("wb") as file:
+        file.truncate(size := 60_000_000)
+
+    async def main():
+        sizes = asyncio.Queue()
+        options = FetchOptions(allow_local_files=True)
+        fetcher = Fetcher(
+            options, deliver=lambda _, body: sizes.put_nowait(body.size) or body.close(), notify=print, changed=list
+        )
+        running = asyncio.create_task(fetcher.run())
+        fetcher.submit(str(path), 0)
+        tracemalloc.start()
+        try:
+            return await sizes.get(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            running.cancel()
+
+    delivered, peak = run(main())
+    assert delivered == size
+    assert peak < size / 2
 
 
 def test_large_slow_bodies_go_to_disk_and_hold_nothing_up(web, other):

@@ -4,6 +4,8 @@ import hashlib
 import json
 import random
 import re
+import socket
+from collections import Counter
 from urllib.parse import unquote
 
 import pytest
@@ -24,10 +26,10 @@ OBJECTS = {
 REASONS = [None] * 4 + ["too_large", "not_an_image"]
 
 
-def download(tmp_path, urls, options, variables, expect=0):
+def download(tmp_path, urls, options, variables, expect=0, **more):
     flags = {"storage_options": json.dumps(options), "max_download_size": 3 * MIB, "processes_count": 1}
     flags |= {"output_folder": tmp_path / "out", "allow_bucket_urls": True, "max_per_host": 3}
-    return run(write_list(tmp_path / "l.tsv", urls), **flags, env=variables, expect=expect).text
+    return run(write_list(tmp_path / "l.tsv", urls), **flags, **more, env=variables, expect=expect).text
 
 
 def assert_outcomes(tmp_path, more_reasons):
@@ -51,9 +53,13 @@ def test_s3_objects_are_saved_and_bad_credentials_stop_the_run(tmp_path):
     assert_outcomes(tmp_path, ["http_404"] * 2)
 
 
-def test_google_objects_are_saved(tmp_path, server):
+@pytest.fixture
+def google(server):
+    """The options that lead to a stand-in for the store, and the requests that each key has had."""
+    asked = Counter()
+
     def answer(request):
-        key = unquote(request.path.partition("/o/")[2])
+        asked[key := unquote(request.path.partition("/o/")[2])] += 1
         if key not in OBJECTS:
             status = 403 if key == "private.jpg" else 404
             request.reply(json.dumps({"error": {"code": status, "message": "No."}}).encode(), status)
@@ -65,7 +71,20 @@ def test_google_objects_are_saved(tmp_path, server):
             request.reply(part, 206 if part else 416)
 
     server.fallback = answer
-    options = {"token": "anon", "project": "test", "endpoint_url": server.url("").rstrip("/")}
+    return {"token": "anon", "project": "test", "endpoint_url": server.url("").rstrip("/")}, asked
+
+
+def test_google_objects_are_saved_and_one_that_is_too_long_is_not_read_on(tmp_path, google):
+    options, asked = google
     urls = [f"gs://images/{key}" for key in (*OBJECTS, "missing.jpg", "private.jpg")]
     download(tmp_path, urls, options, GOOGLE_VARIABLES)
     assert_outcomes(tmp_path, ["http_404", "http_403"])
+    assert (asked["a.jpg"], asked["too-long.jpg"]) == (1, 2)
+
+
+def test_a_bucket_that_answers_shows_that_a_silent_host_is_dead(tmp_path, google):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        urls = ["gs://images/a.jpg", f"http://127.0.0.1:{closed.getsockname()[1]}/a.jpg"]
+        download(tmp_path, urls, google[0], GOOGLE_VARIABLES, outage_patience=10)
+    assert [row["reason"] for row in metadata(tmp_path / "out")] == [None, "connect"]

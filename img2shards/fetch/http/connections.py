@@ -6,6 +6,7 @@ import math
 import random
 import socket
 import ssl
+from contextlib import ExitStack, closing
 from time import monotonic
 from typing import Any, cast
 
@@ -75,14 +76,11 @@ class Connector(aiohttp.TCPConnector):
         hop = cast(HopRequest, req).hop
         await self._judge_addresses(hop)
         while True:
-            connection = await super().connect(req, *args, **named)
-            try:
+            with ExitStack() as unless_taken:
+                connection = unless_taken.enter_context(closing(await super().connect(req, *args, **named)))
                 if await self._take(connection, hop):
+                    unless_taken.pop_all()
                     return connection
-            except BaseException:
-                connection.close()
-                raise
-            connection.close()
 
     def release(self, hop: Hop) -> None:
         """The hop has ended. If its connection is open, and no other has taken it yet, it lies idle."""

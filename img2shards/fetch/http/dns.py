@@ -73,7 +73,7 @@ class Resolver:
             _check_descriptors(1)
             query = channel.getaddrinfo(name, family, type=socket.SOCK_STREAM, flags=_NO_SORT)
             queries.append(asyncio.gather(query, return_exceptions=True))
-            waiting = [each for each in queries if not each.done()]
+            waiting = [each for each in queries if each is queries[-1] or not each.done()]
             await asyncio.wait(waiting, timeout=min(_REPEAT_SECONDS, self._timeout), return_when="FIRST_COMPLETED")
             answers = (_read_answer(*each.result()) for each in queries if each.done())
             return next((answer for answer in answers if answer is not TIMED_OUT), TIMED_OUT)

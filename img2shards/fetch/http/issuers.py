@@ -26,15 +26,18 @@ async def find_issuers(
     sent: tuple[bytes, ...], fetched: tuple[bytes, ...], fetch: Callable[[urls.Target], Awaitable[bytes | Failure]]
 ) -> tuple[bytes, ...] | Failure:
     """The certificates to add to the next handshake, if another can be found. A failure is one that may pass."""
-    failure = None
-    with contextlib.suppress(*_UNREADABLE):
+    try:
         chain = _chain([*sent, *fetched])
-        added = tuple(der for each in chain if (der := each.public_bytes(Encoding.DER)) in fetched)
-        for target in _issuer_urls(chain[-1])[:_MOST_URLS] if len(added) < MOST_MISSING else ():
-            if isinstance(data := await fetch(target), Failure) and data.transient:
-                failure = Failure(data.reason, f"{data.message} (for an intermediate certificate)")
-            for certificate in _certificates(data) if isinstance(data, bytes) else ():
-                if certificate.subject == chain[-1].issuer != certificate.issuer:
+        wanted, locations, failure = chain[-1].issuer, _issuer_urls(chain[-1]), None
+    except _UNREADABLE:
+        return ()
+    added = tuple(der for each in chain if (der := each.public_bytes(Encoding.DER)) in fetched)
+    for target in locations[:_MOST_URLS] if len(added) < MOST_MISSING else ():
+        if isinstance(data := await fetch(target), Failure) and data.transient:
+            failure = Failure(data.reason, f"{data.message} (for an intermediate certificate)")
+        for certificate in _certificates(data) if isinstance(data, bytes) else ():
+            with contextlib.suppress(*_UNREADABLE):
+                if certificate.subject == wanted != certificate.issuer:
                     return *added, certificate.public_bytes(Encoding.DER)
     return failure or ()
 
@@ -61,9 +64,7 @@ def _issuer_urls(certificate: x509.Certificate) -> list[urls.Target]:
 
 def _certificates(data: bytes) -> list[x509.Certificate]:
     """RFC 5280 allows DER and PKCS #7, and some authorities serve PEM."""
-    with contextlib.suppress(*_UNREADABLE):
-        return [x509.load_der_x509_certificate(data)]
-    for load in (pkcs7.load_der_pkcs7_certificates, x509.load_pem_x509_certificates):
+    for load in (x509.load_der_x509_certificate, pkcs7.load_der_pkcs7_certificates, x509.load_pem_x509_certificates):
         with contextlib.suppress(*_UNREADABLE, UnsupportedAlgorithm):
-            return list(load(data))
+            return found if isinstance(found := load(data), list) else [found]
     return []

@@ -36,10 +36,8 @@ def _classify(text: str) -> Failure | None:
     if isinstance(address, IPv6Address):
         if address.is_site_local:
             return NOT_PUBLIC
-        if any(address in network for network in _ENDS_IN_IPV4):
-            address = IPv4Address(address.packed[-4:])
-        else:
-            address = address.sixtofour or address
+        ends_in_ipv4 = any(address in network for network in _ENDS_IN_IPV4)
+        address = IPv4Address(address.packed[-4:]) if ends_in_ipv4 else address.sixtofour or address
     if address.is_link_local or address in _METADATA:
         return LINK_LOCAL
     return None if address.is_global and not address.is_multicast else NOT_PUBLIC

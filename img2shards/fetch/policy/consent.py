@@ -66,9 +66,10 @@ class OptOut:
                     return Failure("opted_out", "Use of image disallowed by X-Robots-Tag directive")
                 case "tdm-reservation" if self._directives & _AI_DIRECTIVES and "1" in re.findall(r"\w+", value):
                     return Failure("opted_out", "Use of image disallowed by tdm-reservation header")
-                case "content-usage" | "content-signal" if self._directives & _AI_DIRECTIVES:
-                    if allows_training(value) is False:
-                        return Failure("opted_out", f"Use of image disallowed by {name.title()} header")
+                case "content-usage" | "content-signal" if (
+                    self._directives & _AI_DIRECTIVES and allows_training(value) is False
+                ):
+                    return Failure("opted_out", f"Use of image disallowed by {name.title()} header")
         return None
 
     def forbids(self, robots_tag: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import math
 import random
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -157,15 +158,14 @@ class Judge:
         """The chance that our load would make a sound URL fail like this. One failure among successes shows none."""
         row, host, attempt, failure, _, window = refusal
         crowding = max(row.crowding, window.refused)
-        if window is not host.state or not host.has_served():
-            # TCP has tried several times, and our router would have had to drop them all.
-            return self._link.dropping ** (2 * constants.CLUSTERING) if window is not host.state else 0
-        if window.mended and window.size < constants.SMALL_WINDOW:
+        if window is not host.state:  # TCP has tried several times, and our router would have had to drop them all.
+            return math.pow(self._link.dropping, 2 * constants.CLUSTERING)
+        if window.mended and window.size < constants.SMALL_WINDOW and host.has_served():
             return window.blame
         turned_away = (
             not failure.transient or attempt.status == 429 or not (attempt.status or failure.reason == "timeout")
         )
-        suspect = turned_away or window.mended or crowding > constants.CROWDED
+        suspect = host.has_served() and (turned_away or window.mended or crowding > constants.CROWDED)
         return window.blame * crowding**constants.CLUSTERING if suspect else 0
 
     def _count(self, refusal: Refusal, now: float) -> bool:

@@ -182,7 +182,8 @@ class HostQueue:
 
     def __init__(self, options: FetchOptions, peers: "SharedState", route: Callable[[QueuedRow], str | None]) -> None:
         """`route` gives a row's host, or deals with the row and gives None."""
-        self.added = 0
+        self.added = self.shard_rows = self.stuck_rows = 0
+        """All rows so far, those of the last shard, and how many of these queued behind others of their host."""
         self.hosts: dict[str, Host] = {}
         self.blocked: dict[Host, None] = {}
         """The hosts whose rows cannot start now."""
@@ -195,8 +196,6 @@ class HostQueue:
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._ready: list[tuple[int, int, Host]] = []
         self._order = itertools.count()
-        self.shard_rows = self.stuck_rows = 0
-        """The rows of the last shard, and those of them that had to queue behind others of their host."""
 
     @property
     def any_ready(self) -> bool:

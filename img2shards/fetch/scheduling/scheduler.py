@@ -40,10 +40,10 @@ class Scheduler:
         """Whether more rows would be used. Whether there is memory for them is for the caller to say."""
         if self.queue.any_ready or self.limited_by not in (None, "host") or self.link.backlog >= 1:
             return False
-        is_stuck = self.queue.blocked and self.queue.stuck_rows >= constants.STUCK_SHARE * self.queue.shard_rows
+        if not self.queue.blocked or self.queue.stuck_rows < constants.STUCK_SHARE * self.queue.shard_rows:
+            return True
         is_deep = sum(len(host.rows) for host in self.queue.blocked) > constants.SHARDS_AHEAD * self.queue.shard_rows
-        since = max(self._spare_since, self._started_at) if is_deep else self._spare_since
-        return not is_stuck or now - since > constants.LOOK_AHEAD
+        return now - max(self._spare_since, self._started_at if is_deep else 0) > constants.LOOK_AHEAD
 
     def long_wait(self, now: float) -> tuple[str, float] | None:
         """Give a host and its seconds, if all that is left is to wait for longer than the patience, as hosts ask."""

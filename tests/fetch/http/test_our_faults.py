@@ -79,7 +79,7 @@ def test_a_trust_store_that_cannot_be_opened_for_want_of_descriptors_is_read_aga
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
 def test_a_failing_disk_under_a_local_file_stops_the_run(tmp_path, monkeypatch, number):
     (path := tmp_path / "a.jpg").write_bytes(BODY)
-    monkeypatch.setattr(local.Path, "read_bytes", raising(OSError(number, os.strerror(number))))
+    monkeypatch.setattr(local, "open", raising(OSError(number, os.strerror(number))), raising=False)
     with pytest.raises(StorageError, match=f"a.jpg: {os.strerror(number)}"):
         fetch([str(path)], allow_local_files=True)
 
