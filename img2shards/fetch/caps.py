@@ -6,10 +6,10 @@ import os
 import struct
 import time
 import zlib
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from img2shards.fetch.scheduling.records import Wait
-from img2shards.fetch.shared_state import SharedState
+from img2shards.fetch.shared_state import SharedState, lock_first_free
 from img2shards.options.fetch import FetchOptions
 from img2shards.storage.disk import storage_errors
 
@@ -48,7 +48,7 @@ class Caps:
         self._requests = Rate(shared.open("requests"), requests, 0.02) if requests else None
         self.bandwidth = Rate(shared.open("bandwidth"), bandwidth, 0.1) if bandwidth else None
         # A process can lock a byte twice, so it must remember its own.
-        self._held: set[int] = set()
+        self._held: set[int | None] = set()
         self._awaited: list[str] = []
 
     def admit(self, host: str) -> Wait | int | None:
@@ -82,11 +82,7 @@ class Caps:
         return place
 
     def _lock(self, host: str) -> int | None:
-        """The kernel frees the locks of a killed worker."""
         first = zlib.crc32(host.encode()) * _RANGE
-        for place in (each for each in range(first, first + self._per_host) if each not in self._held):
-            with suppress(BlockingIOError, PermissionError):
-                fcntl.lockf(self._places, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
-                self._held.add(place)
-                return place
-        return None
+        places = (each for each in range(first, first + self._per_host) if each not in self._held)
+        self._held.add(place := lock_first_free(self._places, places))
+        return place

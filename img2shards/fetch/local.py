@@ -30,10 +30,11 @@ async def read(url: str, body: Body, most: int) -> Failure | None:
     if path := local_path(url):
         return await _read_file(path, body, most)
     try:
-        body.write(_decode(url))
+        data = _decode(url)
     except ValueError:
         return Failure("invalid_url", "Not a valid data: URL")
-    return TOO_LARGE if body.size > most else None
+    body.write(data)
+    return TOO_LARGE if len(data) > most else None
 
 
 async def _read_file(path: str, body: Body, most: int) -> Failure | None:

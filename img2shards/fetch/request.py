@@ -67,16 +67,15 @@ class Requester:
 
     def route(self, url: str) -> Route | Failure:
         """The first hop of a row, unless its text alone rules it out."""
-        options = self._options
         if is_redacted(url) or is_short_form(url):
             return Failure("invalid_url", "Only the list has the whole of this URL")
-        if local.DATA_URL.match(url) or (options.allow_local_files and local.local_path(url)):
+        if local.DATA_URL.match(url) or (self._options.allow_local_files and local.local_path(url)):
             return Route(url, "")
         if target := urls.parse(url):
-            site, public_only = target.site, options.public_only is not False
+            site, public_only = target.site, self._options.public_only is not False
             objection = self._rules.objection(target, public_only=public_only)
-            return objection or Route(url, site.host, target, site, public_only, options.attempt_seconds)
-        if (stored := OBJECT_URL.fullmatch(url)) and options.allow_bucket_urls:
+            return objection or Route(url, site.host, target, site, public_only, self._options.attempt_seconds)
+        if (stored := OBJECT_URL.fullmatch(url)) and self._options.allow_bucket_urls:
             return Route(url, f"{stored[1].lower()}://{stored[2]}")
         return (
             Failure("invalid_url", "An s3:// or gs:// URL needs --allow_bucket_urls")

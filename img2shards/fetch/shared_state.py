@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import time
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from img2shards.fetch.scheduling.constants import NOTABLE_REST
@@ -40,6 +41,15 @@ def remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
+def lock_first_free(descriptor: int, places: Iterable[int]) -> int | None:
+    """Lock one of these bytes of a file against other processes. The kernel frees the locks of a killed worker."""
+    for place in places:
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+            return place
+    return None
+
+
 class SharedState:
     """All that the scheduler knows of its peers. Without a folder, this worker is alone.
 
@@ -52,20 +62,19 @@ class SharedState:
         self.workers, self.waits = workers, _read_rests(self._rests_file)
         with storage_errors(self._folder):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # The notes hold URLs.
-            self._notes, run = self.open("notes"), self.open("run", os.O_APPEND)
-            self._table = _Table.from_buffer(self._join(run))
-            # Appending is atomic, so each worker gets another number.
-            self._worker = (os.write(run, b".") + os.lseek(run, 0, os.SEEK_CUR)) % _MOST_WORKERS
+            self._notes = self.open("notes")
+            self._table = _Table.from_buffer(self._join())
+            self._worker = lock_first_free(self._notes, range(_MOST_WORKERS)) or 0
         self.network: HostState = self._table.network
         """The state of all hosts taken as one."""
         self._hosts = self._table.hosts  # Each access would make a view, which every host would then keep.
         self._loads, self._others = self._table.loads[self._worker], list[ctypes.Array[ctypes.c_uint8]]()
         ctypes.memset(self._loads, 0, SHARED_HOSTS)
 
-    def open(self, name: str, flags: int = 0) -> int:
+    def open(self, name: str) -> int:
         """Give a file that all the workers see, open as long as `resources`."""
         with storage_errors(self._folder):
-            descriptor = os.open(self._folder / name, os.O_RDWR | os.O_CREAT | flags, 0o600)
+            descriptor = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600)
         self.resources.callback(os.close, descriptor)
         return descriptor
 
@@ -108,9 +117,9 @@ class SharedState:
             with contextlib.suppress(OSError), self._rests_file.open("a", encoding="utf-8") as file:
                 file.write(f"{host} {time.time() + seconds:.3f} {seconds:.0f}\n")
 
-    def _join(self, run: int) -> mmap.mmap:
+    def _join(self) -> mmap.mmap:
         """The first worker of a run writes the whole table, since a full disk kills whoever fills a hole in it."""
-        table, size = self.open("table"), ctypes.sizeof(_Table)
+        run, table, size = self.open("run"), self.open("table"), ctypes.sizeof(_Table)
         with contextlib.suppress(OSError):
             fcntl.flock(run, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for descriptor in (self._notes, table):

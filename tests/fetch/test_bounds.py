@@ -207,6 +207,14 @@ def test_a_rate_cap_is_shared_and_its_waits_time_nothing_out(web, tmp_path, cap)
     assert time.monotonic() - began >= 1.1
 
 
+def test_a_full_disk_under_the_shared_files_stops_no_worker(web, tmp_path):
+    code = (
+        "import resource, tempfile; tempfile.gettempdir(); resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+        "assert fetch([sys.argv[1]], shared_dir=pathlib.Path(sys.argv[2])) == [BODY]"
+    )
+    assert worker(code, web.add("/a", BODY), tmp_path).wait() == 0
+
+
 def test_the_shared_files_are_private_and_go_once_no_worker_uses_them(web, tmp_path):
     async def main():
         async with Driver(shared_dir=tmp_path / "shared") as driver:

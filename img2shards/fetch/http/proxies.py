@@ -17,8 +17,11 @@ class Proxies:
         self._exempt = given.get("no", "").replace("*.", "").replace(",", " ").split()
 
     def url_for(self, site: Site) -> str | None:
-        url = self._urls.get(site.scheme)
-        return None if url is None or any(_covers(entry, site) for entry in self._exempt) else url
+        return (
+            None
+            if not self._urls or any(_covers(entry, site) for entry in self._exempt)
+            else self._urls.get(site.scheme)
+        )
 
 
 def _covers(entry: str, site: Site) -> bool:

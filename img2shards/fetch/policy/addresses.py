@@ -15,8 +15,7 @@ _ENDS_IN_IPV4 = tuple(map(ip_network, ("::ffff:0:0/96", "::ffff:0:0:0/96", "64:f
 
 
 def objection(address: str, public_only: bool) -> Failure | None:
-    found = _classify(address)
-    return found if public_only or found is LINK_LOCAL else None
+    return found if (found := _classify(address)) is LINK_LOCAL or public_only else None
 
 
 def is_public(address: str) -> bool:

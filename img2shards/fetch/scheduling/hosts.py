@@ -69,15 +69,14 @@ class Host:
 
         Another host may have its place in the shared memory, and gives that up only to one that has a Retry-After.
         """
-        shared = self._shared
-        if shared.owner != self._number and (
-            shared.leased_until < now or shared.told_until < now < self._own.told_until
+        if self._shared.owner != self._number and (
+            self._shared.leased_until < now or self._shared.told_until < now < self._own.told_until
         ):
-            memoryview(shared).cast("B")[:] = bytes(self._own)
-            shared.owner = self._number
+            memoryview(self._shared).cast("B")[:] = bytes(self._own)
+            self._shared.owner = self._number
             self._joined = True
-        if shared.owner == self._number:
-            shared.leased_until = max(now, shared.not_before) + constants.LEASE
+        if self._shared.owner == self._number:
+            self._shared.leased_until = max(now, self._shared.not_before) + constants.LEASE
 
     def publish(self) -> None:
         """An idle connection takes a place too, since the host may count connections."""
@@ -120,8 +119,8 @@ class Host:
 
     def pace(self, share: float, now: float) -> None:
         """Let some of the time go by in which the window would turn over one place."""
-        state = self.state
-        state.not_before = max(state.not_before, now + share * (state.turn or constants.FIRST_TURN) / state.size)
+        gap = share * (self.state.turn or constants.FIRST_TURN) / self.state.size
+        self.state.not_before = max(self.state.not_before, now + gap)
 
     def is_choked(self, speed: float, lasts: float = 0) -> bool:
         """Whether this transfer or its usual one takes long, at half the speed that the host has shown it can give."""

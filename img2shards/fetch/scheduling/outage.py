@@ -1,8 +1,9 @@
 """Tell dead links from an outage of our own network."""
 
 import zlib
-from collections import deque
 from typing import TYPE_CHECKING
+
+from cachetools import LRUCache
 
 from img2shards.errors import NetworkError
 from img2shards.fetch.scheduling import constants
@@ -32,7 +33,7 @@ class Outage:
         self.sample_complete = True
         """URLs of hosts from all over the list, and whether no more are to come."""
         self._patience, self._driver, self._peers, self._network = patience, driver, peers, peers.network
-        self._earlier = deque[str](maxlen=2 * constants.KNOWN_HOSTS)
+        self._earlier = LRUCache[str, str](2 * constants.KNOWN_HOSTS)
         self._looked_up: list[str] = []
         self._failed_hosts: set[str] = set()
         self._suspect: tuple[float, str, Host] | None = None
@@ -49,7 +50,7 @@ class Outage:
     def add_earlier(self, host: str, url: str) -> None:
         """Take a URL that gave a sample in an earlier run. It can also show that its host has blocked us."""
         self._peers.put(host, url)
-        self._earlier.append(url)
+        self._earlier[host] = url
 
     def heard(self, attempt: Attempt, host: str, url: str, now: float) -> None:
         """Learn from a request or a probe that has got a reply, or has ended."""
@@ -90,7 +91,7 @@ class Outage:
     def _probe(self, now: float) -> int:
         """Send the probes that are due, and give the number that are out."""
         notes = (self._peers.get(f"answered {slot}") for slot in range(constants.KNOWN_HOSTS))
-        known = [*filter(None, notes), *self._looked_up, *self._earlier]
+        known = [*filter(None, notes), *self._looked_up, *self._earlier.values()]
         # The URL itself may have begun to hang.
         untried = [url for url in (*known, *map(_root, known[:2])) if url not in self._probed][:1]
         if not untried:

@@ -84,14 +84,16 @@ def test_a_failing_disk_under_a_local_file_stops_the_run(tmp_path, monkeypatch, 
         fetch([str(path)], allow_local_files=True)
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_a_body_that_cannot_be_put_on_disk_stops_the_run(web, tmp_path, monkeypatch, remote):
+@pytest.mark.parametrize("number", [errno.EROFS, errno.EACCES])
+@pytest.mark.parametrize("source", ["file", "web", "data"])
+def test_a_body_that_cannot_be_put_on_disk_stops_the_run(web, tmp_path, monkeypatch, source, number):
     (path := tmp_path / "a.jpg").write_bytes(BODY)
     monkeypatch.setattr(body, "_HUGE", 10)
     monkeypatch.setattr(body, "_LARGE", 10)
-    monkeypatch.setattr(body.tempfile, "TemporaryFile", raising(OSError(errno.EROFS, "Read-only file system")))
-    with pytest.raises((AccessError, StorageError), match="Read-only"):
-        fetch([web.add("/a", BODY) if remote else str(path)], allow_local_files=True)
+    monkeypatch.setattr(body.tempfile, "TemporaryFile", raising(OSError(number, os.strerror(number))))
+    urls = {"file": str(path), "web": web.add("/a", BODY), "data": "data:," + "a" * 100}
+    with pytest.raises((AccessError, StorageError), match=os.strerror(number)):
+        fetch([urls[source]], allow_local_files=True)
 
 
 def test_a_rate_limit_that_cannot_be_locked_stops_the_run(web, monkeypatch):

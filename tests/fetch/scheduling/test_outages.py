@@ -134,7 +134,9 @@ def test_a_url_from_elsewhere_confirms_failures(web, dead, tmp_path, source):
             if source == "another worker":
                 await other.fetch([web.url("/a")])
             elif source == "an earlier run":
-                driver.fetcher.add_saved_urls(["not a URL", web.url("/a")])
+                driver.fetcher.add_saved_urls(
+                    ["not a URL", web.url("/a"), *(dead.url(f"/{n}", "localhost") for n in range(20))]
+                )
             else:
                 driver.fetcher.outage.sample = [dead.url("/robots.txt"), web.url("/robots.txt")]
             assert driver.fetcher.outage.has_reply == (source == "another worker")
