@@ -1,6 +1,5 @@
 """How much of this machine a run may use: cores, threads, open files and memory."""
 
-import contextlib
 import ctypes
 import math
 import mmap
@@ -115,7 +114,7 @@ def raise_file_limit() -> int:
         _MOST_FILES if limit == resource.RLIM_INFINITY else limit
         for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
     )
-    with contextlib.suppress(ValueError, OSError):
+    with suppress(ValueError, OSError):
         if soft < _MOST_FILES:
             resource.setrlimit(
                 resource.RLIMIT_NOFILE, (min(_MOST_FILES, hard), resource.getrlimit(resource.RLIMIT_NOFILE)[1])

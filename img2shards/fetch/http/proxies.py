@@ -19,8 +19,8 @@ class Proxies:
     def url_for(self, site: Site) -> str | None:
         return (
             None
-            if not self._urls or any(_covers(entry, site) for entry in self._exempt)
-            else self._urls.get(site.scheme)
+            if site.scheme not in self._urls or any(_covers(entry, site) for entry in self._exempt)
+            else self._urls[site.scheme]
         )
 
 
