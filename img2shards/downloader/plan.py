@@ -9,7 +9,7 @@ from img2shards.downloader.tally import Tally
 from img2shards.errors import ListError
 from img2shards.execution.engine import Engine
 from img2shards.folder.inventory import Inventory
-from img2shards.folder.job.growth import check_digests, shards_of
+from img2shards.folder.job.growth import check_digests, check_rows, shards_of
 from img2shards.folder.job.record import Job, Segment, update_job
 from img2shards.folder.job.sharding import ShardRows, list_stamps, split_list
 from img2shards.folder.names import FOLDER_INDEXES
@@ -50,7 +50,10 @@ class DownloadPlan:
         # If the list may have changed since any shard was committed, compare them before anything is fetched.
         stamps = set(list_stamps(url_list)) - {None}
         doubtful = {shard: each.digest for shard, each in self._committed.items() if each.stamp not in stamps}
-        check_digests(self._folder, job, segments, url_list, doubtful)
+        if any(segment.list_rules != url_list.rules for segment in segments):
+            check_rows(self._folder, job, segments, url_list)
+        else:
+            check_digests(self._folder, job, segments, url_list, doubtful)
 
     def tasks(self) -> Iterator[ShardTask]:
         # Now, so that a run that is killed has left retry its network settings.

@@ -19,7 +19,7 @@ from img2shards.errors import DamageError, Img2ShardsError, ListError, MismatchE
 from img2shards.execution.engine import Engine, open_engine
 from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, Shard, ShardState
-from img2shards.folder.job.growth import own_segments, shards_of, with_new_versions
+from img2shards.folder.job.growth import check_rows, own_segments, shards_of, with_new_versions
 from img2shards.folder.job.record import Job, Segment, read_job, update_job
 from img2shards.folder.job.sharding import split_list
 from img2shards.folder.locks import rewriting, shard_lock
@@ -147,12 +147,22 @@ class _Refetch:
                 with suppress(DamageError):
                     if segment.skips_existing:
                         url_list, _ = without_existing(self._folder, self._job, segment, url_list)
-                    return url_list, own
+                    return (url_list, own) if self._reads_as_before(own, url_list) else None
             if must_match:
                 raise MismatchError(
                     f"{without_secrets(source)} is not the list that {self._folder.name} was made from."
                 )
         return None
+
+    def _reads_as_before(self, segments: list[Segment], url_list: UrlList) -> bool:
+        """A shard that has lost its marker would otherwise be filled with rows of its neighbours."""
+        try:
+            if any(segment.list_rules != url_list.rules for segment in segments):
+                check_rows(self._folder, self._job, segments, url_list)
+        except MismatchError as error:
+            self._engine.notice(str(error))
+            return False
+        return True
 
 
 def _keep_consent(folder: Folder, settings: Settings, named: Container[str]) -> None:

@@ -68,14 +68,14 @@ def test_an_interrupted_overwrite_starts_again_if_the_list_is_now_read_another_w
     assert [row["caption"] for row in metadata(tmp_path / "out")] == ["кот", "пёс"]
 
 
-def as_an_earlier_release_left_it(folder, **settings):
+def as_an_earlier_release_left_it(folder, lost="00001*", **settings):
     """Unfinished, with no note of the rules, and with these settings left unsaid."""
     job = json.loads((record := folder / "_img2shards" / "job.json").read_text())
     segment = job["segments"][0]
     del segment["list_rules"]
     segment["settings"] = {name: value for name, value in segment["settings"].items() if name not in settings}
     record.write_text(json.dumps(job))
-    for file in folder.glob("00001*"):
+    for file in folder.glob(lost):
         file.unlink()
 
 
@@ -95,3 +95,23 @@ def test_a_job_of_an_earlier_release_whose_rows_now_read_differently_is_refused_
     with pytest.raises(img2shards.UsageError, match=r"An earlier release.*--reuse"):
         engine().download(**flags)
     assert engine().download(**flags, incremental_mode="overwrite").rows == 5
+
+
+@pytest.mark.parametrize("lost", ["00001*", "00002*", "0000[01]*", "00001.[tp]*"])
+def test_repair_fills_no_lost_shard_from_a_list_that_now_reads_differently(tmp_path, lost):
+    (tmp_path / "l.txt").write_text("\n".join([*LONG[:2], f"{LONG[2]},{LONG[3]}", *LONG[4:7]]))
+    out = tmp_path / "out"
+    engine().download(url_list=tmp_path / "l.txt", output_folder=out, number_sample_per_shard=2, split_urls=False)
+    as_an_earlier_release_left_it(out, lost, split_urls=False)
+    repair = engine()
+    assert repair.repair(out).repaired == []
+    assert repair.asked == []
+    assert any("An earlier release" in notice and "--reuse" in notice for notice in repair.notices)
+
+
+def test_repair_fills_a_lost_shard_of_an_earlier_release_whose_list_reads_the_same(tmp_path):
+    out = tmp_path / "out"
+    engine().download(url_list=write_list(tmp_path / "l.tsv", LONG[:6]), output_folder=out, number_sample_per_shard=2)
+    as_an_earlier_release_left_it(out)
+    assert engine().repair(out).repaired == ["00001"]
+    assert [row["url"] for row in metadata(out)] == LONG[:6]

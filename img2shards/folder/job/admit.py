@@ -157,7 +157,8 @@ def _join(folder: Folder, stored: Job, wanted: Job, intent: Intent, url_list: Ur
     raise_limit(segments, url_list.options.limit)
     if differences := _differences(job, wanted, segments, intent.given):
         raise MismatchError(
-            f"{folder.name} was made with other settings: {'; '.join(differences)}. Use the first settings, {_REMEDY}."
+            f"{folder.name} was made with other settings: {'; '.join(differences)}. `img2shards resume` goes on with "
+            f"the first settings. For these, use {_REMEDY}."
         )
     added, notices, rows_before = new_entries(segments, url_list), [], known_rows(segments)
     if added:

@@ -6,6 +6,7 @@ Committed shards never change: the rows that a list gains become further entries
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 
 from img2shards.errors import MismatchError
@@ -108,10 +109,14 @@ def with_new_versions(folder: Folder, job: Job, url_list: UrlList) -> Job:
     if trial.segments[-1] is last and last.broken:
         last.files += new_entries(own_segments(trial, url_list), url_list)
     changed = [segment for segment in trial.segments if any(segment is each for each in changed)]
-    return trial if changed and _has_same_rows(folder, trial, changed, url_list) else job
+    with suppress(MismatchError):
+        if changed and check_rows(folder, trial, changed, url_list):
+            return trial
+    return job
 
 
-def _has_same_rows(folder: Folder, job: Job, segments: Sequence[Segment], url_list: UrlList) -> bool:
+def check_rows(folder: Folder, job: Job, segments: Sequence[Segment], url_list: UrlList) -> bool:
+    """Raise MismatchError unless the list gives every begun shard its rows. False if no shard can tell."""
     inventory, stamps = Inventory(folder, job), set(list_stamps(url_list)) - {None}
     begun = {*inventory.marked, *job.naming.shards(folder.spooled(), "")}
     doubtful, has_evidence = {}, segments[-1].broken
@@ -121,10 +126,7 @@ def _has_same_rows(folder: Folder, job: Job, segments: Sequence[Segment], url_li
             has_evidence = True
             if not (shard.marker and shard.marker.list_stamp in stamps):
                 doubtful[shard.number] = digest
-    try:
-        check_digests(folder, job, segments, url_list, doubtful)
-    except MismatchError:
-        return False
+    check_digests(folder, job, segments, url_list, doubtful)
     return has_evidence
 
 
@@ -138,15 +140,19 @@ def check_digests(
     folder: Folder, job: Job, segments: Sequence[Segment], url_list: UrlList, digests: Mapping[int, str]
 ) -> None:
     """Raise MismatchError unless the list gives these shards the rows that have these digests. A pipe always passes."""
-    if not digests or not url_list.rereadable:
+    # Rows that an earlier release counted are counted again, since a difference may lie in a shard that is lost.
+    recount = any(each.shard_count and each.list_rules != url_list.rules for each in segments)
+    if not (digests or recount) or not url_list.rereadable:
         return
     left, rows_per_shard = set(digests), job.setting("number_sample_per_shard")
-    for part in split_list(url_list, deepcopy(segments), rows_per_shard, lambda shards: not left.isdisjoint(shards)):
-        if not has_digest(part.rows, digests[part.shard]):
+    for part in split_list(url_list, deepcopy(segments), rows_per_shard, lambda at: recount or not left.isdisjoint(at)):
+        if part.shard in left and not has_digest(part.rows, digests[part.shard]):
             break
-        left.remove(part.shard)
-        if not left:
-            return
+        left.discard(part.shard)
+        if not (left or recount):
+            break
+    if not left:
+        return
     for segment in (each for each in segments if each.list_rules != url_list.rules and shards_of([each], [min(left)])):
         raise read_differently(segment.source or "its list")
     raise another_list(folder, job.naming.stem(min(left)))
