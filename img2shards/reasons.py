@@ -93,7 +93,8 @@ REASONS: dict[str, Reason] = {
         "Keep such rows with --keep_hash_mismatches.",
     ),
     "not_an_image": _image(
-        "The reply is not an image. Often it is a web page.", "Check that --url_col names images and not their pages."
+        "The reply or file is not an image. A reply is often a web page.",
+        "Check that --url_col names images, and not their pages or other files.",
     ),
     "unsupported_format": _image(
         "The image is of a kind that cannot be decoded faithfully.",

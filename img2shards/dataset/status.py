@@ -88,7 +88,9 @@ def _advise(
     if unfinished:
         if job.segments[-1].source is None:
             return "Run the same download again: it resumes.", None
-        return "Resume the download.", next_command.on_folder(folder, "resume")
+        has_ranks = job.remembered.get("world_size", 1) > 1
+        advice = "Once no rank is running, finish the shards of all ranks." if has_ranks else "Resume the download."
+        return advice, next_command.on_folder(folder, "resume")
     if damaged:
         return "Repair the damaged shards.", next_command.on_folder(folder, "verify", "--repair")
     if transient and inventory.has_job and job.format.suffix is not None:

@@ -136,13 +136,14 @@ class RowStream:
 
     def take(self, rows: int) -> pa.Table | None:
         """Fewer rows only at the end, and None after it."""
-        parts, size = [], 0
+        parts, size, start = [], 0, self.position
         for part in self._parts(self.position + rows):
             parts.append(part)
             if self._most_bytes and (size := size + part.nbytes) > self._most_bytes:
                 raise ListError(
-                    f"{rows:,} rows of the list take more than {self._most_bytes // 10**6} MB, the limit for a shard. "
-                    "Save fewer columns, or begin the job again with a lower --number_sample_per_shard."
+                    f"{self.position - start:,} rows of the list take more than {self._most_bytes // 10**6} MB, the "
+                    "limit for a shard. Save fewer columns, or begin the job again with a lower "
+                    "--number_sample_per_shard."
                 )
         return _join(parts) if parts else None
 

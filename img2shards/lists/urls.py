@@ -17,6 +17,7 @@ _GAP = r"(?<![\s,;|])([\s,;|]++)"
 _BEFORE_URL = re.compile(rf"{_GAP}(?={_START})", re.IGNORECASE)
 _BEFORE_ITS_LIKE = {"//": re.compile(rf"{_GAP}(?=(?:https?:)?//)"), "da": re.compile(rf"{_GAP}(?=data:image/)")}
 """By how a cell starts. Base64 can start with //, and an SVG in a data: URL has URLs of its own."""
+_SRCSET_SIZE = re.compile(r" [\d.]+[wx]$")
 _URL_IN_QUERY = re.compile(r"\?.*://")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _ENCLOSED = re.compile(
@@ -107,7 +108,7 @@ def split_urls(cell: str, *, among_words: bool = True) -> list[str]:
             urls[-1] += gap + url
         else:
             urls.append(url)
-    return [*urls[:-1], urls[-1].rstrip(" ,;|")] if len(urls) > 1 else urls
+    return [_SRCSET_SIZE.sub("", url.rstrip(" ,;|")) for url in urls] if len(urls) > 1 else urls
 
 
 def _list_items(cell: str) -> list[str] | None:

@@ -15,6 +15,8 @@ _ENCODINGS = (
 )
 _LEAST_CONFIDENCE = 0.07
 """chardet gives "un café à Paris" 0.06 as Cyrillic. It never has much for Windows-1252, which is mostly ASCII."""
+_STRAY_SHARE = 0.01
+"""If no encoding explains so few of the lines, they are damaged, and the job goes on."""
 
 
 def decode_blocks(
@@ -24,35 +26,38 @@ def decode_blocks(
 
     Raises UnicodeError if that block leaves the encoding in doubt.
     """
-    decoder = codecs.getincrementaldecoder(encoding or "utf-8")("replace")
+    decoder, usual = codecs.getincrementaldecoder(encoding or "utf-8")("replace"), None
     for block in blocks:
         data = block if encoding else decoder.getstate()[0] + block
         if not encoding:
-            name, encoding = _name_encoding(data)
+            name, usual = _name_encoding(data, usual)
+            # A code page may have been guessed from a few damaged characters, so later UTF-8 still counts.
+            encoding = usual if usual and usual.startswith("utf") else None
             decoder = codecs.getincrementaldecoder(name)("replace")
             detected(name)
         yield decoder.decode(data)
     yield decoder.decode(b"", True)
 
 
-def _name_encoding(data: bytes) -> tuple[str, str | None]:
-    """The encoding of this block, and that of the whole file if the block shows it."""
-    text = codecs.utf_8_decode(data, "surrogateescape", False)[0]
-    wide, beyond_ascii = b"\0" in data[:4], len(text) - len(text.encode("ascii", "ignore"))
-    bad = len(re.findall("[\udc80-\udcff]", text)) if beyond_ascii else 0
+def _name_encoding(data: bytes, usual: str | None) -> tuple[str, str | None]:
+    """The encoding of this block, and that of the file if any block has shown it."""
+    text = codecs.utf_8_decode(data, "replace", False)[0]
+    bad = text.count("\ufffd") - data.count("\ufffd".encode())
+    wide, sound = b"\0" in data[:4], len(text) - len(text.encode("ascii", "ignore")) - bad
     # chardet takes UTF-8 with one stray byte for Windows-1252, and can tell nothing from a single byte.
-    if not wide and 2 * bad <= beyond_ascii:
-        return "utf-8", "utf-8" if beyond_ascii else None
-    if not wide and bad == 1:
-        return "cp1252", None
+    if not wide and sound >= max(bad, 1):
+        return "utf-8", usual or "utf-8"
+    if usual or (not wide and bad < 2):
+        return usual or ("cp1252" if bad else "utf-8"), usual
     import chardet
 
-    telling = data if wide else b"".join(line for line in data.splitlines(keepends=True) if not line.isascii())
-    guess = chardet.detect(telling, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
-    name = guess["encoding"]
-    if name is None or (name != "cp1252" and guess["confidence"] < _LEAST_CONFIDENCE):
+    lines = [data] if wide else [line for line in data.splitlines(keepends=True) if not line.isascii()]
+    guess = chardet.detect(b"".join(lines), include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
+    if (name := guess["encoding"]) and (name == "cp1252" or guess["confidence"] >= _LEAST_CONFIDENCE):
+        return name, name
+    if wide or len(lines) > _STRAY_SHARE * data.count(b"\n"):
         raise UnicodeError("it is not UTF-8, and has too little text to show its encoding")
-    return name, name
+    return "utf-8", None
 
 
 def values(lines: Iterable[str], headers: Collection[str]) -> Iterator[tuple[int, str]]:

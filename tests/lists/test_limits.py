@@ -63,3 +63,16 @@ def test_a_flood_of_empty_lines_is_refused(tmp_path, name):
     content = packed(name, {"a.txt": data}) if name.endswith("zip") else pa.compress(data, "zstd", asbytes=True)
     with pytest.raises(ListError, match="over 2,000,000 empty lines"):
         read(write(tmp_path / name, content))
+
+
+@pytest.mark.parametrize("name", ["list.txt.zst", "list.csv.zst"])
+def test_a_flood_of_comments_is_refused(tmp_path, name):
+    with pa.CompressedOutputStream(str(tmp_path / name), "zstd") as file:
+        file.write(f"{A}\n".encode() + b"# a note\n" * 2_200_000)
+    with pytest.raises(ListError, match="2,000,000 empty lines and comments"):
+        read(tmp_path / name)
+
+
+def test_a_lone_json_line_past_the_limit_is_refused_with_the_limit(tmp_path):
+    with pytest.raises(ListError, match="longer than 8,000,000 characters"):
+        opened(saved(tmp_path, "jsonl", ["x" * (CELL_LIMIT + 300_000)]))

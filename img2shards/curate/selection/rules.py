@@ -128,8 +128,9 @@ def _tell_of_other_labels(found: Selection) -> None:
     if differing := [(row, own, other) for row, (own, other) in pairs if own != other]:
         row, own, other = differing[0]
         found.table.observer.notice(
-            f"{len(differing):,} of the dropped copies had another label than the sample that was kept. For one, "
-            f"{rows['key'][row]} is {own!r:.60}, and {kept['key'][row]} is {other!r:.60}. See the table dropped."
+            f"{len(differing):,} of the copies that were left out had another label than the sample that was kept. "
+            f"For one, {rows['key'][row]} is {own!r:.60}, and {kept['key'][row]} is {other!r:.60}. "
+            "The table dropped says which rule left each out."
         )
 
 

@@ -74,7 +74,7 @@ def check_unpacked(source: ByteSource, unpacked: int, packed: int) -> None:
     if unpacked > _FREE_BYTES + _MOST_RATIO * packed:
         raise ListError(
             f"{source.label} unpacks to more than the limit: {_FREE_BYTES // 10**6} MB plus {_MOST_RATIO} times "
-            "its own size. If you trust it, unpack it yourself, or save it as CSV, and name the result."
+            "its own size. If you trust it, name the unpacked file, or for a workbook a CSV export."
         )
 
 

@@ -19,6 +19,7 @@ TOO_LONG_PROBLEM = f"is longer than {CELL_LIMIT:,} characters"
 COMMENT_STARTS = ("# ", "#\t", "##", "#http", "// ", "```")
 """Of a comment, or of the fence that comes along when a list is copied from Markdown."""
 
+_COMMENT = re.compile(rf"(?:{'|'.join(COMMENT_STARTS)})[^\r\n]*".encode())
 _SAMPLE_LINES = 2000
 _MOST_EMPTY_LINES = 2_000_000
 """A spreadsheet may export all the 1,048,576 rows of a sheet."""
@@ -80,12 +81,12 @@ class TextFile:
                 texts = decode_blocks(self._not_mostly_empty(pieces), self._encoding, self._detected)
                 for number, text in enumerate(filter(None, texts)):
                     if "\ufffd" in text:
-                        self.notify("The list has damaged characters, which are saved as \ufffd.")
+                        self.notify("The list has damaged characters, which are saved as \ufffd. Check --encoding.")
                     yield text if number else text.lstrip("\ufeff")
             except UnicodeError as error:
                 raise ListError(
                     f"{self.label} cannot be read: {error}. Name that, as in --encoding windows-1252, which Excel "
-                    "writes in Western Europe and the Americas."
+                    "writes in Western Europe and the Americas. If it is damaged UTF-8, pass --encoding utf-8."
                 ) from error
 
     def _not_mostly_empty(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -93,15 +94,18 @@ class TextFile:
         lines = filled = 0
         for piece in pieces:
             lines += piece.count(b"\n") or piece.count(b"\r")
-            filled += len(piece.translate(None, b'\0 \t\r\n,;|"#/`')) if filled < 2 * lines else 0
+            if filled < 2 * lines:
+                filled += len(_COMMENT.sub(b"", piece).translate(None, b'\0 \t\r\n,;|"#/`'))
             if lines - filled > _MOST_EMPTY_LINES:
-                raise ListError(f"{self.label} has over {_MOST_EMPTY_LINES:,} empty lines, the limit. Remove them.")
+                raise ListError(
+                    f"{self.label} has over {_MOST_EMPTY_LINES:,} empty lines and comments, the limit. Remove them."
+                )
             yield piece
 
     def _detected(self, encoding: str) -> None:
         self.traits += [encoding] * (encoding not in ("utf-8", "utf-8-sig", *self.traits))
         if not encoding.startswith("utf"):
-            self.notify(f"The list is not UTF-8, so it is read as {encoding}. If that is wrong, pass --encoding.")
+            self.notify(f"Text that is not UTF-8 is read as {encoding}. If that is wrong, pass --encoding.")
 
     def lines(self, skipped: int = 0) -> Generator[list[str], None, None]:
         """A batch of lines for each block. Those of a CRLF file keep their CR, which a quoted field may need."""

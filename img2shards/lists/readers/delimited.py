@@ -35,7 +35,7 @@ def read_delimited(text: TextFile, options: ListOptions, format: str | None) -> 
 def _is_spaced(lines: Sequence[str]) -> bool:
     """Whether most lines have both a URL and other words."""
     lines = [line for line in lines if not line.startswith(COMMENT_STARTS)]
-    rows = [words for line in lines if (words := [word for word in line.split() if word.strip(",;|")])]
+    rows = [words for line in lines if (words := [word.strip('"') for word in line.split() if word.strip(",;|")])]
     return sum(0 < sum(map(is_url, row)) < len(row) for row in rows) > len(rows) / 2
 
 
@@ -44,6 +44,8 @@ def _read_if_table(text: TextFile, options: ListOptions, layout: TableLayout, *,
     cut = sum(is_url(row[0]) and _is_cut(row, 0, separator) for row in parted)
     if layout.header is None and cut > len(parted) / 2 and not options.separator and len(options.columns) < 2:
         return None
+    # No URL goes on with a comma after an image's extension.
+    declared = declared or (separator == "," and 2 * sum(map(_starts_with_whole_url, parted)) > len(layout.rows))
     ragged = _as_ragged(layout, options, parted)
     if ragged and (declared or separator == "\t" or options.separator or 0 not in ragged.url_indexes):
         return _read_table(text, options, ragged, ragged=True)
@@ -51,6 +53,10 @@ def _read_if_table(text: TextFile, options: ListOptions, layout: TableLayout, *,
     tabbed = separator == "\t" and not layout.fit and parted
     is_table = (layout.width > 1 or tabbed) and (declared or _is_clearly_a_table(layout, options))
     return _read_table(text, options, layout, ragged=False) if is_table else None
+
+
+def _starts_with_whole_url(row: Sequence[str]) -> bool:
+    return is_image_path(row[0]) and not any(map(is_url, row[1:]))
 
 
 def _is_clearly_a_table(layout: TableLayout, options: ListOptions) -> bool:
@@ -70,7 +76,7 @@ def _as_ragged(layout: TableLayout, options: ListOptions, parted: Sequence[list[
     even = widths[layout.width] >= _EVEN_SHARE * widths.total()
     if layout.width == 1 and separator != "\t":
         # Among bare URLs, a separator is part of its URL, unless that has ended in an image's extension.
-        even = 2 * sum(is_image_path(row[0]) and not any(map(is_url, row[1:])) for row in parted) <= len(parted)
+        even = 2 * sum(map(_starts_with_whole_url, parted)) <= len(parted)
     captioned = options.caption_col and not options.caption_col.startswith("column_")
     width = len(options.columns) or (2 if captioned else max(widths))
     names, url_name = list(map(fold, options.columns)), fold(options.url_col or "url")
@@ -132,7 +138,7 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
             f"Line {layout.skipped} of {text.label} may be a header, or a row whose URL is {over_urls!r}. For a "
             f"header, pass --url_col {shlex.quote(over_urls)}. For a row, name the columns with --columns."
         )
-    width, dialect = layout.width, layout.dialect
+    width, dialect, is_pair = layout.width, layout.dialect, (layout.width, len(layout.url_indexes)) == (2, 1)
     all_names = _given_names(text, options, width) or _names(options, layout)
     # Spreadsheets add nameless empty columns on the right, which a row is free to leave out.
     header = () if options.columns else layout.header or ()
@@ -150,15 +156,15 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
     def batch(splitter: Splitter, indexes: Sequence[int]) -> RowBatch:
         rows: list[Sequence[str | None]] = []
         numbers, problems = list[int](), dict[int, str]()
-        # Without a header, the other fields of a row need not add up if only its URL is wanted.
-        lenient = ragged or (layout.header is None and indexes == layout.url_indexes)
+        # Without a header, the fields of a row need not add up if only its URL is wanted, or it has one other column.
+        lenient = ragged or (layout.header is None and (indexes == layout.url_indexes or is_pair))
         for number, row in splitter.records():
+            if row[0][:1] in "#/`" and _is_comment(row, layout):
+                continue
             if len(row) == width and not ragged:
                 rows.append(row)
             elif lenient and (fitted := _fit_row(row, layout)):
                 rows.append(fitted)
-            elif dialect.separator.join(row).startswith(COMMENT_STARTS) and not any(map(is_url, row)):
-                continue
             elif fits(row) and row != [TOO_LONG]:
                 rows.append(row + [""] * width)
             else:
@@ -184,6 +190,12 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
     ]
     rows = _rows(text, len(layout.rows), layout.skipped)
     return ListReader(text.label, traits, "line", all_names, rows, read, named=bool(header))
+
+
+def _is_comment(row: Sequence[str], layout: TableLayout) -> bool:
+    """A caption may start like one, and then has its URL or path beside it."""
+    has_address = any(map(is_url, row)) or (len(row) == layout.width and any(map(holds_address, row[1:])))
+    return layout.dialect.separator.join(row).startswith(COMMENT_STARTS) and not has_address
 
 
 def _fields(count: int) -> str:

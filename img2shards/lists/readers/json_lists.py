@@ -147,6 +147,8 @@ def _reader(
             break
     else:
         rows = count
+    if first and all(isinstance(value, _Unreadable) for value in first):
+        raise ListError(f"{text.label} has no readable record: the first {first[0].problem}. Correct the file.")
     bare, told = not keys and any(isinstance(value, str) for value in first), set[str]()
 
     def as_records(values: list[Any]) -> list[Any]:

@@ -137,6 +137,9 @@ def _read(lines: Sequence[str], start: int, dialect: Dialect, options: ListOptio
     number, header = records[position]
     if header[0].strip() == "#" and len(header) > width:  # It marks the line, and is no column's name.
         header = header[1:]
+    row_numbers = {row[0] for _, row in records[first_row:] if row[0].isdigit()}
+    if len(header) == width - 1 and len(row_numbers) == len(records) - first_row:
+        header = ["", *header]  # R gives the column of row numbers no place in the header.
     if options.columns and len(options.columns) == width:
         header = [*header, *[""] * width][:width]
     rows, skipped = records[position + 1 :], number + sum(cell.count(dialect.newline) for cell in header)

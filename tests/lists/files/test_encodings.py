@@ -70,3 +70,27 @@ def test_a_bad_byte_in_parquet_harms_no_other_row(tmp_path, kind):
     texts = pa.array([b"caf\xe9", "café".encode()]).view(kind)
     pq.write_table(pa.table({"link": [A, B], "text": texts}), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == [("caf\ufffd", A), ("café", B)]
+
+
+@pytest.mark.parametrize("gap", ["", PLAIN], ids=["near", "far"])
+@pytest.mark.parametrize("cuts", [1, 2])
+@pytest.mark.parametrize("cut", ["😀".encode()[:3], "”".encode()[:2]])
+def test_captions_that_were_cut_within_a_character_harm_no_other_row(tmp_path, gap, cuts, cut):
+    damaged = (f"{B}\tso happy ".encode() + cut + b"\n") * cuts
+    rows = read(write(tmp_path / "list.tsv", damaged + f"{gap}{A}\tcafé naïve\n".encode()))
+    assert len(rows) == cuts + gap.count("\n") + 1
+    assert rows[-1] == ("café naïve", A)
+
+
+@pytest.mark.parametrize("damage", [b"d\xe9j\xe0 vu", b"so \xe2\x80", b"\x81\x8d\xff"])
+@pytest.mark.parametrize("late", [False, True])
+def test_one_damaged_row_among_thousands_does_not_stop_the_job(tmp_path, damage, late):
+    parts = [PLAIN.encode(), f"{A}\t".encode() + damage + b"\n"]
+    rows = read(write(tmp_path / "list.tsv", b"".join(parts if late else reversed(parts))))
+    assert [url for caption, url in rows if caption != "plain"] == [A]
+    assert len(rows) == 12001
+
+
+def test_a_code_page_holds_for_later_blocks_that_could_not_show_it(tmp_path):
+    rows = read(write(tmp_path / "list.tsv", f"{A}\tкошка сидит на окне\n{PLAIN}{B}\tя".encode("cp1251")))
+    assert (rows[0], rows[-1]) == (("кошка сидит на окне", A), ("я", B))

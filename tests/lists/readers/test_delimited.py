@@ -40,7 +40,7 @@ def test_a_txt_line_is_one_url_commas_and_all(tmp_path):
 
 def test_a_txt_list_keeps_lines_that_are_no_urls_but_not_a_header(tmp_path):
     assert read(write(tmp_path / "one.txt", f"UNLIKELY\n{A}\n")) == ["UNLIKELY", A]
-    assert read(write(tmp_path / "note.txt", f"cats, dogs\n{A},1\n")) == ["cats, dogs", f"{A},1"]
+    assert read(write(tmp_path / "note.txt", f"cats, dogs\n{A}?a=1,2\n")) == ["cats, dogs", f"{A}?a=1,2"]
     assert read(write(tmp_path / "two.txt", f"URL\n{A}\n")) == [A]
 
 

@@ -56,11 +56,13 @@ def test_a_late_row_of_another_width_keeps_its_url_but_never_gives_a_cut_one_or_
         ("list.txt", [A, f"# {C}", f"#{C}", B]),
         ("list.txt", [f"{A} 1 x", "# no label yet", f"{B} 2 y"]),
         ("list.csv", ["url,id,n", f"{A},1,1", "# checked, twice", f"{B},2,2"]),
+        ("list.csv", ["url,id", f"{A},1", "# checked, twice", f"{B},2"]),
+        ("list.csv", ["# exported on Monday, twice", f"{A},1", f"{B},2"]),
         ("list.jsonl", ["// exported", f'{{"url": "{A}"}}', f'{{"url": "{B}"}}']),
     ],
 )
 def test_comments_and_markdown_fences_are_no_rows(tmp_path, name, lines):
-    assert read(write(tmp_path / name, "\n".join(["```", *lines, "```\n"]))) == [A, B]
+    assert read(write(tmp_path / name, "\n".join(["```", *lines, "```\n"])), caption_col="") == [A, B]
 
 
 def test_a_caption_or_a_path_that_starts_like_a_comment_is_a_row(tmp_path):
@@ -74,3 +76,24 @@ def test_labels_after_a_comma_are_no_part_of_the_url_however_few_rows_have_them(
     assert read(path) == [A, B, *urls(bare)]
     resized = [f"{A}?resize=300,200", B, C]
     assert read(write(path, "\n".join(resized))) == resized
+
+
+def test_labels_after_a_comma_are_found_in_a_txt_file_too(tmp_path):
+    assert read(write(tmp_path / "list.txt", f"{A},dog\n{B},cat,pet\n{C},bird\n")) == [A, B, C]
+    assert read(write(tmp_path / "list.txt", f"{A},dog\n{B},cat\n")) == [("dog", A), ("cat", B)]
+
+
+def test_a_late_row_with_a_second_label_is_read(tmp_path):
+    even = "".join(f"{url},dog\n" for url in urls(3000))
+    assert read(write(tmp_path / "list.csv", f"{even}{A},cat,pet\n"))[-1] == ("cat,pet", A)
+
+
+@pytest.mark.parametrize(("name", "gap", "quote"), [("a.tsv", "\t", ""), ("a.tsv", "\t", '"'), ("a.txt", " ", '"')])
+def test_r_leaves_the_row_numbers_out_of_the_header(tmp_path, name, gap, quote):
+    rows = [["url", "caption"], ["1", A, "a dog"], ["2", B, "a cat"]]
+    path = write(tmp_path / name, "".join(gap.join(quote + cell + quote for cell in row) + "\n" for row in rows))
+    assert read(path) == [("a dog", A), ("a cat", B)]
+
+
+def test_the_sizes_in_a_srcset_are_no_part_of_its_urls(tmp_path):
+    assert read(write(tmp_path / "list.csv", f'url\n"{A} 1x, {B} 1.5x, {C} 640w"\n')) == [A, B, C]
