@@ -48,7 +48,8 @@ REASONS: dict[str, Reason] = {
         "Set SSL_CERT_FILE for a private authority, or pass --ignore_ssl_certificate.",
     ),
     "rate_limited": _transient(
-        "The host answered 429, which means too many requests.", "Lower --max_per_host or --max_requests_per_second."
+        "The host answered 429, which means too many requests, or sent the picture that it sends when it is busy.",
+        "Lower --max_per_host or --max_requests_per_second.",
     ),
     "blocked_by_host": _transient(
         "The host refused even URLs that it had served, for longer than --outage_patience.",
@@ -115,6 +116,8 @@ REASONS: dict[str, Reason] = {
 
 TRANSIENT = frozenset(name for name, reason in REASONS.items() if reason.transient)
 UNANSWERED = frozenset(name for name, reason in REASONS.items() if reason.unanswered)
+BUSY = frozenset({"rate_limited", "http_503"})
+"""By these a host asks us to come back later."""
 
 
 def reason_for_status(status: int) -> str:

@@ -19,6 +19,11 @@ _MOST_ON_DISK = 4_000_000_000
 
 StartCheck = Callable[[bytes], Failure | bool]
 """Given a body's first bytes: the failure that they make certain, True to read it all, or False to be shown more."""
+ReplyCheck = Callable[[str, str, "Body | None"], Failure | None]
+"""The failure, if any, that a reply stands for. It is given the row's URL, the URL that this led to, and its body.
+
+Without the body, it is asked about a redirect that has not been followed yet.
+"""
 
 
 class BodyStore:
@@ -30,10 +35,8 @@ class BodyStore:
         self.disk = min(_MOST_ON_DISK, shutil.disk_usage(self.folder).free // (4 * workers))
 
     def count(self, size: int, *, on_disk: bool) -> None:
-        if on_disk:
-            self.on_disk += size
-        else:
-            self.in_memory += size
+        self.on_disk += size if on_disk else 0
+        self.in_memory += 0 if on_disk else size
 
 
 class Body:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,14 +10,13 @@ from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
 from img2shards.fetch import failures
-from img2shards.fetch.body import Body, BodyStore
+from img2shards.fetch.body import Body, BodyStore, ReplyCheck
 from img2shards.fetch.buckets import BucketReader
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.descriptors import Descriptors
 from img2shards.fetch.http import dns
 from img2shards.fetch.http.client import Client
 from img2shards.fetch.request import Requester, Route
-from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.records import Attempt, QueuedRow, Wait
 from img2shards.fetch.scheduling.scheduler import Scheduler
 from img2shards.fetch.shared_state import SharedState
@@ -43,6 +43,7 @@ class Fetcher(Generic[T]):
         notify: Callable[[str], None],
         changed: Callable[[], None],
         check_start: Callable[[T, bytes], Failure | bool] | None = None,
+        check_reply: ReplyCheck = lambda url, target, body: None,
         storage_options: Mapping[str, Any] | None = None,
         shared_dir: Path | None = None,
         spill_dir: Path | None = None,
@@ -63,7 +64,7 @@ class Fetcher(Generic[T]):
         self._descriptors = Descriptors(reserved_files, options.outage_patience)
         self._client = Client(options, caps.bandwidth, self._descriptors)
         self._buckets = BucketReader(options, storage_options, caps.bandwidth)
-        self._requester = Requester(options, self._client, self.bodies, caps, self._buckets)
+        self._requester = Requester(options, self._client, self.bodies, caps, self._buckets, check_reply)
         self.notify, self.forget_connections = notify, self._client.reset
         self._scheduler = Scheduler(options, self, self._shared, random.Random())
         self.outage = self._scheduler.outage
@@ -74,12 +75,6 @@ class Fetcher(Generic[T]):
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
         self._scheduler.queue.add(url, ticket, is_inquiry=is_inquiry)
         self._woken.set()
-
-    def refused(self, url: str, ticket: T, failure: Failure) -> None:
-        """Say that the body for this URL was its host's way of refusing. One more `deliver` follows."""
-        if isinstance(route := self._requester.route(url), Route):
-            self._scheduler.stood_in(route.host, failure, monotonic())
-        self._loop.call_later(constants.FIRST_BACKOFF, self.submit, url, ticket)
 
     def release(self, body: Body) -> None:
         """Say that a delivered body has been dealt with."""
@@ -129,12 +124,12 @@ class Fetcher(Generic[T]):
         return route if isinstance(route, Failure) else route.host
 
     def room(self, in_flight: int) -> tuple[int, str]:
-        if self.bodies.on_disk > self.bodies.disk:
-            return 0, "disk"
-        if self._client.resolver.waiting > 2 * dns.AT_ONCE:
-            return 0, "dns"
-        files = self._descriptors.allowed - self.bodies.files
-        return min((files - in_flight, "files"), (self._budget.connections - in_flight, "memory"))
+        return min(
+            (0 if self.bodies.on_disk > self.bodies.disk else sys.maxsize, "disk"),
+            (0 if self._client.resolver.waiting > 2 * dns.AT_ONCE else sys.maxsize, "dns"),
+            (self._descriptors.allowed - self.bodies.files - in_flight, "files"),
+            (self._budget.connections - in_flight, "memory"),
+        )
 
     def start(self, row: QueuedRow, host: str, attempt: Attempt) -> Wait | None:
         if isinstance(place := self._caps.admit(host) if host else None, Wait):
@@ -198,7 +193,6 @@ class Fetcher(Generic[T]):
         route, attempt, host = self._requester.route(url), Attempt(monotonic(), probe=True), ""
         if isinstance(route, Route) and route.host and not self._scheduler.is_told_to_wait(route.host, monotonic()):
             host, place, attempt.started = route.host, await self._caps.wait_place(route.host), monotonic()
-            if isinstance(result := await self._requester.request(route, attempt, None), Body):
-                result.close()
+            await self._requester.request(route, attempt, None)
             self._caps.give_back(place)
         self.outage.heard(attempt, host, url, monotonic())

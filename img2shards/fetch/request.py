@@ -1,14 +1,13 @@
 """Turn a row's URL into requests, one hop at a time. Consent, redirects and second tries are the steps around each."""
 
 import functools
-import re
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from http.cookiejar import CookieJar
 from time import monotonic
 
 from img2shards.fetch import failures, local, urls
-from img2shards.fetch.body import Body, BodyStore, StartCheck
+from img2shards.fetch.body import Body, BodyStore, ReplyCheck, StartCheck
 from img2shards.fetch.buckets import OBJECT_URL, BucketReader
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.http.client import Client
@@ -26,8 +25,17 @@ MAX_REDIRECTS, _FILE_REDIRECTS = 20, 5
 """As in browsers, and as RFC 9309 asks for robots.txt."""
 
 _CERTIFICATE_BYTES, _CERTIFICATES_KEPT, _CERTIFICATE_SECONDS = 64 * 1024, 128, 3600.0
-_HTML_AMPERSAND = re.compile(r"&(?:amp;|#0*38;|#x26;)+", re.IGNORECASE)
-_WRONG_QUERY = {"http_401", "http_403", "http_404", "http_410", "http_4xx", "http_500", "bad_redirect", "not_an_image"}
+_WRONG_QUERY = {
+    "placeholder",
+    "http_401",
+    "http_403",
+    "http_404",
+    "http_410",
+    "http_4xx",
+    "http_500",
+    "bad_redirect",
+    "not_an_image",
+}
 """What a host may answer to a query that it cannot read."""
 _NO_HTTPS = {"connect", "tls", "timeout", "disconnected"}
 
@@ -56,11 +64,17 @@ class Route:
 
 class Requester:
     def __init__(
-        self, options: FetchOptions, client: Client, bodies: BodyStore, caps: Caps, buckets: BucketReader
+        self,
+        options: FetchOptions,
+        client: Client,
+        bodies: BodyStore,
+        caps: Caps,
+        buckets: BucketReader,
+        check_reply: ReplyCheck,
     ) -> None:
         self._options, self._client, self._bodies, self._caps, self._buckets = options, client, bodies, caps, buckets
         self._rules, self._headers, self._opt_out = UrlRules(options), Headers(options), OptOut(options)
-        self._robots = Robots(options.user_agent_token)
+        self._robots, self._check_reply = Robots(options.user_agent_token), check_reply
         self._certificates = SharedCache[bytes | Failure](
             _CERTIFICATES_KEPT, lambda data: 0 if isinstance(data, Failure) and data.transient else _CERTIFICATE_SECONDS
         )
@@ -117,13 +131,13 @@ class Requester:
         attempt.keep_alive |= bool(route.hosts)
         hop.check_headers, hop.check_start = self._opt_out.objection, check_start
         if isinstance(result := await self._get(hop), urls.Target):
-            return self._follow(route, hop, result)
+            return self._check_reply(route.url, result.url, None) or self._follow(route, hop, result)
         if result is failures.NO_REPLY and attempt.reused and not attempt.received:
             # Servers close idle connections whenever they like.
             return replace(route, fresh=True)
-        if not result and check_start and _HTML_AMPERSAND.search(route.url):
-            verdict = check_start(body.read())
-            return verdict if isinstance(verdict, Failure) and verdict.reason in _WRONG_QUERY else None
+        if stand_in := not result and self._check_reply(route.url, target.url, body):
+            # Where the redirect itself was the refusal, the row starts again, so that it counts against the right host.
+            return self.route(route.url) if route.hosts and self._check_reply(route.url, target.url, None) else stand_in
         return result
 
     def _follow(self, route: Route, hop: Hop, target: urls.Target) -> Route | Failure:
@@ -146,7 +160,7 @@ class Requester:
         """The second try of a URL that was scraped from HTML with its escapes, or that has no scheme and no https."""
         spelling, passing = route.url, route.passing
         if attempt.status and failure.reason in _WRONG_QUERY:
-            spelling, passing = _HTML_AMPERSAND.sub("&", spelling), failure if failure.transient else passing
+            spelling, passing = urls.HTML_AMPERSAND.sub("&", spelling), failure if failure.transient else passing
         elif not route.hosts and not attempt.status and failure.reason in _NO_HTTPS and urls.lacks_scheme(spelling):
             spelling = "http:" + spelling.strip() if route.listed and route.listed.scheme == "https" else spelling
         if spelling != route.url and isinstance(second := self.route(spelling), Route):

@@ -101,13 +101,13 @@ class SharedState:
         return sum(reports[at][1] for at in live), sum(reports[at][2] for at in live)
 
     def put(self, key: str, text: str) -> None:
-        """Leave a note for the others. It may be lost."""
+        """Leave a note for the others. It may be lost. Its key stands at both ends, so that half a note is none."""
         with contextlib.suppress(OSError):
-            os.pwrite(self._notes, f"{key}\0{text}\0".encode(errors="replace")[:_NOTE_BYTES], _note_offset(key))
+            os.pwrite(self._notes, f"{key}\0{text}\0{key}\0".encode(errors="replace")[:_NOTE_BYTES], _note_offset(key))
 
     def get(self, key: str) -> str | None:
-        parts = os.pread(self._notes, _NOTE_BYTES, _note_offset(key)).split(b"\0", 2)
-        return parts[1].decode(errors="replace") if len(parts) == 3 and parts[0] == key.encode() else None
+        parts = os.pread(self._notes, _NOTE_BYTES, _note_offset(key)).split(b"\0", 3)
+        return parts[1].decode(errors="replace") if parts[:4:2] == [key.encode()] * 2 else None
 
     def put_wait(self, host: str, seconds: float) -> None:
         """Record a Retry-After, also for later runs."""

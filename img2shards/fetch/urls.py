@@ -12,6 +12,7 @@ _NO_SCHEME = re.compile(
     r"|(?:(?:[\w-]+\.)+(?:[^\W\d_]{2,}|xn--[\w-]+)|\d+(?:\.\d+){3}|localhost(?=:))(?::(\d+))?/"
 )
 """`//host/path`, or `host.example/path`. The groups are the port."""
+HTML_AMPERSAND = re.compile(r"&(?:amp;|#0*38;|#x26;)+", re.IGNORECASE)
 _DNS_NAME = re.compile(r"(?=.{,254}$)(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
 _BLANKS = "".join(map(chr, range(33))) + "\ufeff"
 _ASCII = bytes(range(128))

@@ -20,8 +20,8 @@ from img2shards.folder.packing import read_private
 from img2shards.folder.shard.marker import Repeat
 
 STAND_INS = f"{PRIVATE}/stand_ins.json"
-FILTERED = "filtered"
-"""This reason also serves as the `picture_id` of whatever a size filter rejected, of which nothing else is recorded."""
+FILTERED, PLACEHOLDER = "filtered", "placeholder"
+"""These reasons also serve as the `picture_id` of a row that failed with them, of which nothing else is recorded."""
 _REPEATS_IN_MARKER = 3
 _ORIGIN = re.compile(r"(?:\w+:[/\\]*|//)?[^/\\?#]*")
 

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import re
 import threading
+from collections import Counter
 
 import pytest
 
@@ -11,6 +12,7 @@ import img2shards
 from img2shards.downloader.worker.stand_ins import impossible_url
 from tests.inline import Inline
 from tests.running import assert_whole, fingerprints, metadata, picture, run, write_list
+from tests.servers.web import WebServer
 
 STAND_IN = picture(10_000, (40, 40))
 USUAL = {"image_size": 32, "processes_count": 1, "log_format": "none", "caption_col": "caption"}
@@ -85,6 +87,115 @@ def test_a_host_may_have_one_stand_in_for_refusals_and_another_for_missing_image
     summary = img2shards.download(site(server, tmp_path, 90, answer), output_folder=tmp_path / "out", **USUAL)
     assert summary.reasons == {"placeholder": len(missing)}
     assert hashes(tmp_path / "out") == [None if n in missing else each for n, each in enumerate(own_hashes(90))]
+
+
+def when_crowded(places, busy, otherwise):
+    """An answer that is `busy` beyond so many requests at once."""
+    free = threading.Semaphore(places)
+
+    def answer(request, number):
+        if not free.acquire(blocking=False):
+            return busy(request)
+        request.sleep(0.03)
+        free.release()
+        return otherwise(request, number)
+
+    return answer
+
+
+def own_picture(request, number):
+    return request.reply(b"", 404) if number is None else request.reply(picture(number))
+
+
+def test_a_busy_host_may_have_two_stand_ins(server, tmp_path):
+    pictures = itertools.cycle([STAND_IN, picture(20_000, (40, 40))])
+    answer = when_crowded(3, lambda request: request.reply(next(pictures)), own_picture)
+    img2shards.download(site(server, tmp_path, 120, answer), output_folder=tmp_path / "out", **USUAL)
+    assert hashes(tmp_path / "out") == own_hashes(120)
+
+
+def test_a_busy_host_may_redirect_to_a_stand_in_on_another_host(server, tmp_path):
+    with WebServer() as other:
+        place, turns = other.add("/busy.jpg", STAND_IN), itertools.count()
+        answer = when_crowded(
+            3, lambda request: request.reply(b"", 302, {"Location": f"{place}?{next(turns)}"}), own_picture
+        )
+        img2shards.download(site(server, tmp_path, 120, answer), output_folder=tmp_path / "out", **USUAL)
+    assert hashes(tmp_path / "out") == own_hashes(120)
+
+
+def test_a_host_that_keeps_giving_its_busy_picture_is_given_up_like_any_other(server, tmp_path):
+    turns = itertools.count()
+
+    def answer(request, number):
+        turn = next(turns)
+        return request.reply(STAND_IN) if turn > 60 or turn % 4 == 3 else own_picture(request, number)
+
+    out, options = tmp_path / "out", USUAL | {"outage_patience": 2, "thread_count": 1}
+    summary = img2shards.download(site(server, tmp_path, 300, answer), output_folder=out, **options)
+    assert set(summary.reasons) == {"rate_limited"}
+    assert all(saved in (None, own) for saved, own in zip(hashes(out), own_hashes(300), strict=True))
+    assert server.count() < 200
+
+
+def test_no_row_is_lost_where_the_picture_for_missing_images_also_stands_for_refusals(server, tmp_path):
+    """The host refuses nothing until the picture has been found to be that of missing images."""
+    asked, missing = Counter(), range(0, 30, 5)
+
+    def answer(request, number):
+        asked[number] += 1
+        is_refused = number is not None and number >= 100 and asked[number] <= 1 + (number % 10 == 0)
+        request.reply(
+            STAND_IN if number is None or number in missing or (is_refused and number % 5 == 0) else picture(number)
+        )
+
+    options = USUAL | {"thread_count": 1, "output_folder": tmp_path / "out"}
+    listed = site(server, tmp_path, 140, answer)
+    assert img2shards.download(listed, limit=100, **options).reasons == {"placeholder": len(missing)}
+    img2shards.download(listed, **options)
+    assert hashes(tmp_path / "out") == [None if n in missing else each for n, each in enumerate(own_hashes(140))]
+
+
+@pytest.mark.parametrize("spell", [lambda n: f"/{(320, 640)[n % 2]}/{n}.jpg", lambda n: f"/320/{n:032x}.jpg"])
+def test_the_picture_for_missing_images_is_found_where_the_host_checks_the_shape_of_a_url(server, tmp_path, spell):
+    paths, missing = [spell(number) for number in range(60)], range(0, 60, 3)
+
+    def handle(request):
+        if not re.fullmatch(
+            r"/(320|640)/(\d+|\w{32})\.jpg" if len(paths[0]) < 20 else r"/320/\w{32}\.jpg", request.path
+        ):
+            return request.reply(b"", 400)
+        number = paths.index(request.path) if request.path in paths else missing[0]
+        return request.reply(STAND_IN if number in missing else picture(number))
+
+    server.fallback = handle
+    img2shards.download(write_list(tmp_path / "l.tsv", map(server.url, paths)), output_folder=tmp_path / "out", **USUAL)
+    assert [row["reason"] for row in metadata(tmp_path / "out")] == [
+        "placeholder" if number in missing else None for number in range(60)
+    ]
+
+
+@pytest.mark.parametrize("refusal", [STAND_IN, b"<html>Bad request</html>", b"<html>" + b" " * 5000], ids=len)
+def test_a_url_with_html_escapes_is_tried_without_them_after_a_refusal_with_status_200(server, tmp_path, refusal):
+    def handle(request):
+        number = re.search(r"[?&]id=(\d\d?)$", request.target)
+        request.reply(picture(int(number[1])) if number else refusal)
+
+    server.fallback = handle
+    urls = [server.url(f"/get?w=640{'&amp;' if number % 3 == 0 else '&'}id={number}") for number in range(30)]
+    img2shards.download(write_list(tmp_path / "l.tsv", urls), output_folder=tmp_path / "out", **USUAL)
+    assert hashes(tmp_path / "out") == own_hashes(30)
+
+
+def test_a_repeat_is_named_although_its_bytes_differ_each_time(server, tmp_path):
+    listed = site(server, tmp_path, 12, lambda request, number: request.reply(STAND_IN + b"%d" % number))
+    [repeat] = img2shards.download(listed, output_folder=tmp_path / "out", **USUAL).repeats
+    assert "the same picture for 12 URLs" in repeat
+
+
+def test_the_dummy_format_names_no_repeat_among_distinct_pictures(server, tmp_path):
+    listed = site(server, tmp_path, 12, own_picture)
+    assert img2shards.download(listed, output_folder=tmp_path / "out", output_format="dummy", **USUAL).repeats == ()
 
 
 def test_shards_of_an_earlier_run_are_corrected_too(server, tmp_path):

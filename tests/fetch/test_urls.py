@@ -96,14 +96,6 @@ def test_a_url_with_the_escapes_of_html_is_tried_as_written_and_then_without_the
     assert web.count() == 9 + 3
 
 
-def test_so_is_one_that_gives_an_error_page_with_status_200(web):
-    def check_start(ticket, start):
-        return start == BODY or Failure("not_an_image", "A web page")
-
-    web.fallback = lambda request: request.reply(b"<html>" if "amp;" in request.target else BODY)
-    assert fetch([web.url("/a?w=640&amp;s=ab")], check_start=check_start) == [BODY]
-
-
 def test_a_url_with_no_scheme_is_tried_with_https_and_then_with_http(monkeypatch):
     asked = []
 

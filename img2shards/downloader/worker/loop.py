@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import time
 import traceback
 from collections import Counter, deque
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 from img2shards.downloader.host_sample import read_sample
 from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor, crash_failures
 from img2shards.downloader.worker.fallback import next_step
-from img2shards.downloader.worker.stand_ins import MOST_REFUSALS, StandInDetector
+from img2shards.downloader.worker.stand_ins import MISSING, StandInDetector
 from img2shards.downloader.worker.work import WorkerSettings, WorkerStatus
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
@@ -23,9 +24,12 @@ from img2shards.execution.messages import Assignment, CoreShare, Done, Notice, S
 from img2shards.fetch.body import Body
 from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.local import local_path
+from img2shards.fetch.urls import HTML_AMPERSAND
 from img2shards.folder.folder import Folder
 from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
 from img2shards.folder.stand_ins import FILTERED, StandIn, fingerprint, picture_id, read_stand_ins, updating_stand_ins
+from img2shards.images.decoding.signatures import identify
+from img2shards.images.rejection import Rejection
 from img2shards.machine import MemoryBudget, raise_file_limit
 from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
@@ -41,8 +45,6 @@ _MOST_SHARDS = 512
 _SEALS_BEHIND = 2
 _SAMPLE_POLL_SECONDS = 0.25
 _PROBE_SECONDS = 60.0
-_BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy")
-_MISSING = Failure("placeholder", "The host gave the picture that it gives for an address that does not exist")
 
 
 @dataclass(eq=False)
@@ -60,8 +62,8 @@ class _ShardProgress:
     requested: dict[str, list[Row]] = field(default_factory=dict)
     """The rows that wait for each URL."""
     drained: asyncio.Event = field(default_factory=asyncio.Event)
-    refusals: Counter[str] = field(default_factory=Counter)
-    """How often each URL gave a busy host's stand-in."""
+    missing: set[str] = field(default_factory=set)
+    """The URLs that have given the stand-in for a missing image. Each is asked for once more."""
     inquiries: list[asyncio.Task[None]] = field(default_factory=list)
     """Into pictures that repeat. The shard is not sealed before they end."""
 
@@ -78,12 +80,14 @@ class DownloadWorker:
         self._budget = MemoryBudget.of(work.fetch.max_memory, parent.machine_workers)
         self._most_open = max(2, min(_MOST_SHARDS, raise_file_limit() // 32))
         self._process = process = Processor(work.images, work.hashes, self._budget.pixels)
+        self._stand_ins = StandInDetector(self._probe, self._record_stand_in)
         self._fetcher: Fetcher[_Ticket] = Fetcher(
             work.fetch,
             deliver=self._fetched,
             notify=lambda text: parent.send(Notice(text)),
             changed=self._ask_for_shard,
             check_start=self._check_start,
+            check_reply=self._check_reply,
             storage_options=work.storage.storage_options,
             shared_dir=self._folder.shared_by_workers,
             spill_dir=self._folder.spools,
@@ -93,7 +97,6 @@ class DownloadWorker:
         )
         self._fetcher.add_saved_urls(work.saved_urls)
         self._decoders = Decoders(process, parent, self._decoded)
-        self._stand_ins = StandInDetector(self._probe, self._record_stand_in)
         self._reuser = None
         if work.reuse:
             from img2shards.downloader.worker.reuse import Reuser
@@ -279,22 +282,30 @@ class DownloadWorker:
         verdict = self._process.check_start([Row(0, url)], start)
         return (isinstance(verdict, Failure) and verdict.reason == FILTERED) or verdict
 
+    def _check_reply(self, url: str, target: str, body: Body | None) -> Failure | None:
+        try:
+            # The fetcher has another spelling of such a URL, so it must hear of an error page.
+            if body and HTML_AMPERSAND.search(url):
+                identify(body.read())
+        except Rejection as rejection:
+            return Failure(rejection.reason, rejection.message)
+        return self._stand_ins.failure_for(url, target, body)
+
     def _fetched(self, ticket: _Ticket, result: Body | Failure) -> None:
         owned, url = ticket
         if isinstance(owned, asyncio.Future):
             owned.set_result(None if isinstance(result, Failure) else fingerprint(result.read()))
-        elif isinstance(result, Failure):
-            self._failed(owned, owned.requested.pop(url), result)
-        elif (stand_in := self._stand_ins.recognise(url, result)) is None:
+            if isinstance(result, Body):
+                self._fetcher.release(result)
+        elif isinstance(result, Body):
+            if url in owned.missing:
+                owned.inquiries.append(self._spawn(self._stand_ins.note_comeback(url, fingerprint(result.read()))))
             self._decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
-            return
-        elif stand_in.busy and owned.refusals[url] < MOST_REFUSALS:
-            owned.refusals[url] += 1
-            self._fetcher.refused(url, ticket, _BUSY)
+        elif result is MISSING and url not in owned.missing:
+            owned.missing.add(url)
+            self._loop.call_later(random.random(), self._fetcher.submit, url, ticket)  # Not in the same burst.
         else:
-            self._failed(owned, owned.requested.pop(url), _BUSY if stand_in.busy else _MISSING)
-        if isinstance(result, Body):
-            self._fetcher.release(result)
+            self._failed(owned, owned.requested.pop(url), result)
 
     def _note(self, owned: _ShardProgress, url: str, picture: str, body: Body) -> None:
         if inquiry := self._stand_ins.note(url, picture, body):

@@ -11,8 +11,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cachetools import TTLCache
+
 from img2shards.fetch.body import Body
-from img2shards.folder.stand_ins import StandIn, fingerprint, host_of, origin_of
+from img2shards.folder.stand_ins import FILTERED, PLACEHOLDER, StandIn, fingerprint, host_of, origin_of
+from img2shards.records import Failure
 
 _ASKED = 4
 """So many URLs that gave the picture are asked again, and as many that gave others."""
@@ -22,12 +25,15 @@ _SAMPLES_PER_INQUIRY = 50
 """Where most of a host's pictures repeat, inquiries that find nothing must stay a small part of its requests."""
 _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
-MOST_REFUSALS = 16
-"""So many stand-ins in a row are not chance, even from a host that gives one for every third request."""
-_REFUSAL_SECONDS = 0.25
+_MOST_ADDRESSES, _ADDRESS_SECONDS = 1024, 2.0
 _MOST_NOTED = 10_000
 """Hosts and pictures, which take about as much memory as each other."""
-_WORD = re.compile(r"(\d+|[^\W\d_]+)")
+_UNGUESSABLE = 12
+"""A hash or number of this length cannot be hit by chance."""
+_WORD = re.compile(rf"([0-9a-fA-F]{{{_UNGUESSABLE},}}|\d+|[^\W\d_]+)")
+
+_BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy")
+MISSING = Failure(PLACEHOLDER, "The host gave the picture that it gives for an address that does not exist")
 
 
 class _Seen(NamedTuple):
@@ -53,27 +59,37 @@ class _Origin:
     fruitless: int = 0
     is_asked: bool = False
 
+    @property
+    def repeats_are_usual(self) -> bool:
+        return len(self.suspects) > max(2, len(self.pictures) / 2)
+
     def is_due(self, picture: str) -> bool:
-        repeats_are_usual = len(self.suspects) > max(2, len(self.pictures) / 2)
-        if repeats_are_usual and self.samples < _SAMPLES_PER_INQUIRY * self.fruitless:
+        if self.repeats_are_usual and self.samples < _SAMPLES_PER_INQUIRY * self.fruitless:
             return False
         suspect, least = self.suspects[picture], 2 << max(0, self.fruitless - _FREE_INQUIRIES)
         return len(self.pictures) > 1 and suspect.count >= max(suspect.due_at, least)
 
 
-def impossible_url(url: str, others: Sequence[str]) -> str | None:
-    """A URL of the same shape that cannot exist: each word in which it differs from any of the others is random."""
+def impossible_url(url: str, others: Sequence[str], *, one_word: bool = False) -> str | None:
+    """A URL of the same shape that cannot exist: each word in which it differs from any of the others is random.
+
+    A host may accept only a few values of some, such as a size. With `one_word`, only the likeliest id among them is.
+    """
 
     def words(text: str) -> list[str]:
         return _WORD.split(text.removeprefix(origin_of(text)).partition("#")[0])
 
     own, theirs = words(url), list(map(words, others))
-    made = own.copy()
-    for at in range(1, len(own), 2):
-        is_extension = own[at - 1].endswith(".") and own[at].isalpha() and len(own[at]) <= 4
-        if not is_extension and any(other[at : at + 1] != [own[at]] for other in theirs):
-            made[at] = "".join(random.choices("123456789" if own[at].isdigit() else "abcdef", k=17))
-    return None if made == own else origin_of(url) + "".join(made)
+    values = {at: {own[at], *("".join(other[at : at + 1]) for other in theirs)} for at in range(1, len(own), 2)}
+    extensions = {at for at in values if own[at - 1].endswith(".") and own[at].isalpha() and len(own[at]) <= 4}
+    varying = [at for at in values if len(values[at]) > 1 and at not in extensions]
+    if len(varying) <= one_word:
+        return None
+    likeliest = max(varying, key=lambda at: (len(own[at]) >= _UNGUESSABLE, len(values[at]), at))
+    for at in [likeliest] if one_word else varying:
+        length = len(own[at]) if len(own[at]) >= _UNGUESSABLE else 17
+        own[at] = "".join(random.choices("123456789" if own[at].isdigit() else "abcdef", k=length))
+    return origin_of(url) + "".join(own)
 
 
 def _size(body: str) -> int:
@@ -86,7 +102,10 @@ class StandInDetector:
     def __init__(
         self, ask: Callable[[str], Awaitable[str | None]], found: Callable[[StandIn], Awaitable[None]]
     ) -> None:
-        self._ask_once, self._found = ask, found
+        self._ask, self._found = ask, found
+        self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_ADDRESSES, _ADDRESS_SECONDS)
+        """Whether an address to which a host redirects has given nothing but its busy picture of late."""
+        self._comebacks: dict[str, set[str]] = {}
         self._origins: dict[str, _Origin] = {}
         self._noted = 0
         self._known: dict[int, dict[tuple[str, str], StandIn]] = {}
@@ -94,26 +113,49 @@ class StandInDetector:
 
     def learn(self, stand_ins: Iterable[StandIn]) -> None:
         for each in stand_ins:
-            self._known.setdefault(_size(each.body), {})[each.host, each.body] = each
+            if each.busy or not self._find(each.host, each.body):
+                self._known.setdefault(_size(each.body), {})[each.host, each.body] = each
 
-    def recognise(self, url: str, body: Body) -> StandIn | None:
-        return self._find(url, fingerprint(body.read())) if body.size in self._known else None
+    def failure_for(self, url: str, target: str, body: Body | None) -> Failure | None:
+        """What a known stand-in stands for, or a redirect to one. The scheduler treats a busy host's like a 429."""
+        if not self._known:
+            return None
+        address = host_of(url), target.partition("?")[0]
+        if body is None:
+            return _BUSY if self._only_busy.get(address) else None
+        if (known := self._recognise(url, body)) and known.busy:
+            self._only_busy.setdefault(address, True)
+            return _BUSY
+        self._only_busy[address] = False
+        return MISSING if known else None
 
-    def _find(self, url: str, body: str) -> StandIn | None:
-        return self._known.get(_size(body), {}).get((host_of(url), body))
+    def _recognise(self, url: str, body: Body) -> StandIn | None:
+        return self._find(host_of(url), fingerprint(body.read())) if body.size in self._known else None
 
-    async def _ask(self, url: str) -> str | None:
-        """A host may have both kinds of stand-in, and the one for a refusal is no answer."""
-        for _ in range(MOST_REFUSALS):
-            reply = await self._ask_once(url)
-            if not (reply and (known := self._find(url, reply)) and known.busy):
-                return reply
-            await asyncio.sleep(_REFUSAL_SECONDS)
-        return None
+    def _find(self, host: str, body: str) -> StandIn | None:
+        return self._known.get(_size(body), {}).get((host, body))
+
+    def _is_known(self, picture: str, seen: _Seen) -> bool:
+        return any(each.picture in (picture, FILTERED) for each in self._known.get(seen.size, {}).values())
+
+    async def note_comeback(self, url: str, body: str) -> None:
+        """It gave the stand-in for a missing image, and now this. Two such pictures show that the host was busy."""
+        pictures = self._comebacks.setdefault(host := host_of(url), set())
+        if len(pictures) == 2:
+            return
+        pictures.add(body)
+        if len(pictures) == 2:
+            # This record also has the rows that have failed with it fetched again.
+            for each in [each for sized in self._known.values() for each in sized.values() if each.host == host]:
+                await self._add(StandIn(host, PLACEHOLDER, each.body, busy=True))
+
+    async def _add(self, stand_in: StandIn) -> None:
+        self.learn([stand_in])
+        await self._found(stand_in)
 
     def note(self, url: str, picture: str, body: Body) -> Coroutine[Any, Any, None] | None:
         """Take note of a sample. If that calls for an inquiry, give it to be run."""
-        if self.recognise(url, body):  # It was being decoded when it became known.
+        if self._recognise(url, body):  # It was being decoded when it became known.
             return None
         if self._noted > _MOST_NOTED:
             self._origins, self._noted = {name: each for name, each in self._origins.items() if each.is_asked}, 0
@@ -144,16 +186,15 @@ class StandInDetector:
             picture = max(due, key=lambda each: origin.suspects[each].count)
             suspect = origin.suspects[picture]
             suspect.due_at = _AGAIN_AT * suspect.count
-            if self._find(suspect.urls[0], suspect.body):
+            if self._find(host := host_of(suspect.urls[0]), suspect.body):
                 del origin.pictures[picture], origin.suspects[picture]
             elif (busy := await self._judge(origin, picture)) is None:
                 origin.fruitless += 1
             else:
-                self.learn([stand_in := StandIn(host_of(suspect.urls[0]), picture, suspect.body, busy)])
                 # It may have confused the inquiries into the others.
                 for each in origin.suspects.values():
                     each.due_at = 0
-                await self._found(stand_in)
+                await self._add(StandIn(host, picture, suspect.body, busy))
         origin.is_asked = False
 
     async def _judge(self, origin: _Origin, picture: str) -> bool | None:
@@ -161,22 +202,33 @@ class StandInDetector:
         suspect, displaced = origin.suspects[picture], set[str]()
         # The first round is cheap, and ends most inquiries. The others rule out chance.
         for count in (len(suspect.urls), _ASKED, _ASKED):
-            others = [
-                seen for each, seen in origin.pictures.items() if each != picture and seen.size not in self._known
-            ]
+            # Another picture that repeats may be a stand-in too, and then says nothing of this one.
+            rivals = {} if origin.repeats_are_usual else {key: each.body for key, each in origin.suspects.items()}
+            unknown = {
+                key: seen for key, seen in origin.pictures.items() if key != picture and not self._is_known(key, seen)
+            }
+            others = [seen for key, seen in unknown.items() if key not in rivals] or list(unknown.values())
             if not others:
                 return None
             others = others[:: max(1, len(others) // _ASKED)][:_ASKED]
             own_urls, controls = (suspect.urls * count)[:count], (others * count)[:count]
             replies = await asyncio.gather(*map(self._ask, (*own_urls, *(each.url for each in controls))))
+            replies = [None if reply != suspect.body and reply in rivals.values() else reply for reply in replies]
             own_replies = set(filter(None, replies[:count]))
             answered = [(each, reply) for each, reply in zip(controls, replies[count:], strict=True) if reply]
             if any(reply != suspect.body and _size(reply) != each.size for each, reply in answered):
                 return None  # This host's URLs change their pictures anyway.
             displaced |= own_replies - {suspect.body} | {each.url for each, reply in answered if reply == suspect.body}
-            if not displaced:
-                made = impossible_url(random.choice(own_urls), [each.url for each in others])
-                if not (own_replies and answered and made and await self._ask(made) == suspect.body):
-                    return None
+            if not (displaced or (own_replies and answered and await self._is_for_missing(suspect, others))):
+                return None
         # A picture that gives way to just one other may simply have been updated.
         return None if len(displaced) == 1 else bool(displaced)
+
+    async def _is_for_missing(self, suspect: _Suspect, others: Sequence[_Seen]) -> bool:
+        """One word is changed only in the URL of another picture, since the host may ignore that word."""
+        urls = [each.url for each in others]
+        made = (
+            impossible_url(random.choice(suspect.urls), urls),
+            impossible_url(urls[0], [*urls, *suspect.urls], one_word=True),
+        )
+        return suspect.body in await asyncio.gather(*map(self._ask, filter(None, made)))

@@ -92,7 +92,7 @@ class RobotsRules:
     def __init__(self, text: str, names: Collection[str]) -> None:
         crawling: dict[str, Rules] = {"*": {}}
         training: dict[str, Rules] = {}
-        group, in_rules = {"*"}, True
+        group, in_rules = set[str](), True
         for field, value in _LINE.findall(text.replace("\r", "\n")):
             field, value = field.lower().replace("-", "").replace(" ", ""), value.strip()  # noqa: PLW2901
             if field == "useragent":
@@ -106,7 +106,7 @@ class RobotsRules:
                     crawling[agent][path] = field == "allow" or crawling[agent].get(path, False)
             elif field in ("contentsignal", "contentusage"):
                 in_rules, (path, preferences) = True, _SIGNAL.findall(value)[0]
-                for agent in group if (allowed := allows_training(preferences)) is not None else ():
+                for agent in group or {"*"} if (allowed := allows_training(preferences)) is not None else ():
                     rules, path = training.setdefault(agent, {}), _normalised(path or "/")
                     rules[path] = bool(allowed) and rules.get(path, True)
         self._crawling = crawling.get("us", crawling["*"])
@@ -121,7 +121,8 @@ class RobotsRules:
 
 
 def _normalised(path: str, *, special: bool = True) -> str:
-    """One spelling for each path. An escaped slash stays apart from a slash, and in a rule so do * and a last $."""
+    """One spelling for each path. Before the query, %2F stays apart from a slash. In a rule, so do * and a last $."""
+    path = re.sub(r"\?.*", lambda query: query[0].replace("/", "%2F"), path)
     pieces = re.split(r"(/|\*|\$$)" if special else "(/)", path)
     pieces[::2] = (quote(unquote_to_bytes(piece), safe="?=&") for piece in pieces[::2])
     return "".join(pieces)

@@ -16,6 +16,8 @@ TURN_SECONDS, HANDOVER = 3.0, 0.15
 """How long such a turn lasts, and the pause after it, in which every other process has a tick."""
 LONGEST_GAP = 2.0
 """A window under one place spaces its requests out, by at most this. A host that takes even fewer gets rests."""
+FAR_APART, FLAKY_GAIN, MOST_GAIN = 1.5, 6.0, 2.0
+"""Refusals of requests so far apart are hardly due to load. Their share, times this, is gained by each success."""
 FIRST_TURN, SHORTEST_TURN = 0.25, 0.01
 """How long a request is taken to last before its host has answered one, and at the least."""
 SMOOTHING = 0.05

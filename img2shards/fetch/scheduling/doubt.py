@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import json
 import math
 import random
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +15,7 @@ from img2shards.fetch.scheduling.outage import Outage
 from img2shards.fetch.scheduling.records import Attempt, Driver, QueuedRow
 from img2shards.fetch.scheduling.window import Window
 from img2shards.options.fetch import FetchOptions
-from img2shards.reasons import UNANSWERED
+from img2shards.reasons import BUSY, UNANSWERED
 from img2shards.records import Failure
 
 if TYPE_CHECKING:
@@ -66,8 +67,9 @@ class Judge:
         believed = attempt.status == 429 or (
             seconds <= self._options.outage_patience and window.blame > constants.MOST_BLAME
         )
-        if attempt.status in (429, 503):
+        if failure.reason in BUSY:
             self._obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
+            state.costs_no_wait = now - self._peers.network.success_at < constants.NEW_HOST_PATIENCE
         if row.ticket is None or (row.doubted and not host.resting):
             window.learn(mended=row.ticket is None)
         if row.ticket is None or host.resting:
@@ -93,8 +95,16 @@ class Judge:
             else:
                 poll = min(constants.LONGEST_POLL, (now - refusal.ended) * constants.WAIT_GROWTH)
                 self._look_again(refusal, now + max(constants.SHORTEST_POLL, poll))
-        for host in [host for host in self._queue.blocked if host.state.told_until > now]:
-            self._review_wait(host, now, idle=idle)
+        for host in list(self._queue.blocked):
+            if host.state.told_until > now:
+                self._review_wait(host, now, idle=idle)
+            # One failed trial speaks for the rows that waited in any process, or each would need a turn of its own.
+            elif (
+                host.waiting_since < host.state.rested_at
+                and self._is_gone(host)
+                and (note := self._peers.get(f"gone {host.key}"))
+            ):
+                self._give_up(host, Failure(*json.loads(note)), now)
 
     def end_trial(self, row: QueuedRow, now: float, refused_by: str | None = None, began: float = 0) -> None:
         """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
@@ -127,17 +137,15 @@ class Judge:
             refusal = refusal._replace(failure=dataclasses.replace(failure, unconfirmed=True))
         if attempt.status == 503 and attempt.retry_after and state.served_at < attempt.started:
             self._obey(refusal, ended + attempt.retry_after - now, now)
-        if host.resting and self._age(host, state.rested_at) >= self._patience(host) - 1e-6:
+        if self._is_gone(host):
+            verdict = refusal.failure if failure.transient or not host.good_url else _BLOCKED
+            self._peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
             host.rows.extend([row] if row.ticket is not None else [])
-            return self._give_up(host, refusal.failure if failure.transient or not host.good_url else _BLOCKED, now)
+            return self._give_up(host, verdict, now)
         if row.ticket is None:
             return True
         if state.answered > ended:
-            beside_another = (
-                attempt.load > 1 and state.size < constants.SMALL_WINDOW and state.mended and failure.transient
-            )
-            excused = beside_another or state.rested_at > attempt.started
-            return self._excuse(refusal, now) if excused else self._count(refusal, now)
+            return self._excuse(refusal, now) if state.rested_at > attempt.started else self._count(refusal, now)
         resting = state.rested_at > state.served_at
         if resting and self._chance.random() < constants.KNOWN_TRIALS:
             self._try(host, now)
@@ -163,7 +171,9 @@ class Judge:
         if window.mended and window.size < constants.SMALL_WINDOW and host.has_served():
             return window.blame
         turned_away = (
-            not failure.transient or attempt.status == 429 or not (attempt.status or failure.reason == "timeout")
+            not failure.transient
+            or failure.reason == "rate_limited"
+            or not (attempt.status or failure.reason == "timeout")
         )
         suspect = host.has_served() and (turned_away or window.mended or crowding > constants.CROWDED)
         return window.blame * crowding**constants.CLUSTERING if suspect else 0
@@ -252,11 +262,14 @@ class Judge:
     def _age(self, host: Host, now: float) -> float:
         return now - max(host.state.failing_since, self.our_fault_until)
 
+    def _is_gone(self, host: Host) -> bool:
+        return host.resting and self._age(host, host.state.rested_at) >= self._patience(host) - 1e-6
+
     def _is_major(self, host: Host) -> bool:
         return host.seen >= constants.MINOR_SHARE * self._queue.added or len(host.rows) >= constants.MINOR_ROWS
 
     def _patience(self, host: Host) -> float:
-        if not (host.good_url or host.state.told_until):
+        if not (host.has_served() or host.state.told_until or host.state.costs_no_wait):
             return min(self._options.outage_patience, constants.NEW_HOST_PATIENCE)
         # Behind a router that drops connections, it takes many trials to show that a host is gone.
         if self._is_major(host) or self._link.dropping > constants.DROPPING:

@@ -1,7 +1,6 @@
 """The hosts, the rows that wait for each, and which of them goes next."""
 
 import heapq
-import itertools
 import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -35,8 +34,8 @@ class Host:
     told_with = Failure("rate_limited", "The host has asked us to wait")
     limit = "host"
     """What last kept it from starting a row."""
-    not_before = 0.0
-    """For this process alone."""
+    not_before = waiting_since = 0.0
+    """For this process alone: when it may next be asked, and when its oldest row came."""
     _turn_began = 0.0
     _holds = False
     """This process has an open connection to it."""
@@ -108,8 +107,11 @@ class Host:
         is_long = self._peers.workers > 1 and 0 < self._turn_began < now - constants.TURN_SECONDS
         return self.state.size < constants.SMALL_WINDOW and (is_long or len(self.rows) == 1)
 
-    def ended(self, attempt: Attempt, now: float) -> None:
-        self.active -= 1
+    def ended(self, attempt: Attempt, now: float, *, refused: bool) -> None:
+        self.active, state = self.active - 1, self.state
+        is_far_apart = attempt.load == 1 and state.turn / state.size >= constants.FAR_APART
+        if is_far_apart and state.streak < constants.SHORT_STREAK:
+            state.flaky += (refused - state.flaky) * 2 * constants.SMOOTHING
         if self._joined:
             self.share(now)
         self._holds = attempt.succeeded and bool(self.rows) and not attempt.close
@@ -138,7 +140,7 @@ class Host:
         if attempt.replied >= state.failing_since:  # A long body may have begun before the refusals did.
             state.not_before = state.told_until if self.resting else state.not_before
             state.streak = 0
-        self.good_url, state.served_at = url, now
+        self.good_url, state.served_at, self._peers.network.success_at = url, now, now
         state.answered, state.turn = max(state.answered, attempt.started), towards_median(state.turn, lasts)
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
@@ -151,28 +153,28 @@ class Host:
         elif now >= state.told_until:  # Replies to what it has objected to are no reason to send more.
             # Where the refusals belong to URLs, there is no limit to go gently with.
             gain = share if state.gain == 1 else max(state.gain, 1 - state.blame / constants.LITTLE_BLAME)
-            state.widen(gain, self.load, self._most * self._peers.workers)
+            least_gain = min(constants.MOST_GAIN, constants.FLAKY_GAIN * state.flaky)
+            state.widen(max(gain, least_gain), self.load, self._most * self._peers.workers)
 
-    def refused(self, failure: Failure, started: float, now: float, *, is_repeat: bool = False) -> None:
+    def refused(self, failure: Failure, started: float, now: float, repeats: int) -> None:
+        """`repeats` counts the earlier refusals of the same row."""
         state, has_served = self.state, self.has_served()
         if failure.reason == "timeout" and started < state.answered:
             return  # It was in no queue, since a later request has been answered.
         if not state.streak:
             state.failing_since = now
-        if started >= state.answered and not (is_repeat and state.blame < constants.LITTLE_BLAME):
+        if started >= state.answered and not (repeats and state.blame < constants.LITTLE_BLAME):
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
             weight = 1 if state.blame > constants.LITTLE_BLAME else constants.LITTLE_BLAME
             state.streak += weight if has_served else failure.transient
-        if state.streak >= constants.SHORT_STREAK:
-            state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
-        if state.streak < constants.STREAK:
-            # Fewer requests do not help with dead hosts, and their waits would add up.
-            about_pace = failure.reason == "rate_limited" or state.mended
-            slowest = min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP) if about_pace else 1
-            state.refuse(
-                slowest if has_served and failure.reason != "timeout" else constants.FIRST_PER_HOST, is_repeat=is_repeat
-            )
-            if has_served:
+        # A URL that is refused again and again is probably a bad one, so it never starts the spacing of requests.
+        is_telling = repeats < 2 or state.size < 1
+        if state.streak < constants.STREAK and (is_telling or state.size < constants.SMALL_WINDOW):
+            # It gets less than a new host only on a sign that this helps. The waits of dead hosts would add up.
+            helps = has_served and failure.reason != "timeout" and (failure.transient or state.mended)
+            slowest = min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP) if is_telling else 1
+            state.refuse(slowest if helps else constants.FIRST_PER_HOST, is_repeat=repeats > 0)
+            if helps and is_telling:
                 self.pace(state.blame, now)
 
 
@@ -193,8 +195,7 @@ class HostQueue:
         self._options, self._peers, self._route = options, peers, route
         self._unsorted: deque[tuple[str, object, bool]] = deque()
         self._idle: OrderedDict[str, None] = OrderedDict()
-        self._ready: list[tuple[int, int, Host]] = []
-        self._order = itertools.count()
+        self._ready: list[tuple[int, str, Host]] = []
 
     @property
     def any_ready(self) -> bool:
@@ -232,6 +233,7 @@ class HostQueue:
         host.seen += bool(row.number and not row.refusals)
         host.rows.insert(0 if first else len(host.rows), row)
         if len(host.rows) == 1:
+            host.waiting_since = now
             self.review(host, now)
         return host
 
@@ -255,7 +257,7 @@ class HostQueue:
         self.blocked.pop(host, None)
         if host.rows and host.can_start(now):
             host.queued = True
-            heapq.heappush(self._ready, (host.rows[0].number, next(self._order), host))
+            heapq.heappush(self._ready, (host.rows[0].number, host.key, host))
         elif host.rows:
             self.blocked[host] = None
             if now < (due := max(host.state.not_before, host.not_before)):

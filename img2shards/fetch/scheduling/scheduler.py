@@ -10,7 +10,7 @@ from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
 from img2shards.fetch.scheduling.records import Attempt, Driver, QueuedRow
 from img2shards.options.fetch import FetchOptions
-from img2shards.reasons import TRANSIENT, UNANSWERED
+from img2shards.reasons import BUSY, TRANSIENT, UNANSWERED
 from img2shards.records import Failure
 
 if TYPE_CHECKING:
@@ -101,31 +101,16 @@ class Scheduler:
             self._replied(attempt, row, host, now, success=not (refused or stays))
         if row.ticket is None and not again:
             self.judge.end_trial(row, now, host.key if refused else None, attempt.started)
-        # Many hosts refuse an address that cannot exist, as S3 does. That says nothing of our load.
-        is_strained = attempt.status in (429, 503) or host.state.mended or host.state.streak >= constants.SHORT_STREAK
-        if failure and refused and (is_strained or not row.is_inquiry):
-            if attempt.connected or host.has_served():
-                host.share(now)
-            dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
-            if not (dropped and self.link.dropping > constants.DROPPING):
-                host.refused(failure, attempt.started, now, is_repeat=row.refusals > 0)
-            speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
-            if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
-                host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
-            self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
+        # Many hosts refuse an address that cannot exist, as S3 does. That alone says nothing of our load.
+        is_strained = host.state.mended or host.state.streak >= constants.SHORT_STREAK
+        if failure and refused and (not row.is_inquiry or failure.reason in BUSY or is_strained):
+            self._refuse(row, host, attempt, failure, now)
         elif failure and row.ticket is not None:
             self._driver.fail(row, failure)
-        host.ended(attempt, now)
+        host.ended(attempt, now, refused=refused)
         self.queue.review(host, now)
         if host.rows and not refused and self.limited_by == "window":
             self.queue.warm.append(host)
-
-    def stood_in(self, key: str, failure: Failure, now: float) -> None:
-        """Count a success of this host as the refusal that it was, and take back what it gained."""
-        (host := self.queue.host(key, now)).share(now)
-        host.state.narrow(host.state.gain, least=1)
-        host.refused(failure, now, now)
-        self.queue.review(host, now)
 
     def tick(self, now: float) -> None:
         """Call this about ten times a second. It raises NetworkError if our own network stays down."""
@@ -195,6 +180,17 @@ class Scheduler:
                 row.doubted.learn(mended=True)
             attempt.succeeded = True
             host.succeeded(row.url, attempt, speed, lasts, 0 if fills_host else share, now)
+
+    def _refuse(self, row: QueuedRow, host: Host, attempt: Attempt, failure: Failure, now: float) -> None:
+        if attempt.connected or host.has_served():
+            host.share(now)
+        dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
+        if not (dropped and self.link.dropping > constants.DROPPING):
+            host.refused(failure, attempt.started, now, row.refusals)
+        speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
+        if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
+            host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
+        self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""

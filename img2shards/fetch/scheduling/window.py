@@ -59,11 +59,15 @@ class HostState(Window):
     served_at: float
     busy_at: float
     """When such an answer last came, and when a request was last seen waiting for one."""
+    success_at: float
+    """For all hosts taken as one, whose `served_at` counts refusals too: when the last other answer came."""
     streak: float
     """The refusals since then. Those of a host that is known for bad URLs count for less."""
     failing_since: float
     rested_at: float
     """When a trial was last refused."""
+    costs_no_wait: float
+    """True if it says that it is busy while other hosts go on serving."""
     not_before: float
     told_until: float
     """The end of its Retry-After."""
@@ -71,6 +75,8 @@ class HostState(Window):
     """How long a request usually lasts."""
     gain: float
     """The places that a success gains, against one that a refusal loses."""
+    flaky: float
+    """The share of requests that it refuses even singly and far apart, as when one of its two servers is down."""
     round_size: float
     round_loss: float
     """The size when the gain was last set, and the places lost since."""

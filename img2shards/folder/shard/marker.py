@@ -87,7 +87,7 @@ class Repeat(NamedTuple):
 
     host: str
     picture: str
-    """What `picture_id` gives for it."""
+    """The fingerprint of its stored image."""
     urls: int
     key: str
     """Of one such sample."""

@@ -20,7 +20,7 @@ from img2shards.folder.shard.rows import digest_rows, has_digest, pack_rows, red
 from img2shards.folder.shard.seal import count_outcomes, measure, metadata_table, seal, second_writer
 from img2shards.folder.shard.soundness import Depth, RecordedOutcomes, count_faults, read_recorded, sound_samples
 from img2shards.folder.shard.spool import Spool, SpoolHeader, read_header
-from img2shards.folder.stand_ins import FILTERED, commonest_repeats, picture_id, read_stand_ins
+from img2shards.folder.stand_ins import commonest_repeats, read_stand_ins
 from img2shards.folder.takedowns import MESSAGE, TAKEN_DOWN, read_takedowns
 from img2shards.reasons import UNANSWERED
 from img2shards.records import PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample, stored_url
@@ -284,14 +284,10 @@ class OpenShard:
         unconfirmed = {index: failure for index, failure in self._unconfirmed.items() if index not in spool}
         outcomes = [unconfirmed.get(index) or spool.outcome(index) for index in indexes]
         samples = {index: each for index, each in enumerate(outcomes) if isinstance(each, Sample)}
-        pictures = [
-            (each.served_url or urls[index], each.hash or picture_id(None, spool.image(index) or b""))
-            for index, each in samples.items()
-        ]
-        filtered = [
-            index for index, each in enumerate(outcomes) if isinstance(each, Failure) and each.reason == FILTERED
-        ]
-        rows, shown = [*samples, *filtered], [*pictures, *((urls[index], FILTERED) for index in filtered)]
+        served = {index: each.served_url or urls[index] for index, each in samples.items()}
+        pictures = [(served[index], each.hash or spool.image_id(index)) for index, each in samples.items()]
+        failed = {index: each.reason for index, each in enumerate(outcomes) if isinstance(each, Failure)}
+        rows, shown = [*samples, *failed], [*pictures, *((urls[index], reason) for index, reason in failed.items())]
         if stand_ins := {rows[at] for at in read_stand_ins(self._folder).among(shown)} - self._replaced:
             self._replaced |= stand_ins
             for index in stand_ins:
@@ -307,7 +303,9 @@ class OpenShard:
         marker = replace(
             marker,
             unanswered=marker.unanswered or any(failure.unconfirmed for failure in failures),
-            repeats=commonest_repeats(pictures, [keys[index] for index in samples]),
+            repeats=commonest_repeats(
+                [(url, spool.image_id(index)) for index, url in served.items()], [keys[index] for index in samples]
+            ),
             redirected=redirected,
             arrivals=(*self._marker.arrivals, (self._start_time, recovered)) if self._marker else (),
         )

@@ -196,6 +196,10 @@ class Spool:
             raise DamageError(f"the spool's record of row {row} is damaged")
         return image
 
+    def image_id(self, row: int) -> str:
+        """The stored image's `fingerprint`. It is the same for downloads that differ only in a time stamp."""
+        return f"{self._records[row].image_size}-{self._records[row].image_crc:08x}"
+
     def forget(self, row: int) -> None:
         """Let the row have another outcome."""
         del self._records[row]

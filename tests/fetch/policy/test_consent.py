@@ -49,6 +49,8 @@ def test_a_redirect_can_opt_its_image_out(web, other):
         ("User-agent: *|Disallow: /x/|Allow: /x/index.html", "/x/ /x/a.jpg", "/x/index.html /x"),
         ("User-agent: *|Disallow: /%7ea/%c3%a9|Disallow: /猫", "/~a/%C3%A9 /%7Ea/%c3%a9 /%E7%8C%AB", "/~a/e"),
         ("User-agent: *|Disallow: /a%2Fb|Disallow: /c/d", "/a%2fb /%63/d", "/a/b /c%2Fd"),
+        ("User-agent: *|Disallow: /q?u=https://f|Disallow: /r?a%2Fb", "/q?u=https%3A%2F%2Ff /r?a/b", "/q?u=https"),
+        ("Disallow: /a|User-agent: *|Disallow: /b", "/b", "/a"),
         ("User-agent: *|Disallow: /a%2A|Disallow: /b%24|Disallow: /c$d", "/a* /b$ /c$d", "/ab /b /c"),
         ("User-agent: *|Disallow: /*.gif$|Disallow: /*?*id=", "/a.gif /a.gif/b.gif /a?x&id=1", "/a.gif?x /id="),
         ("User-agent: *|Disallow: /a|Allow: /a|Allow: /b|Disallow: /b/c", "/b/c", "/a /b"),

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from img2shards.errors import NetworkError
+from img2shards.fetch.scheduling.constants import LONGEST_GAP
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.shared_state import SHARED_HOSTS
@@ -299,3 +300,43 @@ def test_a_retry_after_holds_for_every_process_although_another_host_has_its_pla
     assert len({zlib.crc32(site.name.encode()) % SHARED_HOSTS for site in (flaky, strict)}) == 1
     urls = [url for _ in range(40) for url in urls_of(flaky, 60) + urls_of(strict, 1)]
     assert outcomes(run(World(urls_of(flaky, 200) + urls, 4, cpu=10, shard=50, retries=20))) == {"ok": 2640}
+
+
+@pytest.mark.parametrize("processes", [1, 4])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_host_that_is_busy_from_the_first_request_is_waited_for_while_others_go_on(status, processes):
+    busy = Site("busy.test", 0.1, refusal=status, mood=(0, 30))
+    result = run(World(shuffled(urls_of(busy, 1000) + over_hosts(6000)), processes, cpu=100 / processes))
+    assert outcomes(result) == {"ok": 7000}
+
+
+@pytest.mark.parametrize("processes", [4, 64])
+@pytest.mark.parametrize(("begins", "longest"), [(0, 45), (3, 115)], ids=["never served", "served"])
+def test_a_host_that_is_gone_holds_many_processes_no_longer_than_one(begins, longest, processes):
+    gone = Site("gone.test", 0.1, refusal=503, mood=(begins, 1e9))
+    urls = shuffled(urls_of(gone, 3000) + over_hosts(3000))
+    result = scheduled(World(urls, processes, cpu=100 / processes, shard=40, patience=100))
+    assert {result.outcomes[row] for row, url in enumerate(urls) if url.site is not gone} == {"ok"}
+    assert set(outcomes(result)) == {"ok", "http_503"}
+    assert result.seconds < longest
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_host_that_refuses_half_at_any_load_does_not_stay_at_the_slowest_pace(status):
+    result = run(World(urls_of(Site("a.test", 0.05, flaky=0.5, refusal=status), 1000, 1000), cpu=1000, shard=1000))
+    assert outcomes(result) == {"ok": 1000}
+    assert result.seconds < 0.1 * 2 * 1000 * LONGEST_GAP
+
+
+@pytest.mark.parametrize("status", [403, 429])
+def test_the_forbidden_urls_that_are_left_at_the_end_do_not_bring_a_narrow_host_to_the_slowest_pace(status):
+    world = World(urls_of(Site("a.test", 0.05, forbidden=0.1, capacity=8, refusal=status), 300, 1000), cpu=1000)
+    assert run(world).seconds < 30
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("status", [403, 503, CLOSES])
+@pytest.mark.parametrize(("rate", "rows"), [(0.3, 150), (0.6, 12), (1.5, 12)])
+def test_a_host_that_takes_about_one_request_a_second_is_not_taken_for_a_flaky_one(rate, rows, status, processes):
+    world = World(urls_of(Site("a.test", 0.5, rate=rate, refusal=status), rows, 1000), processes, shard=rows // 4)
+    assert outcomes(run(world)) == {"ok": rows}
