@@ -165,9 +165,9 @@ class Judge:
     def _risk(self, refusal: Refusal) -> float:
         """The chance that our load would make a sound URL fail like this. One failure among successes shows none."""
         row, host, attempt, failure, _, window = refusal
-        crowding = max(row.crowding, window.refused)
+        by_load = window.blame * math.pow(crowding := max(row.crowding, window.refused), constants.CLUSTERING)
         if window is not host.state:  # TCP has tried several times, and our router would have had to drop them all.
-            return math.pow(self._link.dropping, 2 * constants.CLUSTERING)
+            return max(math.pow(self._link.dropping, 2 * constants.CLUSTERING), by_load if window.mended > 1 else 0)
         if window.mended and window.size < constants.SMALL_WINDOW and host.has_served():
             return window.blame
         turned_away = (
@@ -176,7 +176,7 @@ class Judge:
             or not (attempt.status or failure.reason == "timeout")
         )
         suspect = host.has_served() and (turned_away or window.mended or crowding > constants.CROWDED)
-        return window.blame * crowding**constants.CLUSTERING if suspect else 0
+        return by_load if suspect else 0
 
     def _count(self, refusal: Refusal, now: float) -> bool:
         """Count the refusal against the row, which is tried again while our load may explain all of them."""

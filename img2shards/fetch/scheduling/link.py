@@ -44,13 +44,14 @@ class Link:
         if bodies > 0 and self.backlog > 1:
             self._narrow(constants.BACKLOG_LOSS)
 
-    def answered(self, attempt: Attempt, share: float, *, slow: bool, loss: float) -> None:
+    def answered(self, attempt: Attempt, share: float, *, slow: bool, loss: float, was_dropped: bool = False) -> None:
+        """`was_dropped` says that the same row's last connection never got through."""
         self._slow_share += (slow - self._slow_share) * constants.SMOOTHING
-        is_late = attempt.silent > constants.SECOND_SYN
+        is_late = was_dropped or attempt.silent > constants.SECOND_SYN
         self.dropping += (is_late - self.dropping) * constants.SMOOTHING / 2
         if attempt.silent > constants.SILENT:
             self.window.learn(mended=is_late)
-            self._pace = constants.SETTLED_GAIN if is_late else self._pace
+        self._pace = constants.SETTLED_GAIN if is_late else self._pace
         if self.full:
             self._narrow(loss * slow)
         else:

@@ -174,7 +174,9 @@ class Scheduler:
         share = 2 if attempt in self.in_flight and speed > constants.AMPLE_SPEED else 1
         # With most transfers at one host, the full link may be that host's own, and other hosts would have room.
         fills_host = slow and self.link.full and 2 * host.active > len(self.in_flight) and bool(host.key)
-        self.link.answered(attempt, share, slow=slow, loss=0 if fills_host else 1)
+        self.link.answered(
+            attempt, share, slow=slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.window
+        )
         if success:
             if row.doubted and attempt.status // 100 != 3:
                 row.doubted.learn(mended=True)

@@ -277,9 +277,10 @@ def test_the_largest_files_get_through_a_link_that_is_always_full():
     assert sum(site.requests for site in result.sites.values()) < len(urls) + 10
 
 
-def test_no_small_host_is_given_up_because_the_router_dropped_its_trials():
+@pytest.mark.parametrize("seed", range(4))
+def test_no_small_host_is_given_up_because_the_router_dropped_its_trials(seed):
     urls = over_hosts(2000, hosts=400, delay=0.4, size=2_000_000, speed=400_000)
-    assert outcomes(run(World(urls, 2, router=60))) == {"ok": 2000}
+    assert outcomes(run(World(urls, 2, router=60, seed=seed))) == {"ok": 2000}
 
 
 def test_a_host_with_a_thin_link_of_its_own_loses_no_row_among_quick_hosts():
