@@ -228,6 +228,19 @@ def test_a_picture_that_merely_repeats_is_kept_and_named(server, tmp_path, elsew
     assert server.count() < 60 + 25
 
 
+@pytest.mark.parametrize(("elsewhere", "saved"), [(404, 20), (200, 10)])
+def test_a_large_picture_is_judged_without_being_fetched_again(server, tmp_path, elsewhere, saved):
+    def answer(request, number):
+        request.reply(
+            picture(number) if number and number % 2 else STAND_IN + bytes(2_000_000),
+            elsewhere if number is None else 200,
+        )
+
+    summary = img2shards.download(site(server, tmp_path, 20, answer), output_folder=tmp_path / "out", **USUAL)
+    assert summary.saved == saved
+    assert saved < 20 or {server.count(f"/photos/{number}.jpg") for number in range(0, 20, 2)} == {1}
+
+
 def test_a_host_whose_pictures_all_repeat_is_not_asked_about_each(server, tmp_path):
     def answer(request, number):
         return request.reply(b"", 404) if number is None else request.reply(picture(number % 10))

@@ -25,7 +25,10 @@ _SAMPLES_PER_INQUIRY = 50
 """Where most of a host's pictures repeat, inquiries that find nothing must stay a small part of its requests."""
 _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
-_MOST_ADDRESSES, _ADDRESS_SECONDS = 1024, 2.0
+_LARGEST_REFUSAL = 2_000_000
+"""A host that sheds load hardly sends more. A larger picture is not fetched again to see whether it stays."""
+_MOST_RECENT, _ADDRESS_SECONDS, _COMEBACK_SECONDS = 1024, 2.0, 10.0
+"""An address may soon give real pictures again. Among a host's millions of rows, a few come back by chance."""
 _MOST_NOTED = 10_000
 """Hosts and pictures, which take about as much memory as each other."""
 _UNGUESSABLE = 12
@@ -103,9 +106,9 @@ class StandInDetector:
         self, ask: Callable[[str], Awaitable[str | None]], found: Callable[[StandIn], Awaitable[None]]
     ) -> None:
         self._ask, self._found = ask, found
-        self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_ADDRESSES, _ADDRESS_SECONDS)
+        self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_RECENT, _ADDRESS_SECONDS)
         """Whether an address to which a host redirects has given nothing but its busy picture of late."""
-        self._comebacks: dict[str, set[str]] = {}
+        self._comebacks: TTLCache[str, set[str]] = TTLCache(_MOST_RECENT, _COMEBACK_SECONDS)
         self._origins: dict[str, _Origin] = {}
         self._noted = 0
         self._known: dict[int, dict[tuple[str, str], StandIn]] = {}
@@ -141,13 +144,11 @@ class StandInDetector:
     async def note_comeback(self, url: str, body: str) -> None:
         """It gave the stand-in for a missing image, and now this. Two such pictures show that the host was busy."""
         pictures = self._comebacks.setdefault(host := host_of(url), set())
-        if len(pictures) == 2:
-            return
         pictures.add(body)
-        if len(pictures) == 2:
+        known = [each for sized in self._known.values() for each in sized.values()] if len(pictures) > 1 else []
+        for each in (each for each in known if each.host == host and not each.busy):
             # This record also has the rows that have failed with it fetched again.
-            for each in [each for sized in self._known.values() for each in sized.values() if each.host == host]:
-                await self._add(StandIn(host, PLACEHOLDER, each.body, busy=True))
+            await self._add(StandIn(host, PLACEHOLDER, each.body, busy=True))
 
     async def _add(self, stand_in: StandIn) -> None:
         self.learn([stand_in])
@@ -211,15 +212,17 @@ class StandInDetector:
             if not others:
                 return None
             others = others[:: max(1, len(others) // _ASKED)][:_ASKED]
-            own_urls, controls = (suspect.urls * count)[:count], (others * count)[:count]
+            controls = (others * count)[:count]
+            own_urls = (suspect.urls * count)[:count] if _size(suspect.body) < _LARGEST_REFUSAL else []
             replies = await asyncio.gather(*map(self._ask, (*own_urls, *(each.url for each in controls))))
             replies = [None if reply != suspect.body and reply in rivals.values() else reply for reply in replies]
-            own_replies = set(filter(None, replies[:count]))
-            answered = [(each, reply) for each, reply in zip(controls, replies[count:], strict=True) if reply]
+            own_replies = set(filter(None, replies[: len(own_urls)]))
+            answered = [(each, reply) for each, reply in zip(controls, replies[len(own_urls) :], strict=True) if reply]
             if any(reply != suspect.body and _size(reply) != each.size for each, reply in answered):
                 return None  # This host's URLs change their pictures anyway.
             displaced |= own_replies - {suspect.body} | {each.url for each, reply in answered if reply == suspect.body}
-            if not (displaced or (own_replies and answered and await self._is_for_missing(suspect, others))):
+            is_steady = answered and (own_replies or not own_urls)
+            if not (displaced or (is_steady and await self._is_for_missing(suspect, others))):
                 return None
         # A picture that gives way to just one other may simply have been updated.
         return None if len(displaced) == 1 else bool(displaced)
