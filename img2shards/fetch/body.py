@@ -42,9 +42,9 @@ class BodyStore:
 class Body:
     """The bytes of one reply. Close it on the store's thread; any thread may read it before that."""
 
-    def __init__(self, store: BodyStore) -> None:
+    def __init__(self, store: BodyStore, hosts: tuple[str, ...] = ()) -> None:
         self.size = 0
-        self.hosts: tuple[str, ...] = ()
+        self.hosts = hosts
         """The names of the hosts that redirects led through, in order."""
         self._store, self._memory = store, io.BytesIO()
         self._file: BinaryIO | None = None

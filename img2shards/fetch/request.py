@@ -59,7 +59,7 @@ class Route:
     cookies: CookieJar | None = None
     fresh: bool = False
     passing: Failure | None = None
-    """A transient failure of the URL as it was written, which outranks that of another spelling."""
+    """A transient failure of this try's first start, which outranks that of its second."""
 
 
 class Requester:
@@ -79,7 +79,7 @@ class Requester:
             _CERTIFICATES_KEPT, lambda data: 0 if isinstance(data, Failure) and data.transient else _CERTIFICATE_SECONDS
         )
 
-    def route(self, url: str) -> Route | Failure:
+    def route(self, url: str, passing: Failure | None = None) -> Route | Failure:
         """The first hop of a row, unless its text alone rules it out."""
         if is_redacted(url) or is_short_form(url):
             return Failure("invalid_url", "Only the list has the whole of this URL")
@@ -88,7 +88,9 @@ class Requester:
         if target := urls.parse(url):
             site, public_only = target.site, self._options.public_only is not False
             objection = self._rules.objection(target, public_only=public_only)
-            return objection or Route(url, site.host, target, site, public_only, self._options.attempt_seconds)
+            return objection or Route(
+                url, site.host, target, site, public_only, self._options.attempt_seconds, passing=passing
+            )
         if (stored := OBJECT_URL.fullmatch(url)) and self._options.allow_bucket_urls:
             return Route(url, f"{stored[1].lower()}://{stored[2]}")
         return (
@@ -99,7 +101,7 @@ class Requester:
 
     async def request(self, route: Route, attempt: Attempt, check_start: StartCheck | None) -> Body | Failure | Route:
         """Make one hop. A route as the result is the hop to make next, and stands for no failure."""
-        body, attempt.connected = Body(self._bodies), route.target is None
+        body, attempt.connected = Body(self._bodies, route.hosts), route.target is None
         with ExitStack() as unless_filled:
             unless_filled.callback(body.close)
             if route.target:
@@ -110,7 +112,6 @@ class Requester:
                 result = await local.read(route.url, body, self._options.max_download_size)
             if result is None:
                 unless_filled.pop_all()
-                body.hosts = route.hosts
                 return body
         if isinstance(result, Route) or result is failures.SHORT:
             return result
@@ -136,8 +137,9 @@ class Requester:
             # Servers close idle connections whenever they like.
             return replace(route, fresh=True)
         if stand_in := not result and self._check_reply(route.url, target.url, body):
-            # Where the redirect itself was the refusal, the row starts again, so that it counts against the right host.
-            return self.route(route.url) if route.hosts and self._check_reply(route.url, target.url, None) else stand_in
+            # Where the redirect itself was the refusal, the row starts once more, so that the right host is blamed.
+            by_redirect = route.hosts and not route.passing and self._check_reply(route.url, target.url, None)
+            return self.route(route.url, passing=stand_in) if by_redirect else stand_in
         return result
 
     def _follow(self, route: Route, hop: Hop, target: urls.Target) -> Route | Failure:
@@ -163,8 +165,8 @@ class Requester:
             spelling, passing = urls.HTML_AMPERSAND.sub("&", spelling), failure if failure.transient else passing
         elif not route.hosts and not attempt.status and failure.reason in _NO_HTTPS and urls.lacks_scheme(spelling):
             spelling = "http:" + spelling.strip() if route.listed and route.listed.scheme == "https" else spelling
-        if spelling != route.url and isinstance(second := self.route(spelling), Route):
-            return replace(second, listed=route.listed, passing=passing)
+        if spelling != route.url and isinstance(second := self.route(spelling, passing), Route):
+            return replace(second, listed=route.listed)
         return None
 
     async def _get(self, hop: Hop) -> Failure | urls.Target | None:

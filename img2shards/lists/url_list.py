@@ -53,7 +53,7 @@ _SPLIT_NOTICE = (
 class UrlList:
     """A list whose layout is known, ready to give its rows."""
 
-    rules: ClassVar[int] = 3
+    rules: ClassVar[int] = 4
     """Counts the changes to how files become rows. Shards that were made by earlier rules are checked against these."""
 
     files: tuple[ListFile, ...]

@@ -16,7 +16,9 @@ _ENCODINGS = (
 _LEAST_CONFIDENCE = 0.07
 """chardet gives "un café à Paris" 0.06 as Cyrillic. It never has much for Windows-1252, which is mostly ASCII."""
 _STRAY_SHARE = 0.01
-"""If no encoding explains so few of the lines, they are damaged, and the job goes on."""
+"""If no encoding explains so few of the lines, they may be damaged, and the job goes on."""
+_SURELY_UTF_8 = 10
+"""A word in a code page of two bytes a letter can be valid UTF-8 by chance, but so many letters cannot."""
 
 
 def decode_blocks(
@@ -45,7 +47,7 @@ def _name_encoding(data: bytes, usual: str | None) -> tuple[str, str | None]:
     bad = text.count("\ufffd") - data.count("\ufffd".encode())
     wide, sound = b"\0" in data[:4], len(text) - len(text.encode("ascii", "ignore")) - bad
     # chardet takes UTF-8 with one stray byte for Windows-1252, and can tell nothing from a single byte.
-    if not wide and sound >= max(bad, 1):
+    if not wide and sound >= max(bad, 1 if usual in (None, "cp1252") else _SURELY_UTF_8):
         return "utf-8", usual or "utf-8"
     if usual or (not wide and bad < 2):
         return usual or ("cp1252" if bad else "utf-8"), usual
@@ -57,7 +59,7 @@ def _name_encoding(data: bytes, usual: str | None) -> tuple[str, str | None]:
         return name, name
     if wide or len(lines) > _STRAY_SHARE * data.count(b"\n"):
         raise UnicodeError("it is not UTF-8, and has too little text to show its encoding")
-    return "utf-8", None
+    return "cp1252", None
 
 
 def values(lines: Iterable[str], headers: Collection[str]) -> Iterator[tuple[int, str]]:

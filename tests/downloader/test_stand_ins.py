@@ -124,6 +124,33 @@ def test_a_busy_host_may_redirect_to_a_stand_in_on_another_host(server, tmp_path
     assert hashes(tmp_path / "out") == own_hashes(120)
 
 
+def test_a_slow_url_that_always_redirects_to_the_busy_picture_fails_in_the_end(server, tmp_path):
+    place = server.add("/busy.jpg", STAND_IN)
+    crowded = when_crowded(3, lambda request: request.reply(b"", 302, {"Location": place}), own_picture)
+
+    def answer(request, number):
+        if number != 59:
+            return crowded(request, number)
+        request.sleep(2.1)
+        return request.reply(b"", 302, {"Location": place})
+
+    summary = img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL)
+    assert (summary.saved, summary.reasons) == (59, {"rate_limited": 1})
+
+
+def test_a_few_images_that_appear_late_are_saved_and_the_missing_ones_stay_missing(server, tmp_path):
+    asked, missing, late = Counter(), range(0, 400, 2), (391, 395, 399)
+
+    def answer(request, number):
+        asked[number] += 1
+        is_absent = number is None or number in missing or (number in late and asked[number] == 1)
+        request.reply(STAND_IN if is_absent else picture(number))
+
+    options = USUAL | {"output_folder": tmp_path / "out", "thread_count": 1}
+    summary = img2shards.download(site(server, tmp_path, 400, answer), **options)
+    assert (summary.saved, summary.reasons) == (200, {"placeholder": 200})
+
+
 def test_a_host_that_keeps_giving_its_busy_picture_is_given_up_like_any_other(server, tmp_path):
     turns = itertools.count()
 

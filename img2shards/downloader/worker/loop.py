@@ -297,15 +297,18 @@ class DownloadWorker:
             owned.set_result(None if isinstance(result, Failure) else fingerprint(result.read()))
             if isinstance(result, Body):
                 self._fetcher.release(result)
-        elif isinstance(result, Body):
-            if url in owned.missing:
-                owned.inquiries.append(self._spawn(self._stand_ins.note_comeback(url, fingerprint(result.read()))))
-            self._decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
-        elif result is MISSING and url not in owned.missing:
+            return
+        if result is MISSING and url not in owned.missing:
             owned.missing.add(url)
             self._loop.call_later(random.random(), self._fetcher.submit, url, ticket)  # Not in the same burst.
-        else:
+            return
+        if url in owned.missing:
+            picture = fingerprint(result.read()) if isinstance(result, Body) else None
+            owned.inquiries.append(self._spawn(self._stand_ins.note_second_try(url, picture)))
+        if isinstance(result, Failure):
             self._failed(owned, owned.requested.pop(url), result)
+        else:
+            self._decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
 
     def _note(self, owned: _ShardProgress, url: str, picture: str, body: Body) -> None:
         if inquiry := self._stand_ins.note(url, picture, body):

@@ -7,6 +7,7 @@ other pictures, and for a missing image if addresses that cannot exist give it t
 import asyncio
 import random
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,8 +28,10 @@ _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
 _LARGEST_REFUSAL = 2_000_000
 """A host that sheds load hardly sends more. A larger picture is not fetched again to see whether it stays."""
-_MOST_RECENT, _ADDRESS_SECONDS, _COMEBACK_SECONDS = 1024, 2.0, 10.0
-"""An address may soon give real pictures again. Among a host's millions of rows, a few come back by chance."""
+_MOST_RECENT, _ADDRESS_SECONDS = 1024, 2.0
+"""An address that gave a busy host's picture may soon give real ones again."""
+_COMEBACK_SHARE, _COMEBACK_SECONDS = 0.05, 10.0
+"""A few missing images appear a moment later, as when they are made on demand. More in so long are no chance."""
 _MOST_NOTED = 10_000
 """Hosts and pictures, which take about as much memory as each other."""
 _UNGUESSABLE = 12
@@ -108,7 +111,8 @@ class StandInDetector:
         self._ask, self._found = ask, found
         self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_RECENT, _ADDRESS_SECONDS)
         """Whether an address to which a host redirects has given nothing but its busy picture of late."""
-        self._comebacks: TTLCache[str, set[str]] = TTLCache(_MOST_RECENT, _COMEBACK_SECONDS)
+        self._second_tries: TTLCache[str, Counter[str | None]] = TTLCache(_MOST_RECENT, _COMEBACK_SECONDS)
+        """What each host's URLs have lately given after the picture for a missing image. None is that again."""
         self._origins: dict[str, _Origin] = {}
         self._noted = 0
         self._known: dict[int, dict[tuple[str, str], StandIn]] = {}
@@ -141,11 +145,12 @@ class StandInDetector:
     def _is_known(self, picture: str, seen: _Seen) -> bool:
         return any(each.picture in (picture, FILTERED) for each in self._known.get(seen.size, {}).values())
 
-    async def note_comeback(self, url: str, body: str) -> None:
-        """It gave the stand-in for a missing image, and now this. Two such pictures show that the host was busy."""
-        pictures = self._comebacks.setdefault(host := host_of(url), set())
-        pictures.add(body)
-        known = [each for sized in self._known.values() for each in sized.values()] if len(pictures) > 1 else []
+    async def note_second_try(self, url: str, body: str | None) -> None:
+        """If some of the URLs that gave the picture for a missing image now give their own, the host was busy."""
+        tries = self._second_tries.setdefault(host := host_of(url), Counter())
+        tries[body] += 1
+        was_busy = len(tries.keys() - {None}) > max(1, _COMEBACK_SHARE * tries[None])
+        known = [each for sized in self._known.values() for each in sized.values()] if was_busy else []
         for each in (each for each in known if each.host == host and not each.busy):
             # This record also has the rows that have failed with it fetched again.
             await self._add(StandIn(host, PLACEHOLDER, each.body, busy=True))

@@ -44,7 +44,6 @@ def _read_if_table(text: TextFile, options: ListOptions, layout: TableLayout, *,
     cut = sum(is_url(row[0]) and _is_cut(row, 0, separator) for row in parted)
     if layout.header is None and cut > len(parted) / 2 and not options.separator and len(options.columns) < 2:
         return None
-    # No URL goes on with a comma after an image's extension.
     declared = declared or (separator == "," and 2 * sum(map(_starts_with_whole_url, parted)) > len(layout.rows))
     ragged = _as_ragged(layout, options, parted)
     if ragged and (declared or separator == "\t" or options.separator or 0 not in ragged.url_indexes):
@@ -56,7 +55,9 @@ def _read_if_table(text: TextFile, options: ListOptions, layout: TableLayout, *,
 
 
 def _starts_with_whole_url(row: Sequence[str]) -> bool:
-    return is_image_path(row[0]) and not any(map(is_url, row[1:]))
+    """In a query, or before another file name, an image's extension does not end a URL."""
+    goes_on = any(is_url(cell) or (names_an_image(cell) and " " not in cell) for cell in row[1:])
+    return is_image_path(row[0]) and "?" not in row[0] and not goes_on
 
 
 def _is_clearly_a_table(layout: TableLayout, options: ListOptions) -> bool:
@@ -138,7 +139,8 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
             f"Line {layout.skipped} of {text.label} may be a header, or a row whose URL is {over_urls!r}. For a "
             f"header, pass --url_col {shlex.quote(over_urls)}. For a row, name the columns with --columns."
         )
-    width, dialect, is_pair = layout.width, layout.dialect, (layout.width, len(layout.url_indexes)) == (2, 1)
+    width, dialect = layout.width, layout.dialect
+    is_pair = layout.header is None and width == 2 and layout.url_indexes == [0]
     all_names = _given_names(text, options, width) or _names(options, layout)
     # Spreadsheets add nameless empty columns on the right, which a row is free to leave out.
     header = () if options.columns else layout.header or ()
@@ -156,14 +158,14 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
     def batch(splitter: Splitter, indexes: Sequence[int]) -> RowBatch:
         rows: list[Sequence[str | None]] = []
         numbers, problems = list[int](), dict[int, str]()
-        # Without a header, the fields of a row need not add up if only its URL is wanted, or it has one other column.
-        lenient = ragged or (layout.header is None and (indexes == layout.url_indexes or is_pair))
+        # Without a header, the other fields of a row need not add up if only its URL is wanted.
+        lenient = ragged or (layout.header is None and indexes == layout.url_indexes)
         for number, row in splitter.records():
             if row[0][:1] in "#/`" and _is_comment(row, layout):
                 continue
             if len(row) == width and not ragged:
                 rows.append(row)
-            elif lenient and (fitted := _fit_row(row, layout)):
+            elif (lenient or (is_pair and _starts_with_whole_url(row))) and (fitted := _fit_row(row, layout)):
                 rows.append(fitted)
             elif fits(row) and row != [TOO_LONG]:
                 rows.append(row + [""] * width)
@@ -193,9 +195,9 @@ def _read_table(text: TextFile, options: ListOptions, layout: TableLayout, *, ra
 
 
 def _is_comment(row: Sequence[str], layout: TableLayout) -> bool:
-    """A caption may start like one, and then has its URL or path beside it."""
-    has_address = any(map(is_url, row)) or (len(row) == layout.width and any(map(holds_address, row[1:])))
-    return layout.dialect.separator.join(row).startswith(COMMENT_STARTS) and not has_address
+    """A caption may start like one, and then has a URL beside it, or a row of the full width."""
+    is_row = any(map(is_url, row)) or (len(row) == layout.width and 0 not in layout.url_indexes)
+    return layout.dialect.separator.join(row).startswith(COMMENT_STARTS) and not is_row
 
 
 def _fields(count: int) -> str:

@@ -137,15 +137,21 @@ def _read(lines: Sequence[str], start: int, dialect: Dialect, options: ListOptio
     number, header = records[position]
     if header[0].strip() == "#" and len(header) > width:  # It marks the line, and is no column's name.
         header = header[1:]
-    row_numbers = {row[0] for _, row in records[first_row:] if row[0].isdigit()}
-    if len(header) == width - 1 and len(row_numbers) == len(records) - first_row:
-        header = ["", *header]  # R gives the column of row numbers no place in the header.
+    if len(header) == width - 1 and _lacks_row_numbers(header, records[first_row:], url_indexes):
+        header = ["", *header]
     if options.columns and len(options.columns) == width:
         header = [*header, *[""] * width][:width]
     rows, skipped = records[position + 1 :], number + sum(cell.count(dialect.newline) for cell in header)
     url_name = fold(options.url_col or "url")
     url_indexes = [i for i, cell in enumerate(header) if fold(cell) == url_name] or _url_indexes(rows, len(header))
     return TableLayout(dialect, header, skipped, len(header), rows, url_indexes, named=bool(named))
+
+
+def _lacks_row_numbers(header: Sequence[str], rows: Sequence[Record], url_indexes: Sequence[int]) -> bool:
+    """R gives that column no place in the header. A separator at the end of each row makes it one too long as well."""
+    is_numbered = len({row[0] for _, row in rows if row[0].isdigit()}) == len(rows)
+    is_shifted = all(index and _URL_WORDS.search(header[index - 1]) for index in url_indexes)
+    return is_numbered and is_shifted and any(row[-1].strip() for _, row in rows)
 
 
 def _filled(row: Sequence[str]) -> int:

@@ -94,3 +94,13 @@ def test_one_damaged_row_among_thousands_does_not_stop_the_job(tmp_path, damage,
 def test_a_code_page_holds_for_later_blocks_that_could_not_show_it(tmp_path):
     rows = read(write(tmp_path / "list.tsv", f"{A}\tкошка сидит на окне\n{PLAIN}{B}\tя".encode("cp1251")))
     assert (rows[0], rows[-1]) == (("кошка сидит на окне", A), ("я", B))
+
+
+def test_a_late_word_that_is_valid_utf_8_by_chance_keeps_the_code_page(tmp_path):
+    text = f"{A}\t一只猫坐在窗台上晒太阳\n{PLAIN}{B}\t图片\n"
+    assert read(write(tmp_path / "list.tsv", text.encode("gbk")))[-1] == ("图片", B)
+
+
+def test_a_rare_accent_in_a_long_list_from_excel_is_kept(tmp_path):
+    text = f"{A}\tun café à Paris\n{PLAIN}"
+    assert read(write(tmp_path / "list.tsv", text.encode("cp1252")))[0] == ("un café à Paris", A)

@@ -97,3 +97,25 @@ def test_r_leaves_the_row_numbers_out_of_the_header(tmp_path, name, gap, quote):
 
 def test_the_sizes_in_a_srcset_are_no_part_of_its_urls(tmp_path):
     assert read(write(tmp_path / "list.csv", f'url\n"{A} 1x, {B} 1.5x, {C} 640w"\n')) == [A, B, C]
+
+
+@pytest.mark.parametrize("first", ["id", "image_id"])
+def test_a_separator_at_the_end_of_numbered_rows_shifts_no_name(tmp_path, first):
+    assert read(write(tmp_path / "a.csv", f"{first},url,caption\n1,{A},dog,\n2,{B},cat,\n")) == [("dog", A), ("cat", B)]
+
+
+@pytest.mark.parametrize("path", ["r?src=/{}.jpg,w_100", "r/{}.jpg,qw=300.pagespeed.webp"])
+def test_a_url_may_go_on_with_a_comma_after_an_extension(tmp_path, path):
+    lines = [f"https://example.test/{path.format(number)}" for number in range(5)]
+    assert read(write(tmp_path / "list.txt", "\n".join(lines))) == lines
+
+
+def test_a_row_whose_caption_starts_like_a_comment_is_counted_without_a_url(tmp_path):
+    path = write(tmp_path / "list.csv", f"caption,url\ndog,{A}\n# 5 dad,\ncat,{B}\n")
+    assert read(path) == [("dog", A), "line 3 has no URL", ("cat", B)]
+
+
+def test_a_late_url_with_a_comma_and_no_extension_is_not_cut(tmp_path):
+    even = "".join(f"{url},dog\n" for url in urls(3000))
+    path = write(tmp_path / "list.csv", f"{even}https://example.test/w_1,h_2/3,a dog\n")
+    assert read(path)[-1] == "line 3001 has 3 fields, expected 2"
