@@ -173,6 +173,7 @@ class Judge:
         turned_away = (
             not failure.transient
             or failure.reason == "rate_limited"
+            or attempt.retry_after
             or not (attempt.status or failure.reason == "timeout")
         )
         suspect = host.has_served() and (turned_away or window.mended or crowding > constants.CROWDED)
@@ -188,7 +189,12 @@ class Judge:
             self._options.outage_patience, constants.MINOR_HOST_PATIENCE
         )
         # A second try that is refused says so at once, and one that mends only after a turn. Both must be in.
-        if now < ended + (wait if again else constants.VERDICT_TURNS * host.state.turn):
+        # A Retry-After counts from the trial, or that would always take the one request that the host then allows.
+        if now < (
+            min(max(ended, host.state.served_at), ended + constants.LONGEST_GAP) + wait
+            if again
+            else ended + constants.VERDICT_TURNS * host.state.turn
+        ):
             return False
         row.failures, row.doubted = failures, window
         if again:

@@ -167,9 +167,11 @@ class Host:
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
             weight = 1 if state.blame > constants.LITTLE_BLAME else constants.LITTLE_BLAME
             state.streak += weight if has_served else failure.transient
-        # A URL that is refused again and again is probably a bad one, so it never starts the spacing of requests.
-        is_telling = repeats < 2 or state.size < 1
-        if state.streak < constants.STREAK and (is_telling or state.size < constants.SMALL_WINDOW):
+        if state.streak >= constants.SHORT_STREAK:
+            state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
+        if state.streak < constants.STREAK:
+            # A URL that is refused again and again may be a bad one, so it never starts the spacing of requests.
+            is_telling = repeats < 2 or state.size < 1
             # It gets less than a new host only on a sign that this helps. The waits of dead hosts would add up.
             helps = has_served and failure.reason != "timeout" and (failure.transient or state.mended)
             slowest = min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP) if is_telling else 1

@@ -104,7 +104,15 @@ class Scheduler:
         # Many hosts refuse an address that cannot exist, as S3 does. That alone says nothing of our load.
         is_strained = host.state.mended or host.state.streak >= constants.SHORT_STREAK
         if failure and refused and (not row.is_inquiry or failure.reason in BUSY or is_strained):
-            self._refuse(row, host, attempt, failure, now)
+            if attempt.connected or host.has_served():
+                host.share(now)
+            dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
+            if not (dropped and self.link.dropping > constants.DROPPING):
+                host.refused(failure, attempt.started, now, row.refusals)
+            speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
+            if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
+                host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
+            self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
         elif failure and row.ticket is not None:
             self._driver.fail(row, failure)
         host.ended(attempt, now, refused=refused)
@@ -182,17 +190,6 @@ class Scheduler:
                 row.doubted.learn(mended=True)
             attempt.succeeded = True
             host.succeeded(row.url, attempt, speed, lasts, 0 if fills_host else share, now)
-
-    def _refuse(self, row: QueuedRow, host: Host, attempt: Attempt, failure: Failure, now: float) -> None:
-        if attempt.connected or host.has_served():
-            host.share(now)
-        dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
-        if not (dropped and self.link.dropping > constants.DROPPING):
-            host.refused(failure, attempt.started, now, row.refusals)
-        speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
-        if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
-            host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
-        self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""

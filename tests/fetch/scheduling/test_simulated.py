@@ -341,3 +341,11 @@ def test_the_forbidden_urls_that_are_left_at_the_end_do_not_bring_a_narrow_host_
 def test_a_host_that_takes_about_one_request_a_second_is_not_taken_for_a_flaky_one(rate, rows, status, processes):
     world = World(urls_of(Site("a.test", 0.5, rate=rate, refusal=status), rows, 1000), processes, shard=rows // 4)
     assert outcomes(run(world)) == {"ok": rows}
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize(("rows", "others"), [(4, 200), (8, 0), (8, 200), (20, 200)])
+def test_a_host_that_allows_one_request_after_each_retry_after_loses_no_row(rows, others, retries):
+    site = Site("a.test", 0.1, rate=0.85, refusal=503, retry_after=1)
+    world = World(shuffled(urls_of(site, rows) + over_hosts(others)), cpu=10, retries=retries)
+    assert outcomes(run(world)) == {"ok": rows + others}
