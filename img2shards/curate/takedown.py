@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -97,7 +98,8 @@ def _rewrite(folder: Folder, job: Job, shard: Shard, marker: Marker, takedowns: 
         metadata = rows.select([name for name in rows.column_names if name not in LOCATION_COLUMNS])
         if "reason" not in metadata.column_names:  # img2dataset records none.
             metadata = metadata.append_column("reason", pa.nulls(len(rows), pa.string()))
-        marker = replace(marker, repeats=tuple(each for each in marker.repeats if each.picture not in takedowns.hashes))
+        kept_keys = set(compress(rows["key"].to_pylist(), kept))
+        marker = replace(marker, repeats=tuple(each for each in marker.repeats if each.key in kept_keys))
         seal(folder, job, shard.number, metadata, images, marker, start_time=time.time(), replacing=True)
         storage.remove([_journal(stem)])
 
