@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -203,6 +204,9 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) ->
         return
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
+    # The garbage collector clears this before it closes an abandoned map. It may do so on any thread and under any
+    # lock, even the one that joining a thread takes, so then nothing is waited for.
+    reachable = weakref.ref(pending, lambda _: None)
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -211,4 +215,4 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) ->
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=reachable() is not None, cancel_futures=True)

@@ -1,5 +1,6 @@
 """The engine on work that has nothing to do with downloading."""
 
+import gc
 import os
 import signal
 import sys
@@ -191,3 +192,24 @@ def test_a_stream_that_blocks_is_interrupted_when_the_run_fails(engine):
     with pytest.raises(KeyboardInterrupt), engine() as running:
         running.run(functions.Counting(), TaskStream(tasks(), interrupted.set), report)
     assert interrupted.is_set()
+
+
+def test_the_garbage_collector_does_not_wait_for_the_threads_of_an_abandoned_map():
+    released, began, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def call(number):
+        if number == 1:
+            began.set()
+            released.wait(30)
+            ended.set()
+
+    before, circle = set(threading.enumerate()), [ordered_map(call, range(9), threads=2)]
+    circle.append(circle)
+    next(circle[0])
+    began.wait()
+    del circle
+    gc.collect()
+    assert not ended.is_set()
+    released.set()
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
