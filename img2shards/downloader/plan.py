@@ -48,11 +48,11 @@ class DownloadPlan:
         if job.clearing is None:
             self._read_markers()
         # If the list may have changed since any shard was committed, compare them before anything is fetched.
-        stamps = set(list_stamps(url_list)) - {None}
-        doubtful = {shard: each.digest for shard, each in self._committed.items() if each.stamp not in stamps}
         if any(segment.list_rules != url_list.rules for segment in segments):
             check_rows(self._folder, job, segments, url_list)
         else:
+            stamps = set(list_stamps(url_list)) - {None}
+            doubtful = {shard: each.digest for shard, each in self._committed.items() if each.stamp not in stamps}
             check_digests(self._folder, job, segments, url_list, doubtful)
 
     def tasks(self) -> Iterator[ShardTask]:

@@ -286,15 +286,15 @@ class OpenShard:
         samples = {index: each for index, each in enumerate(outcomes) if isinstance(each, Sample)}
         served = {index: each.served_url or urls[index] for index, each in samples.items()}
         pictures = [(served[index], each.hash or spool.image_id(index)) for index, each in samples.items()]
-        failed = {index: each.reason for index, each in enumerate(outcomes) if isinstance(each, Failure)}
-        rows, shown = [*samples, *failed], [*pictures, *((urls[index], reason) for index, reason in failed.items())]
+        failed = {index: each for index, each in enumerate(outcomes) if isinstance(each, Failure)}
+        rows, shown = [*samples, *failed], [*pictures, *((urls[index], each.reason) for index, each in failed.items())]
         if stand_ins := {rows[at] for at in read_stand_ins(self._folder).among(shown)} - self._replaced:
             self._replaced |= stand_ins
             for index in stand_ins:
                 spool.forget(index)
             return None
 
-        failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+        failures = list(failed.values())
         metadata = metadata_table(job, task.number, self._stored_rows, outcomes)
         redirects = {keys[index]: each.redirects for index, each in samples.items() if each.redirects != ()}
         redirected = None if None in redirects.values() else len(redirects)
