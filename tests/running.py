@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from PIL import Image
+from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 
 COMMAND = str(Path(sys.executable).with_name("img2shards"))
 
@@ -73,6 +74,15 @@ def picture(seed, size=(96, 64), format="JPEG"):
     pixels = Image.frombytes("RGB", (6, 4), random.Random(seed).randbytes(72)).resize(size, Image.Resampling.BICUBIC)
     buffer = io.BytesIO()
     pixels.save(buffer, format)
+    return buffer.getvalue()
+
+
+def stamped(seed, stamp, format="JPEG"):
+    """`picture`, with a text in the metadata that its format has."""
+    exif, text, buffer = Image.Exif(), PngInfo(), io.BytesIO()
+    exif[ExifTags.Base.DateTime] = stamp
+    text.add_text("date:create", stamp)
+    Image.open(io.BytesIO(picture(seed))).save(buffer, format, exif=exif, pnginfo=text, comment=stamp)
     return buffer.getvalue()
 
 

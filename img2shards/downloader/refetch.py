@@ -27,9 +27,9 @@ from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.folder.shard.rows import rows_to_fetch, stored_rows
 from img2shards.folder.shard.soundness import Depth
 from img2shards.folder.shard.spool import read_header
-from img2shards.folder.stand_ins import StandIns, picture_id, read_stand_ins, updating_stand_ins
-from img2shards.formats.parquet import read_metadata
-from img2shards.formats.samples import ignore_damage
+from img2shards.folder.stand_ins import StandIns, Trace, read_stand_ins, updating_stand_ins
+from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
+from img2shards.formats.samples import Entry
 from img2shards.lists import UrlList
 from img2shards.machine import ordered_map, reading_threads
 from img2shards.options.commands import VerifyOptions
@@ -178,13 +178,21 @@ def _keep_consent(folder: Folder, settings: Settings, named: Container[str]) -> 
 
 def _has_stand_ins(inventory: Inventory, stand_ins: StandIns, shard: Shard) -> bool:
     job, storage, hash_name = inventory.job, inventory.folder.storage, inventory.job.setting("compute_hash")
+    sizes = "original_width", "original_height"
+
+    def trace(row: Mapping[str, Any]) -> tuple[str, Trace]:
+        look = row.get("reason") or "x".join(str(row.get(name)) for name in sizes)
+        return row.get(SERVED_URL) or row.get(URL) or "", Trace(look, None if row.get("reason") else row.get(hash_name))
+
+    def read_images(places: list[int]) -> Iterator[bytes | None]:
+        entries = [Entry(rows[at]["key"], at, *map(rows[at].get, LOCATION_COLUMNS)) for at in places]
+        found = job.format.find(storage, shard.stem, entries, job.setting("encode_format"))
+        return (stored.image if stored else None for stored in found)
+
     with suppress(DamageError, FileNotFoundError):  # Repair looks for them too.
-        rows = read_metadata(storage, shard.stem, (URL, SERVED_URL, "reason", hash_name)).to_pylist()
-        samples = [(row, row.get(hash_name) or row.get("reason") or "") for row in rows]
-        if not hash_name:
-            stored = job.format.read(storage, shard.stem, ignore_damage)
-            samples += [(each.fields() or {}, picture_id(None, each.image or b"")) for each in stored]
-        return bool(stand_ins.among((row.get(SERVED_URL) or row.get(URL) or "", each) for row, each in samples))
+        columns = ("key", URL, SERVED_URL, "reason", hash_name, *sizes, *LOCATION_COLUMNS)
+        rows = read_metadata(storage, shard.stem, columns).to_pylist()
+        return bool(stand_ins.among(map(trace, rows), read_images))
     return False
 
 

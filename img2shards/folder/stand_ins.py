@@ -3,13 +3,11 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
-
-from zlib_ng.zlib_ng import crc32
 
 from img2shards.errors import DamageError
 from img2shards.fetch import urls
@@ -18,22 +16,11 @@ from img2shards.folder.locks import job_lock
 from img2shards.folder.names import PRIVATE
 from img2shards.folder.packing import read_private
 from img2shards.folder.shard.marker import Repeat
+from img2shards.records import Failure, Outcome
 
 STAND_INS = f"{PRIVATE}/stand_ins.json"
-FILTERED, PLACEHOLDER = "filtered", "placeholder"
-"""These reasons also serve as the `picture_id` of a row that failed with them, of which nothing else is recorded."""
 _REPEATS_IN_MARKER = 3
 _ORIGIN = re.compile(r"(?:\w+:[/\\]*|//)?[^/\\?#]*")
-
-
-def fingerprint(data: bytes) -> str:
-    """It tells the pictures of one host apart, at almost no cost."""
-    return f"{len(data)}-{crc32(data):08x}"
-
-
-def picture_id(saved_hash: str | None, image: bytes) -> str:
-    """What a sample's picture is known by: the hash of its download or, in a job with no hashes, its stored bytes."""
-    return saved_hash or fingerprint(image)
 
 
 def host_of(url: str) -> str:
@@ -51,14 +38,29 @@ def _host_at(origin: str) -> str:
     return target.site.host if (target := urls.parse(origin + "/")) else ""
 
 
+class Trace(NamedTuple):
+    """What a shard keeps of the picture that a row got, apart from the stored image."""
+
+    look: str
+    """A sample's original size, or the reason of a failure."""
+    hash: str | None = None
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Trace":
+        if isinstance(outcome, Failure):
+            return cls(outcome.reason)
+        return cls(f"{outcome.picture.original_width}x{outcome.picture.original_height}", outcome.hash)
+
+
 class StandIn(NamedTuple):
     host: str
     picture: str
-    """What `picture_id` gives for a sample that was made of it."""
-    body: str
-    """The fingerprint of the reply."""
+    """The `picture_id` of the reply."""
     busy: bool
     """It stands for a refusal. Otherwise it stands for a missing image."""
+    trace: Trace
+    stored: str = ""
+    """The `picture_id` of the image that a sample made of it has."""
 
 
 @dataclass
@@ -67,10 +69,29 @@ class StandIns:
     corrected: int = 0
     """No committed shard holds any of the first so many."""
 
-    def among(self, samples: Iterable[tuple[str, str]]) -> list[int]:
-        """The positions of the stand-ins among some samples, each given as its URL and its `picture_id`."""
-        pictures, known = {each.picture for each in self.found}, {each[:2] for each in self.found}
-        return [at for at, (url, each) in enumerate(samples) if each in pictures and (host_of(url), each) in known]
+    def among(
+        self, rows: Iterable[tuple[str, Trace]], read_images: Callable[[list[int]], Iterable[bytes | None]]
+    ) -> list[int]:
+        """The positions of the rows, each given with its URL, that got a stand-in.
+
+        A time stamp changes a download's hash, and a row's boxes change its stored image, so either may match.
+        """
+        if not self.found:
+            return []
+        from img2shards.images.identity import picture_id  # Few runs need the decoders in the parent process.
+
+        known: dict[str, dict[str, list[StandIn]]] = defaultdict(lambda: defaultdict(list))
+        for each in self.found:
+            known[each.trace.look][each.host].append(each)
+        sure, unsure = [], {}
+        for at, (url, trace) in enumerate(rows):
+            alike = known[trace.look].get(host_of(url), []) if trace.look in known else []
+            if any(trace == each.trace and (trace.hash or not each.stored) for each in alike):
+                sure.append(at)
+            elif alike:
+                unsure[at] = {each.stored for each in alike}
+        images = zip(unsure, read_images(list(unsure)) if unsure else (), strict=True)
+        return sure + [at for at, image in images if image and picture_id(image) in unsure[at]]
 
 
 def read_stand_ins(folder: Folder) -> StandIns:
@@ -78,7 +99,8 @@ def read_stand_ins(folder: Folder) -> StandIns:
         return StandIns()
     try:
         document = json.loads(data)
-        return StandIns([StandIn(*each) for each in document["found"]], document["corrected"])
+        found = [StandIn(*each)._replace(trace=Trace(*each[3])) for each in document["found"]]
+        return StandIns(found, document["corrected"])
     except (ValueError, KeyError, TypeError) as error:
         raise DamageError(f"{folder.name}/{STAND_INS} is damaged. Delete it, and run the command again.") from error
 
@@ -92,7 +114,7 @@ def updating_stand_ins(folder: Folder) -> Iterator[StandIns]:
 
 
 def commonest_repeats(samples: Sequence[tuple[str, str]], keys: Sequence[str]) -> tuple[Repeat, ...]:
-    """The pictures that one host gave for the most URLs, among samples as `StandIns.among` takes them."""
+    """The pictures that one host gave for the most URLs, among samples given by URL and stored image."""
     by_picture: dict[str, dict[str, str]] = defaultdict(dict)
     for (url, picture), key in zip(samples, keys, strict=True):
         by_picture[picture].setdefault(url, key)

@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 
 import img2shards
-from img2shards.downloader.worker.stand_ins import impossible_url
+from img2shards.downloader.worker.inquiries import impossible_url
 from tests.inline import Inline
-from tests.running import assert_whole, fingerprints, metadata, picture, run, write_list
+from tests.running import assert_whole, fingerprints, metadata, picture, run, stamped, write_list
 from tests.servers.web import WebServer
 
 STAND_IN = picture(10_000, (40, 40))
@@ -212,6 +212,45 @@ def test_a_url_with_html_escapes_is_tried_without_them_after_a_refusal_with_stat
     urls = [server.url(f"/get?w=640{'&amp;' if number % 3 == 0 else '&'}id={number}") for number in range(30)]
     img2shards.download(write_list(tmp_path / "l.tsv", urls), output_folder=tmp_path / "out", **USUAL)
     assert hashes(tmp_path / "out") == own_hashes(30)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("JPEG", {}), ("PNG", {"processes_count": 2}), ("GIF", {}), ("WEBP", {"skip_reencode": True})],
+)
+def test_a_busy_hosts_stand_in_is_found_although_each_has_its_own_time_stamp(server, tmp_path, format, options):
+    turns = itertools.count()
+    answer = when_crowded(3, lambda request: request.reply(stamped(10_000, str(next(turns)), format)), own_picture)
+    options = USUAL | options | {"output_folder": tmp_path / "out", "number_sample_per_shard": 20}
+    img2shards.download(site(server, tmp_path, 120, answer), **options)
+    assert hashes(tmp_path / "out") == own_hashes(120)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"output_format": "parquet"}, {"output_format": "files"}, {"disable_all_reencoding": True}], ids=str
+)
+def test_finished_shards_lose_a_stand_in_that_had_another_time_stamp_and_keep_pictures_of_its_size(
+    server, tmp_path, options
+):
+    turns = itertools.count()
+
+    def answer(request, number):
+        request.reply(stamped(10_000 if number is None or number % 10 == 3 else number, str(next(turns))))
+
+    listed, out = site(server, tmp_path, 40, answer), tmp_path / "out"
+    options = USUAL | options | {"output_folder": out, "number_sample_per_shard": 5}
+    assert img2shards.download(listed, limit=10, **options).saved == 10
+    before = hashes(out)
+    assert img2shards.download(listed, **options).reasons == {"placeholder": 4}
+    assert hashes(out)[:10] == [*before[:3], None, *before[4:]]
+
+
+def test_a_busy_hosts_stand_in_costs_no_row_its_expected_hash(server, tmp_path):
+    site(server, tmp_path, 120, when_crowded(3, lambda request: request.reply(STAND_IN), own_picture))
+    rows = [f"{server.url(f'/photos/{number}.jpg')},{each}" for number, each in enumerate(own_hashes(120))]
+    (listed := tmp_path / "list.csv").write_text("\n".join(["url,digest", *rows]))
+    options = USUAL | {"output_folder": tmp_path / "out", "caption_col": None, "verify_hash": ["digest", "sha256"]}
+    assert img2shards.download(listed, **options).saved == 120
 
 
 def test_a_repeat_is_named_although_its_bytes_differ_each_time(server, tmp_path):

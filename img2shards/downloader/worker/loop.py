@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from img2shards.downloader.host_sample import read_sample
 from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor, crash_failures
 from img2shards.downloader.worker.fallback import next_step
-from img2shards.downloader.worker.stand_ins import MISSING, StandInDetector
+from img2shards.downloader.worker.inquiries import Inquiries
+from img2shards.downloader.worker.stand_ins import MISSING, KnownStandIns
 from img2shards.downloader.worker.work import WorkerSettings, WorkerStatus
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
@@ -27,8 +28,8 @@ from img2shards.fetch.local import local_path
 from img2shards.fetch.urls import HTML_AMPERSAND
 from img2shards.folder.folder import Folder
 from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
-from img2shards.folder.stand_ins import FILTERED, StandIn, fingerprint, picture_id, read_stand_ins, updating_stand_ins
 from img2shards.images.decoding.signatures import identify
+from img2shards.images.identity import picture_id
 from img2shards.images.rejection import Rejection
 from img2shards.machine import MemoryBudget, raise_file_limit
 from img2shards.records import Failure, Outcome, Row, Sample
@@ -68,8 +69,12 @@ class _ShardProgress:
     """Into pictures that repeat. The shard is not sealed before they end."""
 
 
-_Ticket = tuple[_ShardProgress | asyncio.Future[str | None], str]
+_Ticket = tuple[_ShardProgress | asyncio.Future[str], str]
 """Who waits for a URL: a shard's rows, or an inquiry."""
+
+
+def _picture_in(result: Body | Failure) -> str:
+    return picture_id(result.read()) if isinstance(result, Body) else ""
 
 
 class DownloadWorker:
@@ -80,11 +85,12 @@ class DownloadWorker:
         self._budget = MemoryBudget.of(work.fetch.max_memory, parent.machine_workers)
         self._most_open = max(2, min(_MOST_SHARDS, raise_file_limit() // 32))
         self._process = process = Processor(work.images, work.hashes, self._budget.pixels)
-        self._stand_ins = StandInDetector(self._probe, self._record_stand_in)
+        self._stand_ins = KnownStandIns(self._folder, notify := lambda text: parent.send(Notice(text)))
+        self._inquiries = Inquiries(self._stand_ins, self._probe)
         self._fetcher: Fetcher[_Ticket] = Fetcher(
             work.fetch,
             deliver=self._fetched,
-            notify=lambda text: parent.send(Notice(text)),
+            notify=notify,
             changed=self._ask_for_shard,
             check_start=self._check_start,
             check_reply=self._check_reply,
@@ -107,7 +113,7 @@ class DownloadWorker:
         self._sealing = ThreadPoolExecutor(1 if self._folder.root else 3, "seal")
         self._owned: dict[int, _ShardProgress] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spooled: deque[tuple[FetchedImage, list[Row | Outcome]]] = deque()
+        self._spooled: deque[tuple[FetchedImage, str, Outcome, list[Row | Outcome]]] = deque()
         self._asked = True
         self._writing_seconds, self._beaten_at = 0.0, time.monotonic()
         self._counts, self._cpu_seconds = Counter[str](), time.process_time()
@@ -232,7 +238,7 @@ class DownloadWorker:
         crashed = {row for crash in assignment.crashes for row in crash.rows}
         reuser, task = self._reuser, assignment.task.payload
         try:
-            await self._learn_stand_ins(self._opening)
+            await self._stand_ins.refresh()
             step = await self._in_thread(
                 self._opening, partial(reuser.advance, shard, task, crashed) if reuser else shard.advance
             )
@@ -259,7 +265,7 @@ class DownloadWorker:
                 owned.unconfirmed = False
                 shard.forget_unconfirmed()
             if not isinstance(step := await self._in_thread(self._sealing, shard.advance), ShardResult):
-                await self._learn_stand_ins(self._sealing)
+                await self._stand_ins.refresh()
         return step
 
     def _request(self, owned: _ShardProgress, row: Row) -> None:
@@ -277,10 +283,7 @@ class DownloadWorker:
 
     def _check_start(self, ticket: _Ticket, start: bytes) -> Failure | bool:
         waiting, url = ticket
-        if isinstance(waiting, _ShardProgress):
-            return self._process.check_start(waiting.requested[url], start)
-        verdict = self._process.check_start([Row(0, url)], start)
-        return (isinstance(verdict, Failure) and verdict.reason == FILTERED) or verdict
+        return isinstance(waiting, asyncio.Future) or self._process.check_start(waiting.requested[url], start)
 
     def _check_reply(self, url: str, target: str, body: Body | None) -> Failure | None:
         try:
@@ -294,7 +297,7 @@ class DownloadWorker:
     def _fetched(self, ticket: _Ticket, result: Body | Failure) -> None:
         owned, url = ticket
         if isinstance(owned, asyncio.Future):
-            owned.set_result(None if isinstance(result, Failure) else fingerprint(result.read()))
+            owned.set_result(_picture_in(result))
             if isinstance(result, Body):
                 self._fetcher.release(result)
             return
@@ -303,39 +306,17 @@ class DownloadWorker:
             self._loop.call_later(random.random(), self._fetcher.submit, url, ticket)  # Not in the same burst.
             return
         if url in owned.missing:
-            picture = fingerprint(result.read()) if isinstance(result, Body) else None
-            owned.inquiries.append(self._spawn(self._stand_ins.note_second_try(url, picture)))
+            owned.inquiries.append(self._spawn(self._stand_ins.note_second_try(url, _picture_in(result))))
         if isinstance(result, Failure):
             self._failed(owned, owned.requested.pop(url), result)
         else:
             self._decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
 
-    def _note(self, owned: _ShardProgress, url: str, picture: str, body: Body) -> None:
-        if inquiry := self._stand_ins.note(url, picture, body):
-            owned.inquiries.append(self._spawn(inquiry))
-
-    async def _probe(self, url: str) -> str | None:
-        reply: asyncio.Future[str | None] = self._loop.create_future()
+    async def _probe(self, url: str) -> str:
+        reply: asyncio.Future[str] = self._loop.create_future()
         self._fetcher.submit(url, (reply, url), is_inquiry=True)
         await asyncio.wait([reply], timeout=_PROBE_SECONDS)
-        return reply.result() if reply.done() else None
-
-    async def _learn_stand_ins(self, pool: ThreadPoolExecutor) -> None:
-        """Other workers, and earlier runs, have found some too."""
-        self._stand_ins.learn((await self._in_thread(pool, partial(read_stand_ins, self._folder))).found)
-
-    async def _record_stand_in(self, stand_in: StandIn) -> None:
-        # A row that was filtered for a missing image's stand-in has failed rightly, and needs no second look.
-        if stand_in.busy and stand_in.picture.startswith(FILTERED):
-            stand_in = stand_in._replace(picture=FILTERED)
-
-        def add() -> None:
-            with updating_stand_ins(self._folder) as record:
-                record.found += {stand_in}.difference(record.found)
-
-        await self._in_thread(self._opening, add)
-        cause = "when it is busy, so it is asked more slowly" if stand_in.busy else "for the images that it lacks"
-        self._parent.send(Notice(f"{stand_in.host} gives a stand-in picture {cause}. No row will keep that picture."))
+        return reply.result() if reply.done() else ""
 
     def _failed(self, owned: _ShardProgress, rows: list[Row], failure: Failure) -> None:
         with storage_errors(self._folder.name):
@@ -353,12 +334,13 @@ class DownloadWorker:
         if fetched.body.hosts and isinstance(outcome, Sample):
             outcome = replace(outcome, redirects=fetched.body.hosts)
         try:
+            picture = _picture_in(fetched.body)
             steps = self._record(self._owned[fetched.shard], fetched.rows, outcome)
-        except OSError as error:
+        except (OSError, Img2ShardsError) as error:
             self._loop.call_soon_threadsafe(self._fail, error)
             return
         self._writing_seconds += (time.monotonic() - began) / self._decoders.threads
-        self._spooled.append((fetched, steps))
+        self._spooled.append((fetched, picture, outcome, steps))
         # With work queued, the loop is woken once for several images: each wake-up costs hand-offs of the GIL.
         if len(self._spooled) >= _BATCH or self._decoders.queued < 2 * _BATCH:
             self._loop.call_soon_threadsafe(self._collect)
@@ -373,12 +355,10 @@ class DownloadWorker:
 
     def _collect(self) -> None:
         while self._spooled:
-            fetched, steps = self._spooled.popleft()
-            owned, step, body = self._owned[fetched.shard], steps[0], fetched.body
-            if isinstance(step, Sample):
-                self._note(owned, fetched.rows[0].url, picture_id(step.hash, step.picture.data), body)
-            elif isinstance(step, Failure) and step.reason == FILTERED:
-                self._note(owned, fetched.rows[0].url, f"{FILTERED} {fingerprint(body.read())}", body)
+            fetched, picture, outcome, steps = self._spooled.popleft()
+            owned = self._owned[fetched.shard]
+            if inquiry := self._inquiries.note(fetched.rows[0].url, picture, fetched.body.size, outcome):
+                owned.inquiries.append(self._spawn(inquiry))
             if fetched.later:
                 self._decoders.submit(fetched._replace(rows=fetched.later.pop()))
             else:

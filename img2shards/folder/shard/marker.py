@@ -87,7 +87,7 @@ class Repeat(NamedTuple):
 
     host: str
     picture: str
-    """The fingerprint of its stored image."""
+    """The size and checksum of its stored image."""
     urls: int
     key: str
     """Of one such sample."""

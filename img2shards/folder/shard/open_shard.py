@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ from img2shards.folder.shard.rows import digest_rows, has_digest, pack_rows, red
 from img2shards.folder.shard.seal import count_outcomes, measure, metadata_table, seal, second_writer
 from img2shards.folder.shard.soundness import Depth, RecordedOutcomes, count_faults, read_recorded, sound_samples
 from img2shards.folder.shard.spool import Spool, SpoolHeader, read_header
-from img2shards.folder.stand_ins import commonest_repeats, read_stand_ins
+from img2shards.folder.stand_ins import Trace, commonest_repeats, read_stand_ins
 from img2shards.folder.takedowns import MESSAGE, TAKEN_DOWN, read_takedowns
 from img2shards.reasons import UNANSWERED
 from img2shards.records import PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample, stored_url
@@ -285,16 +285,15 @@ class OpenShard:
         outcomes = [unconfirmed.get(index) or spool.outcome(index) for index in indexes]
         samples = {index: each for index, each in enumerate(outcomes) if isinstance(each, Sample)}
         served = {index: each.served_url or urls[index] for index, each in samples.items()}
-        pictures = [(served[index], each.hash or spool.image_id(index)) for index, each in samples.items()]
-        failed = {index: each for index, each in enumerate(outcomes) if isinstance(each, Failure)}
-        rows, shown = [*samples, *failed], [*pictures, *((urls[index], each.reason) for index, each in failed.items())]
-        if stand_ins := {rows[at] for at in read_stand_ins(self._folder).among(shown)} - self._replaced:
+        traces = ((served.get(index) or urls[index] or "", Trace.of(each)) for index, each in enumerate(outcomes))
+        got_one = read_stand_ins(self._folder).among(traces, partial(map, spool.image))
+        if stand_ins := set(got_one) - self._replaced:
             self._replaced |= stand_ins
             for index in stand_ins:
                 spool.forget(index)
             return None
 
-        failures = list(failed.values())
+        failures = [each for each in outcomes if isinstance(each, Failure)]
         metadata = metadata_table(job, task.number, self._stored_rows, outcomes)
         redirects = {keys[index]: each.redirects for index, each in samples.items() if each.redirects != ()}
         redirected = None if None in redirects.values() else len(redirects)

@@ -197,7 +197,7 @@ class Spool:
         return image
 
     def image_id(self, row: int) -> str:
-        """The stored image's `fingerprint`. It is the same for downloads that differ only in a time stamp."""
+        """The size and checksum of the stored image."""
         return f"{self._records[row].image_size}-{self._records[row].image_crc:08x}"
 
     def forget(self, row: int) -> None:

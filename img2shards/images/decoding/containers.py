@@ -29,6 +29,28 @@ def png_chunks(body: bytes) -> Iterator[tuple[bytes, int, int]]:
         position += length + 12
 
 
+def gif_blocks(body: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The screen, and then each block's introducer with any label, and where the block starts and ends."""
+    yield b"GIF", 0, (position := 13 + _palette_length(body[10]))
+    while body.startswith((b"!", b","), start := position):
+        is_image = body[start] == ord(",")
+        position += 11 + _palette_length(body[start + 9]) if is_image else 2
+        while length := body[position]:
+            position += 1 + length
+        yield body[start : start + 2 - is_image], start, (position := position + 1)
+    if position != len(body):
+        yield bytes([body[position]]), position, position + 1
+
+
+def webp_chunks(body: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's type, and where its data starts and ends."""
+    position = 12
+    while position < 8 + int.from_bytes(body[4:8], "little"):
+        kind, length = struct.unpack_from("<4sI", body, position)
+        yield kind, position + 8, position + 8 + length
+        position += 8 + length + length % 2
+
+
 def iso_boxes(body: bytes, position: int, end: int) -> Iterator[tuple[bytes, int, int]]:
     """Each box's type, and where the box, with its header, starts and ends."""
     while position + 8 <= end:
@@ -54,19 +76,7 @@ def _png(body: bytes) -> bool:
 
 
 def _gif(body: bytes) -> bool:
-    position = 13 + _palette_length(body[10])
-    while position != len(body):
-        introducer = body[position]
-        if introducer == ord("!"):
-            position += 2
-        elif introducer == ord(","):
-            position += 11 + _palette_length(body[position + 9])
-        else:
-            return introducer == ord(";")
-        while length := body[position]:
-            position += 1 + length
-        position += 1
-    return False  # Some encoders leave the trailer out.
+    return any(kind == b";" for kind, _, _ in gif_blocks(body))  # Some encoders leave the trailer out.
 
 
 def _palette_length(flags: int) -> int:

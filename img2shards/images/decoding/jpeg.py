@@ -23,11 +23,12 @@ from img2shards.images.rejection import damaged, decoding, unsupported
 BASELINE, PROGRESSIVE, CODES, SCAN, QUANTIZATION, RESTARTS, ADOBE = 0xC0, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xEE
 _EXTENDED, _START, _END, _APP1, _APP2 = 0xC1, 0xD8, 0xD9, 0xE1, 0xE2
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {CODES, 0xC8, 0xCC}
-_METADATA = frozenset({*range(_APP1, ADOBE), 0xEF, 0xFE})
+METADATA = frozenset({*range(_APP1, ADOBE), 0xEF, 0xFE})
 """JFIF's segment and Adobe's are not among these, since they say how the colours are coded."""
 MARKER = re.compile(rb"\xff[^\x00\xff\x01\xd0-\xd7]")
 """The next marker that is not a restart. Like libjpeg, it passes over fill bytes and stray ones."""
 END_MARKER = b"\xff\xd9"
+_ENDING = re.compile(END_MARKER)
 _LAYOUTS = {
     # Channels: (Pillow's mode, simplejpeg's name for the decoded bytes, and Pillow's). Adobe stores ink inverted.
     1: ("L", "GRAY", "L"),
@@ -53,6 +54,17 @@ class JpegSegment(NamedTuple):
     end: int
 
 
+def jpeg_parts(body: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each segment's marker, start and end, up to the first scan. That is taken to last until the end marker."""
+    for marker, start, end in _segments(body, 2):
+        if marker == SCAN:
+            # Nearly every file ends there, which saves a search.
+            ending = None if body.endswith(END_MARKER) else _ENDING.search(body, end)
+            yield marker, start, ending.end() if ending else len(body)
+            return
+        yield marker, start, end
+
+
 def _segments(body: bytes, end: int) -> Iterator[JpegSegment]:
     while match := MARKER.search(body, end):
         at = match.end()
@@ -72,7 +84,7 @@ class JpegImage(OpenedImage):
         profile_parts: list[bytes] = []
         for segment in _segments(body, 2):
             marker, start, end = segment
-            if marker not in _METADATA:
+            if marker not in METADATA:
                 self.header.append(segment)
             if marker == SCAN and self.coding:
                 self.profile = b"".join(part[2:] for part in sorted(profile_parts))
