@@ -163,14 +163,14 @@ class Fetcher(Generic[T]):
             took = (now := monotonic()) - began
             self._loop_busy += 0.2 * (max(thread_time() - worked, took - _TICK) / took - self._loop_busy)
             if (lost := max(0, took - _LONGEST_TICK)) > max(1.0, self._options.timeout / 4):
-                self._scheduler.judge.our_fault_until = now  # The servers' clocks went on meanwhile.
+                self.outage.ended_at = now  # The servers' clocks went on meanwhile.
             self._client.end_overdue(now, lost)
             self._descriptors.tick()
             self._scheduler.tick(now)
             self._woken.set()
 
     async def _request(self, row: QueuedRow, attempt: Attempt, place: int | None) -> None:
-        route, scheduler, is_row = row.route, self._scheduler, row.ticket is not None
+        route, scheduler, is_row = row.route, self._scheduler, not row.trial_of
         check_start = partial(self._check_start, row.ticket) if self._check_start and is_row else None
         result, now = await self._requester.request(route, attempt, check_start), monotonic()
         self._caps.give_back(place)

@@ -33,7 +33,7 @@ LEASE = 15.0
 
 FIRST_BACKOFF, MOST_DOUBLINGS = 0.5, 4
 """A refusal is judged after a wait that doubles with each retry. The requests beside it have ended by then."""
-NEGLIGIBLE, MOST_TRIES = 1e-7, 20
+NEGLIGIBLE, MOST_TRIES = 1e-7, 30
 """A failure is final once the chance that our load caused all of a row's is below this, or after so many tries."""
 VERDICT_TURNS = 2
 """A row's last refusal waits as long as so many of its host's requests, which may show that our load was at fault."""
@@ -41,8 +41,10 @@ CLUSTERING = 0.7
 """Refusals come in waves, so each counts for only so much of an independent one."""
 PRESUMPTION_LEFT = 0.8
 """Refusals are presumed to be due to our load. Twenty second tries that fail leave nothing of that."""
-LITTLE_BLAME, MOST_BLAME = 0.15, 0.5
-"""Below the first, a host's refusals surely belong to its URLs. Above the second, they probably do not."""
+SUSPICION = 0.03
+"""Each further refusal of a URL adds so much to the odds that it is bad, even where no other has proved to be."""
+MOST_BLAME = 0.5
+"""Above this, a host's refusals probably do not belong to its URLs."""
 CROWDED = 0.2
 """When a larger share than this is refused, even a timeout or a 5xx is in doubt, whatever --retries says."""
 SHORTEST_POLL, LONGEST_POLL = 0.1, 2.0
@@ -56,8 +58,8 @@ WAIT_GROWTH = 0.25
 """The next wait is this share of the time waited so far, so at most that share is lost when the trouble ends."""
 SHORTEST_REST, LONGEST_REST = 0.25, 10.0
 """A host that is gone fails its waiting rows at each trial, so the longest is also how long a shard is held up."""
-KNOWN_TRIALS = 0.25
-"""The share of a resting host's requests that are for a known URL. The one that it takes should mostly do some good."""
+TRIAL_SHARE = 0.3
+"""Of a refusing host's requests. They come at random, or each might take the one place that a rate limit leaves."""
 NEW_HOST_PATIENCE, MINOR_HOST_PATIENCE = 5.0, 120.0
 """Lists are full of hosts that never serve. Among millions some are always resting, which would hold every shard."""
 MINOR_SHARE, MINOR_ROWS = 0.005, 50

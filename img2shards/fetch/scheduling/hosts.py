@@ -1,19 +1,17 @@
-"""The hosts, the rows that wait for each, and which of them goes next."""
+"""One host: whether it has room for a request, and what each answer does to its window."""
 
-import heapq
 import zlib
-from collections import OrderedDict, deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections import deque
+from typing import NamedTuple
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.records import Attempt, QueuedRow
-from img2shards.fetch.scheduling.window import HostState, towards_median
+from img2shards.fetch.scheduling.window import Evidence, HostState, towards_median
+from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
-if TYPE_CHECKING:
-    from img2shards.fetch.shared_state import SharedState
+_UNTRIED = Evidence(presumed=1)
 
 
 class Host:
@@ -41,13 +39,13 @@ class Host:
     """This process has an open connection to it."""
     _quickest, _best_speed = float("inf"), 0.0
 
-    def __init__(self, key: str, options: FetchOptions, peers: "SharedState") -> None:
+    def __init__(self, key: str, options: FetchOptions, peers: SharedState) -> None:
         self.key, self._options, self._peers = key, options, peers
         self.rows: deque[QueuedRow] = deque()
         self._number = zlib.crc32(key.encode()) + 1
         self._most = options.thread_count or constants.MOST_PER_HOST
         size = constants.FIRST_PER_HOST if key else self._most
-        self._own = HostState(size=size, round_size=size, gain=1, presumed=1)
+        self._own = HostState(size=size, round_size=size, gain=1, of_transient=_UNTRIED, of_others=_UNTRIED)
         self._shared = peers.host_state(self._number)
 
     @property
@@ -62,6 +60,11 @@ class Host:
     @property
     def resting(self) -> bool:
         return self.state.streak >= constants.STREAK
+
+    @property
+    def failed_trial(self) -> bool:
+        """Whether it has served nothing since it refused a trial."""
+        return self.state.rested_at > self.state.served_at
 
     def share(self, now: float) -> None:
         """Let the other processes know of it. Calling again renews the lease.
@@ -85,6 +88,9 @@ class Host:
         if is_shared or self._joined:
             self._peers.set_load(self._number, (self.active or (self._holds and bool(self.rows))) * is_shared)
         self._joined = is_shared
+
+    def evidence(self, failure: Failure) -> Evidence:
+        return self.state.of_transient if failure.transient else self.state.of_others
 
     def has_served(self) -> bool:
         self.good_url = self.good_url or self._peers.get(self.key)
@@ -129,19 +135,22 @@ class Host:
         is_long = max(lasts, self.state.turn) > constants.STRAIN * self._options.attempt_seconds
         return is_long and 2 * speed < self._best_speed
 
-    def succeeded(self, url: str, attempt: Attempt, speed: float, lasts: float, share: float, now: float) -> None:
+    def succeeded(self, row: QueuedRow, attempt: Attempt, speed: float, lasts: float, share: float, now: float) -> None:
         """It has given an answer that is no refusal, and that will take `lasts` seconds in all.
 
         `share` is the places that this gains, and 0 if the host's transfers have filled a link.
         """
         state, options, waited = self.state, self._options, attempt.replied - attempt.started
         if not self.good_url:
-            self._peers.put(self.key, url)
+            self._peers.put(self.key, row.url)
         if attempt.replied >= state.failing_since:  # A long body may have begun before the refusals did.
             state.not_before = state.told_until if self.resting else state.not_before
             state.streak = 0
-        self.good_url, state.served_at, self._peers.network.success_at = url, now, now
-        state.answered, state.turn = max(state.answered, attempt.started), towards_median(state.turn, lasts)
+        state.dry_spell = state.dry_spell if row.trial_of else 0
+        self.good_url, state.served_at, self._peers.network.success_at = row.url, now, now
+        # A trial counts once it has ended, or the rows that it releases would find it in their way.
+        state.answered = max(state.answered, 0 if row.trial_of else attempt.started)
+        state.turn = towards_median(state.turn, lasts)
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
         queued = waited > max(constants.STRAIN * options.timeout, 2 * self._quickest)
@@ -150,126 +159,49 @@ class Host:
             state.narrow(1, least=2)
         elif queued or self.is_choked(speed, lasts):
             state.narrow(constants.STRAIN_LOSS, least=1)
-        elif now >= state.told_until:  # Replies to what it has objected to are no reason to send more.
-            # Where the refusals belong to URLs, there is no limit to go gently with.
-            gain = share if state.gain == 1 else max(state.gain, 1 - state.blame / constants.LITTLE_BLAME)
-            least_gain = min(constants.MOST_GAIN, constants.FLAKY_GAIN * state.flaky)
-            state.widen(max(gain, least_gain), self.load, self._most * self._peers.workers)
+        elif now >= state.told_until and not state.streak:  # Replies from before it objected are no reason for more.
+            state.of_transient.count(refused=False)
+            state.of_others.count(refused=False)
+            gain = max(share if state.gain == 1 else state.gain, constants.FLAKY_GAIN * state.flaky)
+            state.widen(min(gain, constants.MOST_GAIN), self.load, self._most * self._peers.workers)
 
-    def refused(self, failure: Failure, started: float, now: float, repeats: int) -> None:
-        """`repeats` counts the earlier refusals of the same row."""
-        state, has_served = self.state, self.has_served()
-        if failure.reason == "timeout" and started < state.answered:
+    def refused(self, row: QueuedRow, failure: Failure, started: float, now: float) -> None:
+        state, has_served, evidence = self.state, self.has_served(), self.evidence(failure)
+        is_overtaken = started < state.answered
+        if failure.reason == "timeout" and is_overtaken:
             return  # It was in no queue, since a later request has been answered.
+        weight = 1 if row.trial_of else evidence.soundness(row.refusals)
         if not state.streak:
             state.failing_since = now
-        if started >= state.answered and not (repeats and state.blame < constants.LITTLE_BLAME):
+        if not is_overtaken:
+            state.dry_spell += 1
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
-            weight = 1 if state.blame > constants.LITTLE_BLAME else constants.LITTLE_BLAME
-            state.streak += weight if has_served else failure.transient
+            state.streak += weight if has_served or (row.refusals and failure.transient) else failure.transient
         if state.streak >= constants.SHORT_STREAK:
             state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
-        if state.streak < constants.STREAK:
-            # A URL that is refused again and again may be a bad one, so it never starts the spacing of requests.
-            is_telling = repeats < 2 or state.size < 1
-            # It gets less than a new host only on a sign that this helps. The waits of dead hosts would add up.
-            helps = has_served and failure.reason != "timeout" and (failure.transient or state.mended)
-            slowest = min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP) if is_telling else 1
-            state.refuse(slowest if helps else constants.FIRST_PER_HOST, is_repeat=repeats > 0)
-            if helps and is_telling:
-                self.pace(state.blame, now)
-
-
-class HostQueue:
-    """The oldest row whose host has room goes next, so shards are finished in order."""
-
-    def __init__(self, options: FetchOptions, peers: "SharedState", route: Callable[[QueuedRow], str | None]) -> None:
-        """`route` gives a row's host, or deals with the row and gives None."""
-        self.added = self.shard_rows = self.stuck_rows = 0
-        """All rows so far, those of the last shard, and how many of these queued behind others of their host."""
-        self.hosts: dict[str, Host] = {}
-        self.blocked: dict[Host, None] = {}
-        """The hosts whose rows cannot start now."""
-        self.warm: deque[Host] = deque()
-        """Hosts with an idle connection. They go first, since a new one costs as much CPU time as an image."""
-        self.next_due = float("inf")
-        """When the first of those that are only pausing can go on."""
-        self._options, self._peers, self._route = options, peers, route
-        self._unsorted: deque[tuple[str, object, bool]] = deque()
-        self._idle: OrderedDict[str, None] = OrderedDict()
-        self._ready: list[tuple[int, str, Host]] = []
-
-    @property
-    def any_ready(self) -> bool:
-        return bool(self._ready or self._unsorted)
-
-    def add(self, url: str, ticket: object, *, is_inquiry: bool = False) -> None:
-        if not self._unsorted:  # They come a shard at a time.
-            self.shard_rows = self.stuck_rows = 0
-        self.shard_rows += 1
-        self._unsorted.insert(0 if is_inquiry else len(self._unsorted), (url, ticket, is_inquiry))
-
-    def sort(self, now: float) -> int:
-        """Hand some new rows to their hosts, and give their number."""
-        for _ in range(count := min(constants.BATCH, len(self._unsorted), constants.READY_HOSTS - len(self._ready))):
-            self.added += 1
-            url, ticket, is_inquiry = self._unsorted.popleft()
-            host = self.put(QueuedRow(url, ticket, self.added, is_inquiry=is_inquiry), now, first=is_inquiry)
-            self.stuck_rows += host is not None and len(host.rows) > 1
-        return count
-
-    def host(self, key: str, now: float) -> Host:
-        self._idle.pop(key, None)
-        if (host := self.hosts.get(key)) is None:
-            host = self.hosts[key] = Host(key, self._options, self._peers)
-            until, seconds = self._peers.waits.get(key, (0, 0))
-            host.was_waited_for = until < now and seconds > self._options.outage_patience
-            if until > now and not host.state.told_until:
-                host.state.failing_since, host.state.told_until, host.state.not_before = now, until, until
-        return host
-
-    def put(self, row: QueuedRow, now: float, *, first: bool = False) -> Host | None:
-        if (key := self._route(row)) is None:
-            return None
-        host = self.host(key, now)
-        host.seen += bool(row.number and not row.refusals)
-        host.rows.insert(0 if first else len(host.rows), row)
-        if len(host.rows) == 1:
-            host.waiting_since = now
-            self.review(host, now)
-        return host
-
-    def next_host(self, now: float) -> Host | None:
-        """Give a host that has a row and room for it. The caller must `review` it afterwards."""
-        while self.warm:
-            if (host := self.warm.popleft()).rows and host.can_start(now):
-                return host
-        while self._ready:
-            host = heapq.heappop(self._ready)[2]
-            host.queued = False
-            if host.rows and host.can_start(now):
-                return host
-            self.review(host, now)
-        return None
-
-    def review(self, host: Host, now: float) -> None:
-        """File the host anew after any change to it."""
-        if host.queued:
+        # Bad URLs come in runs, and then only trials can tell whether the host wants fewer requests.
+        if self.resting or (state.dry_spell > constants.SHORT_STREAK + state.size and has_served and not row.trial_of):
             return
-        self.blocked.pop(host, None)
-        if host.rows and host.can_start(now):
-            host.queued = True
-            heapq.heappush(self._ready, (host.rows[0].number, host.key, host))
-        elif host.rows:
-            self.blocked[host] = None
-            if now < (due := max(host.state.not_before, host.not_before)):
-                self.next_due = min(self.next_due, due)
-        elif not (host.active or host.undecided or host.on_trial):
-            self._idle[host.key] = None
-            if len(self._idle) > constants.IDLE_HOSTS:
-                del self.hosts[self._idle.popitem(last=False)[0]]
+        if evidence.mended or not row.refusals:
+            evidence.count(refused=True)
+        # It gets less than a new host only on a sign that this helps. The waits of dead hosts would add up.
+        if has_served and failure.reason != "timeout" and (failure.transient or evidence.mended):
+            state.narrow(weight, least=min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP))
+            state.adapt_gain(weight)
+            self.pace(weight, now)
+        else:
+            state.narrow(weight, least=constants.FIRST_PER_HOST)
 
-    def review_blocked(self, now: float) -> None:
-        self.next_due = float("inf")
-        for host in list(self.blocked):
-            self.review(host, now)
+
+class Refusal(NamedTuple):
+    """A failure that is not yet its row's outcome."""
+
+    row: QueuedRow
+    host: Host
+    attempt: Attempt
+    failure: Failure
+    ended: float
+    evidence: Evidence
+    """That of the host or, if the request vanished on its way, of our own link."""
+    crowding: float
+    """The share of requests that were being refused at the time."""

@@ -1,15 +1,12 @@
 """The process's own window, which holds the requests under way and the bodies that wait for the CPU."""
 
 import math
-from typing import TYPE_CHECKING
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.records import Attempt
-from img2shards.fetch.scheduling.window import Window
+from img2shards.fetch.scheduling.window import Evidence, Window
+from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
-
-if TYPE_CHECKING:
-    from img2shards.fetch.shared_state import SharedState
 
 
 class Link:
@@ -19,11 +16,12 @@ class Link:
     and with each connection that stays silent, as far as those get through later: a full router drops them unsaid.
     """
 
-    def __init__(self, options: FetchOptions, peers: "SharedState") -> None:
+    def __init__(self, options: FetchOptions, peers: SharedState) -> None:
         self._peers, self._most = peers, 2 * (options.thread_count or constants.MOST_PER_PROCESS)
         self._least = max(constants.LEAST_PER_PROCESS, constants.LEAST_PER_MACHINE / peers.workers)
         first = constants.FIRST_PER_PROCESS + constants.FIRST_PER_MACHINE / peers.workers
-        self.window = Window(size=min(self._most, first), presumed=1)
+        self.window = Window(size=min(self._most, first))
+        self.silences = Evidence(presumed=1)
         self.load = self.connected = self.received = self._bodies = self._bytes = 0
         self.backlog = 0.0
         """The bodies that wait for the CPU, where 1 is ample to keep it busy."""
@@ -50,19 +48,21 @@ class Link:
         is_late = was_dropped or attempt.silent > constants.SECOND_SYN
         self.dropping += (is_late - self.dropping) * constants.SMOOTHING / 2
         if attempt.silent > constants.SILENT:
-            self.window.learn(mended=is_late)
+            self.silences.learn(mended=is_late)
         self._pace = constants.SETTLED_GAIN if is_late else self._pace
         if self.full:
             self._narrow(loss * slow)
         else:
             load = self.load + 1 if self.backlog < constants.SHORT_OF_WORK else 0
+            self.silences.count(refused=False)
             self.window.widen(self._pace or share, load, self._most)
 
     def watch_connecting(self, attempt: Attempt, now: float, *, has_failed: bool) -> None:
         """The window never narrows below the connections that are open, since the router evidently holds those."""
         was_silent, attempt.silent = attempt.silent > constants.SILENT, now - attempt.heard
         if attempt.silent > constants.SILENT and not (was_silent or has_failed):
-            self.window.refuse(max(self._least, self.connected))
+            self.silences.count(refused=True)
+            self.window.narrow(self.silences.blame, max(self._least, self.connected))
 
     def tick(self, elapsed: float, transfers: list[int]) -> None:
         """Take the bytes so far of each transfer. A machine's processes share the link, so their sum is judged."""

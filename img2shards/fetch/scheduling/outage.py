@@ -1,7 +1,6 @@
 """Tell dead links from an outage of our own network."""
 
 import zlib
-from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
@@ -9,9 +8,7 @@ from img2shards.errors import NetworkError
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.hosts import Host
 from img2shards.fetch.scheduling.records import Attempt, Driver
-
-if TYPE_CHECKING:
-    from img2shards.fetch.shared_state import SharedState
+from img2shards.fetch.shared_state import SharedState
 
 _ADVICE = "Check the connection, DNS and proxy settings."
 
@@ -23,9 +20,11 @@ class Outage:
     are silent, the run pauses.
     """
 
-    def __init__(self, patience: float, driver: Driver, peers: "SharedState") -> None:
+    def __init__(self, patience: float, driver: Driver, peers: SharedState) -> None:
         self.paused_at = 0.0
         """When the pause began, or 0."""
+        self.ended_at = 0.0
+        """The end of the last outage, or of the last time that our own process stood still."""
         self.unknowable = False
         """Nothing has ever answered, and too few hosts have failed to tell whose fault that is."""
         self.wants_sample = False

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from img2shards.fetch.scheduling.window import Window
+from img2shards.fetch.scheduling.window import Evidence
 from img2shards.records import Failure
 
 
@@ -14,10 +14,9 @@ class QueuedRow:
 
     url: str
     ticket: Any
-    """None for a URL that is asked for only to see whether its host still serves it."""
     number: int
     trial_of: str = ""
-    """That host."""
+    """The host that has served this URL, if it is asked for only to see whether that host still does."""
     is_inquiry: bool = False
     """No row needs it, and it may be for an address that cannot exist. It goes ahead of the rows."""
     route: Any = None
@@ -25,11 +24,12 @@ class QueuedRow:
     refusals: int = 0
     failures: int = 0
     """The refusals that have been counted against it."""
-    crowding: float = 0.0
-    """The highest share of requests that were being refused when it was."""
+    chance: float = 1.0
+    blame: float = 0.0
+    """The chance of those for any request at the time, and the highest blame that was proved while it was refused."""
     excuses: int = 0
-    doubted: Window | None = None
-    """The window that learns from its next try whether our load caused its refusal."""
+    doubted: Evidence | None = None
+    """What learns from its next try whether our load caused its refusal."""
 
 
 @dataclass(slots=True, eq=False)

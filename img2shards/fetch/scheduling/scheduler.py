@@ -1,32 +1,32 @@
 """Start a row whenever its host, the link and the machine all have room, and tell each of them how it went."""
 
 import random
-from typing import TYPE_CHECKING
 
 from img2shards.fetch.scheduling import constants
-from img2shards.fetch.scheduling.doubt import Judge, Refusal
-from img2shards.fetch.scheduling.hosts import Host, HostQueue
+from img2shards.fetch.scheduling.doubt import Judge
+from img2shards.fetch.scheduling.hosts import Host, Refusal
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
+from img2shards.fetch.scheduling.queue import HostQueue
 from img2shards.fetch.scheduling.records import Attempt, Driver, QueuedRow
+from img2shards.fetch.scheduling.rest import Rests
+from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.reasons import BUSY, TRANSIENT, UNANSWERED
 from img2shards.records import Failure
-
-if TYPE_CHECKING:
-    from img2shards.fetch.shared_state import SharedState
 
 _REFUSALS = TRANSIENT | UNANSWERED | {"http_401", "http_403", "http_4xx", "tls"}
 """The failures that a host may give any URL when it has had enough of us."""
 
 
 class Scheduler:
-    def __init__(self, options: FetchOptions, driver: Driver, peers: "SharedState", chance: random.Random) -> None:
+    def __init__(self, options: FetchOptions, driver: Driver, peers: SharedState, chance: random.Random) -> None:
         self._options, self._driver, self._peers = options, driver, peers
         self.queue = HostQueue(options, peers, self._route)
         self.link = Link(options, peers)
         self.outage = Outage(options.outage_patience, driver, peers)
-        self.judge = Judge(options, driver, peers, self.queue, self.link, self.outage, chance)
+        self._rests = Rests(options, driver, peers, self.queue, self.link, self.outage, chance)
+        self.judge = Judge(self._rests)
         self.in_flight: dict[Attempt, tuple[QueuedRow, Host]] = {}
         self.limited_by: str | None = None
         """Why no more rows started, or None if there were none."""
@@ -99,21 +99,22 @@ class Scheduler:
         stays = again and self.queue.put(row, now, first=True) is host
         if not attempt.succeeded:
             self._replied(attempt, row, host, now, success=not (refused or stays))
-        if row.ticket is None and not again:
-            self.judge.end_trial(row, now, host.key if refused else None, attempt.started)
+        if row.trial_of and not again:
+            self._rests.end_trial(row, now, None if attempt.succeeded or not refused else host.key, attempt.started)
         # Many hosts refuse an address that cannot exist, as S3 does. That alone says nothing of our load.
-        is_strained = host.state.mended or host.state.streak >= constants.SHORT_STREAK
+        is_strained = (failure and host.evidence(failure).mended) or host.state.streak >= constants.SHORT_STREAK
         if failure and refused and (not row.is_inquiry or failure.reason in BUSY or is_strained):
             if attempt.connected or host.has_served():
                 host.share(now)
             dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
             if not (dropped and self.link.dropping > constants.DROPPING):
-                host.refused(failure, attempt.started, now, row.refusals)
+                host.refused(row, failure, attempt.started, now)
             speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
             if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
                 host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
-            self.judge.add(Refusal(row, host, attempt, failure, now, self.link.window if dropped else host.state))
-        elif failure and row.ticket is not None:
+            evidence = self.link.silences if dropped else host.evidence(failure)
+            self.judge.add(Refusal(row, host, attempt, failure, now, evidence, evidence.refused))
+        elif failure and not row.trial_of:
             self._driver.fail(row, failure)
         host.ended(attempt, now, refused=refused)
         self.queue.review(host, now)
@@ -132,13 +133,14 @@ class Scheduler:
         if was_paused and not self.outage.paused_at:
             self._recover(now)
         if not self.outage.paused_at:
-            self.judge.tick(now, idle=idle)
+            self.judge.tick(now)
+            self._rests.tick(now, idle=idle)
         self.queue.review_blocked(now)
 
     def _route(self, row: QueuedRow) -> str | None:
         if not isinstance(key := self._driver.route(row), Failure):
             return key
-        self.judge.end_trial(row, self._now) if row.ticket is None else self._driver.fail(row, key)
+        self._rests.end_trial(row, self._now) if row.trial_of else self._driver.fail(row, key)
         return None
 
     def _room(self, now: float) -> tuple[int, str]:
@@ -183,13 +185,13 @@ class Scheduler:
         # With most transfers at one host, the full link may be that host's own, and other hosts would have room.
         fills_host = slow and self.link.full and 2 * host.active > len(self.in_flight) and bool(host.key)
         self.link.answered(
-            attempt, share, slow=slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.window
+            attempt, share, slow=slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.silences
         )
         if success:
             if row.doubted and attempt.status // 100 != 3:
                 row.doubted.learn(mended=True)
             attempt.succeeded = True
-            host.succeeded(row.url, attempt, speed, lasts, 0 if fills_host else share, now)
+            host.succeeded(row, attempt, speed, lasts, 0 if fills_host else share, now)
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""
@@ -213,7 +215,7 @@ class Scheduler:
         """Forget the failures of an outage."""
         self._driver.notify("The network is back. Going on.")
         self._driver.forget_connections()
-        self.judge.our_fault_until = now
+        self.outage.ended_at = now
         for state in (host.state for host in self.queue.hosts.values() if host.state.streak):
             state.streak, state.not_before = 0, state.told_until
             state.size = max(state.size, constants.FIRST_PER_HOST)

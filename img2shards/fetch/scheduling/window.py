@@ -1,56 +1,72 @@
-"""How many requests a host, or our own network, may have at once, and how far its refusals are due to that number."""
+"""How many requests a host, or our own network, may have at once, and how far its refusals are due to that number.
+
+These are structures of plain numbers, so that they can lie in memory that a machine's processes share.
+"""
 
 import ctypes
 
 from img2shards.fetch.scheduling import constants
 
 
-class Window(ctypes.Structure):
-    """It widens with each success and narrows with each refusal, so it settles where the two balance.
+def _fields(structure: type) -> list[tuple[str, type]]:
+    return [(name, ctypes.c_double if kind is float else kind) for name, kind in structure.__annotations__.items()]
 
-    It is a structure of plain numbers, so that it can lie in memory that a machine's processes share.
-    """
 
-    size: float
+class Evidence(ctypes.Structure):
+    """Tells refusals that are due to our load from those that are due to their URLs: a second try mends the first."""
+
     refused: float
     """The share of requests that have been refused of late."""
-    retried: float
+    expected: float
     mended: float
-    """Recent second tries of refused URLs, and those of them that succeeded."""
+    """The recent second tries that would have succeeded if all their URLs were sound, and those that did."""
     presumed: float
-    """Counts as that many more of both. It fades as second tries fail."""
+    """Counts as that many more of both. It fades with each second try."""
 
     @property
     def blame(self) -> float:
-        """The share of refusals that are due to our load. Those are the ones that a second try can mend."""
-        return min(1, (self.mended + self.presumed) / (self.retried * max(0.1, 1 - self.refused) + self.presumed))
+        """The share of refusals that are due to our load."""
+        return min(1, (self.mended + self.presumed) / (self.expected + self.presumed))
+
+    def soundness(self, earlier_refusals: int) -> float:
+        """The chance that a URL which has just been refused is sound. Bad ones must not wear a window down."""
+        sound = self.blame * self.refused**earlier_refusals
+        return sound / (sound + (1 - self.blame) + constants.SUSPICION * earlier_refusals)
+
+    def count(self, *, refused: bool) -> None:
+        self.refused += (refused - self.refused) * constants.SMOOTHING
+
+    def learn(self, *, mended: bool) -> None:
+        """Take note of a second try. One that fails while nearly all requests do shows next to nothing."""
+        weight = 1 - self.refused
+        self.expected += weight * (1 - self.expected * constants.SMOOTHING)
+        self.mended += mended - weight * self.mended * constants.SMOOTHING
+        self.presumed = self.presumed * constants.PRESUMPTION_LEFT**weight + 1e-9
+
+
+class Window(ctypes.Structure):
+    """It widens with each success and narrows with each refusal, so it settles where the two balance."""
+
+    size: float
 
     def widen(self, places: float, load: int, most: float) -> None:
-        self.refused -= self.refused * constants.SMOOTHING
         if 2 * load >= self.size:  # Places that are not used prove nothing.
             self.size = min(most, self.size + places * min(1, self.size / constants.SMALL_WINDOW))
 
     def narrow(self, places: float, least: float) -> None:
         self.size = max(min(least, self.size), self.size - places * min(1, self.size / constants.SMALL_WINDOW))
 
-    def refuse(self, least: float, *, is_repeat: bool = False) -> None:
-        if self.mended or not is_repeat:
-            self.refused += (1 - self.refused) * constants.SMOOTHING
-        self.narrow(self.blame, least)
 
-    def learn(self, *, mended: bool) -> None:
-        """Take note of a second try."""
-        self.retried += 1 - self.retried * constants.SMOOTHING / 2
-        self.mended += mended - self.mended * constants.SMOOTHING / 2
-        self.presumed = self.presumed * constants.PRESUMPTION_LEFT + 1e-9
-
-
-Window._fields_ = [(name, ctypes.c_double) for name in Window.__annotations__]
+Evidence._fields_ = _fields(Evidence)
+Window._fields_ = _fields(Window)
 
 
 class HostState(Window):
     """What is known of a host. A time is 0 if that has never happened."""
 
+    of_transient: Evidence
+    of_others: Evidence
+    """Apart, since a host that says 429 when it is busy may well say 403 only of its bad URLs."""
     owner: float
     leased_until: float
     """A number for the host's name, and until when no other host may have this place in the shared memory."""
@@ -62,7 +78,9 @@ class HostState(Window):
     success_at: float
     """For all hosts taken as one, whose `served_at` counts refusals too: when the last other answer came."""
     streak: float
-    """The refusals since then. Those of a host that is known for bad URLs count for less."""
+    """The refusals since then, each counted by the chance that its URL is sound."""
+    dry_spell: float
+    """The refusals since it last served a row, as against a trial."""
     failing_since: float
     rested_at: float
     """When a trial was last refused."""
@@ -81,13 +99,12 @@ class HostState(Window):
     round_loss: float
     """The size when the gain was last set, and the places lost since."""
 
-    def narrow(self, places: float, least: float) -> None:
+    def adapt_gain(self, lost_places: float) -> None:
         """A window that stands still is at a limit, and a low gain wastes few requests on finding that again.
 
         One that keeps moving has met none, as when refusals come at random, and its gain rises.
         """
-        super().narrow(places, least)
-        self.round_loss += places
+        self.round_loss += lost_places
         if self.round_loss > constants.ROUND + self.size / 2:
             change = (self.size + constants.SMALL_WINDOW) / (self.round_size + constants.SMALL_WINDOW)
             factor = constants.GAIN_DOWN if 1 / constants.STILL < change < constants.STILL else constants.GAIN_UP
@@ -95,7 +112,9 @@ class HostState(Window):
             self.round_size, self.round_loss = self.size, 0
 
 
-HostState._fields_ = [(name, ctypes.c_double) for name in HostState.__annotations__]
+HostState._fields_ = [
+    (name, kind if kind is Evidence else ctypes.c_double) for name, kind in HostState.__annotations__.items()
+]
 
 
 def towards_median(estimate: float, seconds: float) -> float:

@@ -1,0 +1,149 @@
+"""Leave a host alone that has stopped serving or has asked us to wait, and give its rows up if that lasts too long."""
+
+import dataclasses
+import json
+import random
+
+from img2shards.fetch.scheduling import constants
+from img2shards.fetch.scheduling.hosts import Host, Refusal
+from img2shards.fetch.scheduling.link import Link
+from img2shards.fetch.scheduling.outage import Outage
+from img2shards.fetch.scheduling.queue import HostQueue
+from img2shards.fetch.scheduling.records import Driver, QueuedRow
+from img2shards.fetch.shared_state import SharedState
+from img2shards.options.fetch import FetchOptions
+from img2shards.reasons import BUSY
+from img2shards.records import Failure
+
+_BLOCKED = Failure("blocked_by_host", "The host now refuses even URLs that it has served")
+
+
+class Rests:
+    """A trial is a request for a URL that the host has served. If even that is refused, the host gets a rest."""
+
+    def __init__(
+        self,
+        options: FetchOptions,
+        driver: Driver,
+        peers: SharedState,
+        queue: HostQueue,
+        link: Link,
+        outage: Outage,
+        chance: random.Random,
+    ) -> None:
+        self.options, self.driver, self.peers, self.chance = options, driver, peers, chance
+        self.queue, self.link, self.outage = queue, link, outage
+
+    def note(self, refusal: Refusal) -> None:
+        row, host, attempt, failure, now, evidence, _ = refusal
+        state, seconds = host.state, attempt.retry_after
+        if failure.reason in BUSY:
+            # A 429 speaks of us. A 503 may speak of its URL alone, so after a long one we first see how others fare.
+            is_plausible = seconds <= self.options.outage_patience and evidence.blame > constants.MOST_BLAME
+            believed = attempt.status == 429 or is_plausible
+            self.obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
+            state.costs_no_wait = now - self.peers.network.success_at < constants.NEW_HOST_PATIENCE
+        if (row.trial_of or host.resting) and state.served_at <= attempt.started:
+            self._rest(refusal)
+        is_due = host.resting or state.dry_spell >= constants.SHORT_STREAK
+        if (host.resting and not host.failed_trial) or (is_due and self.chance.random() < constants.TRIAL_SHARE):
+            self.send_trial(host, now)
+        if state.streak >= constants.SHORT_STREAK and host.rows and not host.good_url:
+            # Bad URLs come in runs. Only a sample of all its rows can tell that the host itself is bad.
+            host.rows.rotate(self.chance.randrange(len(host.rows)))
+
+    def tick(self, now: float, *, idle: bool) -> None:
+        for host in list(self.queue.blocked):
+            if host.state.told_until > now:
+                self._review_wait(host, now, idle=idle)
+            # One failed trial speaks for the rows that waited in any process, or each would need a turn of its own.
+            elif (
+                host.waiting_since < host.state.rested_at
+                and self.is_gone(host)
+                and (note := self.peers.get(f"gone {host.key}"))
+            ):
+                self._fail_rows(host, Failure(*json.loads(note)), now)
+
+    def send_trial(self, host: Host, now: float) -> None:
+        if host.good_url and not host.on_trial:
+            host.on_trial = True
+            self.queue.put(QueuedRow(host.good_url, None, 0, host.key), now, first=True)
+
+    def end_trial(self, row: QueuedRow, now: float, refused_by: str | None = None, began: float = 0) -> None:
+        """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
+        host = self.queue.host(row.trial_of, now)
+        if refused_by != host.key:
+            host.state.answered, host.state.streak = max(host.state.answered, began or now), 0
+        host.on_trial = False
+        self.queue.review(host, now)
+
+    def obey(self, refusal: Refusal, seconds: float, now: float) -> None:
+        """Send the host nothing for so long, from any process."""
+        host, state = refusal.host, refusal.host.state
+        if seconds > 0 and now + seconds > state.told_until:
+            self.peers.put_wait(host.key, seconds)
+            host.told_with, state.told_until = refusal.failure, now + seconds
+            state.not_before = max(state.not_before, state.told_until)
+            host.share(now)
+
+    def is_gone(self, host: Host) -> bool:
+        return host.resting and self._age(host, host.state.rested_at) >= self._patience(host) - 1e-6
+
+    def give_up(self, refusal: Refusal, now: float) -> None:
+        """Fail this row and those that wait for its host, in such a way that `retry` asks for them again."""
+        row, host, _, failure, *_ = refusal
+        verdict = failure if failure.transient or not host.good_url else _BLOCKED
+        self.peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
+        if not row.trial_of:
+            host.rows.append(row)
+        self._fail_rows(host, verdict, now)
+
+    def _rest(self, refusal: Refusal) -> None:
+        """Leave the host alone until its next trial."""
+        row, host, _, failure, now, *_ = refusal
+        state, patience = host.state, self._patience(host)
+        if not state.streak:  # Our router may have dropped all that it was sent, which counts against no host.
+            state.failing_since = now
+        age = self._age(host, now)
+        gap = min(constants.LONGEST_REST, max(constants.SHORTEST_REST, age * constants.WAIT_GROWTH))
+        state.not_before = max(state.not_before, now + (min(gap, patience - age) if age < patience else gap))
+        state.streak = max(state.streak, constants.STREAK)
+        if row.trial_of or host.failed_trial or not host.has_served():
+            state.rested_at = now
+        if age > constants.NOTABLE_REST and host.good_url and state.streak > constants.STREAK:
+            self._announce(host, f"has stopped serving ({failure.message}). Its rows wait for up to {patience:g} s")
+
+    def _review_wait(self, host: Host, now: float, *, idle: bool) -> None:
+        """If only this wait is left, the run ends for now. Otherwise its rows must not hold their shards for ever."""
+        left, patience = host.state.told_until - now, self._patience(host) - self._age(host, now)
+        hopeless = not self._is_major(host) or (host.was_waited_for and not host.state.served_at)
+        if (hopeless and left > patience) or (patience < 0 and not (idle and left > self.options.outage_patience)):
+            self._fail_rows(host, host.told_with, now)
+        elif left > constants.NOTABLE_REST:
+            self._announce(host, f"asked us to wait {left:,.0f} s. Its rows wait")
+
+    def _fail_rows(self, host: Host, failure: Failure, now: float) -> None:
+        while host.rows:
+            row = host.rows.popleft()
+            self.end_trial(row, now, host.key) if row.trial_of else self.driver.fail(row, failure)
+        host.publish()
+        self.queue.review(host, now)
+
+    def _announce(self, host: Host, news: str) -> None:
+        if not host.announced and self._is_major(host):
+            host.announced = True
+            self.driver.notify(f"{host.key} {news}, and others go on.")
+
+    def _age(self, host: Host, now: float) -> float:
+        return now - max(host.state.failing_since, self.outage.ended_at)
+
+    def _is_major(self, host: Host) -> bool:
+        return host.seen >= constants.MINOR_SHARE * self.queue.added or len(host.rows) >= constants.MINOR_ROWS
+
+    def _patience(self, host: Host) -> float:
+        if not (host.has_served() or host.state.told_until or host.state.costs_no_wait):
+            return min(self.options.outage_patience, constants.NEW_HOST_PATIENCE)
+        # Behind a router that drops connections, it takes many trials to show that a host is gone.
+        if self._is_major(host) or self.link.dropping > constants.DROPPING:
+            return self.options.outage_patience
+        return min(self.options.outage_patience, constants.MINOR_HOST_PATIENCE)
