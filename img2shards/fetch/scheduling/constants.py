@@ -43,8 +43,8 @@ PRESUMPTION_LEFT = 0.8
 """Refusals are presumed to be due to our load. Twenty second tries that fail leave nothing of that."""
 SUSPICION = 0.03
 """Each further refusal of a URL adds so much to the odds that it is bad, even where no other has proved to be."""
-MOST_BLAME = 0.5
-"""Above this, a host's refusals probably do not belong to its URLs."""
+LITTLE_BLAME, MOST_BLAME = 0.15, 0.5
+"""Below the first, a host's refusals surely belong to its URLs. Above the second, they probably do not."""
 CROWDED = 0.2
 """When a larger share than this is refused, even a timeout or a 5xx is in doubt, whatever --retries says."""
 SHORTEST_POLL, LONGEST_POLL = 0.1, 2.0

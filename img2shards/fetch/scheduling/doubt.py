@@ -83,7 +83,7 @@ class Judge:
             return self._requeue(row, now, first=False)
         if not host.has_served():
             return self._count(refusal, now)
-        if not host.rows or state.streak >= constants.SHORT_STREAK:
+        if not host.rows:
             self._rests.send_trial(host, now)
         return False
 
@@ -122,18 +122,13 @@ class Judge:
         row.failures, row.chance, row.doubted = failures, chance, evidence
         if again:
             return self._requeue(row, now)
-        if not host.has_served():  # It may give no other kind of answer.
-            host.state.widen(1, host.active, constants.MOST_PER_HOST)
         self._rests.driver.fail(row, failure)
         return True
 
     def _excuse(self, refusal: Refusal, now: float) -> bool:
-        refusal.row.excuses += 1
-        return (
-            self._requeue(refusal.row, now)
-            if refusal.row.excuses <= constants.MOST_TRIES
-            else self._count(refusal, now)
-        )
+        """Hold the refusal against nobody, unless that has happened so often that the run might never end."""
+        row = refusal.row
+        return self._requeue(row, now) if row.refusals - row.failures <= constants.MOST_TRIES else self._count(refusal, now)
 
     def _requeue(self, row: QueuedRow, now: float, *, first: bool = True) -> bool:
         row.route = None

@@ -162,7 +162,7 @@ class Host:
         elif now >= state.told_until and not state.streak:  # Replies from before it objected are no reason for more.
             state.of_transient.count(refused=False)
             state.of_others.count(refused=False)
-            gain = max(share if state.gain == 1 else state.gain, constants.FLAKY_GAIN * state.flaky)
+            gain = max(share * state.gain, constants.FLAKY_GAIN * state.flaky)
             state.widen(min(gain, constants.MOST_GAIN), self.load, self._most * self._peers.workers)
 
     def refused(self, row: QueuedRow, failure: Failure, started: float, now: float) -> None:
@@ -176,8 +176,8 @@ class Host:
         if not is_overtaken:
             state.dry_spell += 1
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
-            state.streak += weight if has_served or (row.refusals and failure.transient) else failure.transient
-        if state.streak >= constants.SHORT_STREAK:
+            state.streak += min(1, weight / constants.LITTLE_BLAME) if has_served else failure.transient and not row.refusals
+        if state.streak >= constants.SHORT_STREAK or evidence.mended >= 1 or now < state.told_until:
             state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
         # Bad URLs come in runs, and then only trials can tell whether the host wants fewer requests.
         if self.resting or (state.dry_spell > constants.SHORT_STREAK + state.size and has_served and not row.trial_of):

@@ -27,7 +27,6 @@ class QueuedRow:
     chance: float = 1.0
     blame: float = 0.0
     """The chance of those for any request at the time, and the highest blame that was proved while it was refused."""
-    excuses: int = 0
     doubted: Evidence | None = None
     """What learns from its next try whether our load caused its refusal."""
 

@@ -94,8 +94,7 @@ class Rests:
         row, host, _, failure, *_ = refusal
         verdict = failure if failure.transient or not host.good_url else _BLOCKED
         self.peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
-        if not row.trial_of:
-            host.rows.append(row)
+        host.rows.append(row)
         self._fail_rows(host, verdict, now)
 
     def _rest(self, refusal: Refusal) -> None:

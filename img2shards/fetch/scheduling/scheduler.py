@@ -94,13 +94,14 @@ class Scheduler:
         row, host = self.in_flight.pop(attempt)
         self.link.load -= not attempt.overdue
         self.link.received += attempt.received
+        failure = None if row.trial_of and attempt.succeeded else failure  # Its beginning has shown enough.
         refused = failure is not None and failure.reason in _REFUSALS and bool(host.key)
         # A redirect within the host, as from http to https, does not show that it serves.
         stays = again and self.queue.put(row, now, first=True) is host
         if not attempt.succeeded:
             self._replied(attempt, row, host, now, success=not (refused or stays))
         if row.trial_of and not again:
-            self._rests.end_trial(row, now, None if attempt.succeeded or not refused else host.key, attempt.started)
+            self._rests.end_trial(row, now, host.key if refused else None, attempt.started)
         # Many hosts refuse an address that cannot exist, as S3 does. That alone says nothing of our load.
         is_strained = (failure and host.evidence(failure).mended) or host.state.streak >= constants.SHORT_STREAK
         if failure and refused and (not row.is_inquiry or failure.reason in BUSY or is_strained):

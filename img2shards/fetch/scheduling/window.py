@@ -78,7 +78,7 @@ class HostState(Window):
     success_at: float
     """For all hosts taken as one, whose `served_at` counts refusals too: when the last other answer came."""
     streak: float
-    """The refusals since then, each counted by the chance that its URL is sound."""
+    """The refusals since then. Those that surely belong to their URLs count for less."""
     dry_spell: float
     """The refusals since it last served a row, as against a trial."""
     failing_since: float
