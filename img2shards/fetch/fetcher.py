@@ -28,8 +28,6 @@ T = TypeVar("T")
 
 _TICK, _LONGEST_TICK = 0.1, 0.3
 """If a tick takes longer, this process stood still."""
-_BUSY_LOOP = 0.7
-"""An event loop that works, or waits for a core, for this share of the time is limited by the CPU."""
 
 
 class Fetcher(Generic[T]):
@@ -66,19 +64,20 @@ class Fetcher(Generic[T]):
         self._buckets = BucketReader(options, storage_options, caps.bandwidth)
         self._requester = Requester(options, self._client, self.bodies, caps, self._buckets, check_reply)
         self.notify, self.forget_connections = notify, self._client.reset
-        self._scheduler = Scheduler(options, self, self._shared, random.Random())
-        self.outage = self._scheduler.outage
+        self.scheduler = Scheduler(options, self, self._shared, random.Random())
+        self.outage = self.scheduler.outage
         self._tasks, self._woken = asyncio.TaskGroup(), asyncio.Event()
-        self._loop_busy = 0.0
+        self.loop_busy = 0.0
+        """The share of the time for which the event loop works, or waits for a core."""
 
     def submit(self, url: str, ticket: T, *, is_inquiry: bool = False) -> None:
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
-        self._scheduler.queue.add(url, ticket, is_inquiry=is_inquiry)
+        self.scheduler.queue.add(url, ticket, is_inquiry=is_inquiry)
         self._woken.set()
 
     def release(self, body: Body) -> None:
         """Say that a delivered body has been dealt with."""
-        self._scheduler.link.hold(-1, -body.size)
+        self.scheduler.link.hold(-1, -body.size)
         body.close()
         self._woken.set()
 
@@ -91,18 +90,12 @@ class Fetcher(Generic[T]):
     @property
     def hungry(self) -> bool:
         """Whether more rows would be used."""
-        return self._scheduler.wants_rows(monotonic())
-
-    @property
-    def bottleneck(self) -> tuple[str | None, str]:
-        """The kind of limit that holds the run back, and its host if it is one."""
-        kind, host = ("cpu", "") if self._loop_busy > _BUSY_LOOP else self._scheduler.bottleneck()
-        return "max_bandwidth" if kind == "link" and self._options.max_bandwidth else kind, host
+        return self.scheduler.wants_rows(monotonic())
 
     @property
     def long_wait(self) -> tuple[str, float] | None:
         """A host and its seconds, if all that is left is to wait for longer than the patience, as it has asked."""
-        return self._scheduler.long_wait(monotonic())
+        return self.scheduler.long_wait(monotonic())
 
     async def run(self) -> None:
         """Serve until cancelled. Raises NetworkError if our own network stays down, and whatever a callback raises."""
@@ -149,9 +142,9 @@ class Fetcher(Generic[T]):
         timer = self._loop.call_soon(self._woken.set)
         while await self._woken.wait():
             self._woken.clear()
-            if self._scheduler.start_rows(now := monotonic()):
+            if self.scheduler.start_rows(now := monotonic()):
                 self._loop.call_soon(self._woken.set)
-            if (due := self._scheduler.next_wakeup(now)) < now + _TICK:
+            if (due := self.scheduler.next_wakeup(now)) < now + _TICK:
                 timer.cancel()
                 timer = self._loop.call_later(max(due - now, 0.001), self._woken.set)
             self._changed()
@@ -161,16 +154,16 @@ class Fetcher(Generic[T]):
             began, worked = monotonic(), thread_time()
             await asyncio.sleep(_TICK)
             took = (now := monotonic()) - began
-            self._loop_busy += 0.2 * (max(thread_time() - worked, took - _TICK) / took - self._loop_busy)
+            self.loop_busy += 0.2 * (max(thread_time() - worked, took - _TICK) / took - self.loop_busy)
             if (lost := max(0, took - _LONGEST_TICK)) > max(1.0, self._options.timeout / 4):
                 self.outage.ended_at = now  # The servers' clocks went on meanwhile.
             self._client.end_overdue(now, lost)
             self._descriptors.tick()
-            self._scheduler.tick(now)
+            self.scheduler.tick(now)
             self._woken.set()
 
     async def _request(self, row: QueuedRow, attempt: Attempt, place: int | None) -> None:
-        route, scheduler, is_row = row.route, self._scheduler, not row.trial_of
+        route, scheduler, is_row = row.route, self.scheduler, not row.trial_of
         check_start = partial(self._check_start, row.ticket) if self._check_start and is_row else None
         result, now = await self._requester.request(route, attempt, check_start), monotonic()
         self._caps.give_back(place)
@@ -191,7 +184,7 @@ class Fetcher(Generic[T]):
 
     async def _probe(self, url: str) -> None:
         route, attempt, host = self._requester.route(url), Attempt(monotonic(), probe=True), ""
-        if isinstance(route, Route) and route.host and not self._scheduler.is_told_to_wait(route.host, monotonic()):
+        if isinstance(route, Route) and route.host and not self.scheduler.is_told_to_wait(route.host, monotonic()):
             host, place, attempt.started = route.host, await self._caps.wait_place(route.host), monotonic()
             await self._requester.request(route, attempt, None)
             self._caps.give_back(place)

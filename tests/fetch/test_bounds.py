@@ -46,7 +46,7 @@ def test_requests_stop_while_bodies_wait_for_the_cpu(web):
         async with Driver(release=False) as driver:
             driver.submit([web.add("/a", bytes(300_000))] * 1000)
             await settle(driver, web)
-            assert driver.fetcher.bottleneck == ("cpu", "")
+            assert find_bottleneck(driver.fetcher, is_writing=False, has_bandwidth_cap=False) == ("cpu", "")
             return driver.fetcher.bodies.in_memory
 
     assert 8_000_000 <= run(main()) <= 24_000_000 + 300_000
@@ -143,7 +143,7 @@ def test_idle_connections_and_host_states_are_bounded(web, dns, monkeypatch):
         async with Driver(dns_servers=dns.address, thread_count=16) as driver:
             assert await driver.fetch(web.url("/a", f"h{n}.test") for n in range(200)) == [BODY] * 200
             await driver.until(lambda: len(web._open) <= 32)
-            assert len(driver.fetcher._scheduler.queue.hosts) == 20
+            assert len(driver.fetcher.scheduler.queue.hosts) == 20
 
     run(main())
 

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from img2shards.downloader.host_sample import read_sample
+from img2shards.downloader.worker.bottleneck import find_bottleneck
 from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor, crash_failures
 from img2shards.downloader.worker.fallback import next_step
 from img2shards.downloader.worker.inquiries import Inquiries
@@ -173,8 +174,9 @@ class DownloadWorker:
         writing, self._writing_seconds, self._beaten_at = self._writing_seconds / (now - self._beaten_at), 0.0, now
         if not self._sealing_count() and (long_wait := fetcher.long_wait):
             return WorkerStatus(True, "host", *long_wait)
-        kind, host = fetcher.bottleneck
-        if (kind == "cpu" and writing > 0.5) or (fetcher.hungry and self._seals_behind()):
+        has_cap = bool(self._work.fetch.max_bandwidth)
+        kind, host = find_bottleneck(fetcher, is_writing=writing > 0.5, has_bandwidth_cap=has_cap)
+        if fetcher.hungry and self._seals_behind():
             kind, host = "disk", ""
         return WorkerStatus(bool(self._owned), kind, host, wants_host_sample=fetcher.outage.wants_sample)
 

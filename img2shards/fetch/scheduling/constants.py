@@ -53,7 +53,7 @@ SHORTEST_POLL, LONGEST_POLL = 0.1, 2.0
 # Rest
 
 SHORT_STREAK, STREAK = 4, 16
-"""Refusals in a row that call for a trial, and that stop a host's rows even before the trial is refused."""
+"""Refusals in a row after which trials are mixed in, and that stop a host's rows even before the trial is refused."""
 WAIT_GROWTH = 0.25
 """The next wait is this share of the time waited so far, so at most that share is lost when the trouble ends."""
 SHORTEST_REST, LONGEST_REST = 0.25, 10.0

@@ -72,10 +72,9 @@ class Judge:
             refusal = refusal._replace(failure=dataclasses.replace(failure, unconfirmed=True))
         if attempt.status == 503 and attempt.retry_after and state.served_at < attempt.started:
             self._rests.obey(refusal, ended + attempt.retry_after - now, now)
-        if self._rests.is_gone(host):
+        if is_gone := self._rests.is_gone(host):
             self._rests.give_up(refusal, now)
-            return True
-        if row.trial_of:
+        if is_gone or row.trial_of:
             return True
         if state.answered > ended:
             return self._excuse(refusal, now) if state.rested_at > attempt.started else self._count(refusal, now)
@@ -88,21 +87,20 @@ class Judge:
         return False
 
     def _risk(self, refusal: Refusal, failures: int, chance: float) -> float:
-        """The chance that our load would make a sound URL fail so often. One failure among successes shows none."""
+        """The chance that our load would make a sound URL fail so often. One error among successes shows none."""
         row, host, attempt, failure, _, evidence, crowding = refusal
-        by_load = chance * max(row.blame, evidence.blame) ** failures
         if evidence is self._rests.link.silences:
             # TCP has tried several times, and our router would have had to drop them all.
-            by_router = math.pow(self._rests.link.dropping, 2 * constants.CLUSTERING * failures)
-            return max(by_router, by_load if evidence.mended > 1 else 0)
-        turned_away = (
-            not failure.transient
+            return math.pow(self._rests.link.dropping, 2 * constants.CLUSTERING * failures)
+        may_be_load = host.has_served() and (
+            not failure.transient  # A 403 or the like.
             or failure.reason == "rate_limited"
             or attempt.retry_after
-            or not (attempt.status or failure.reason == "timeout")
+            or not (attempt.status or failure.reason == "timeout")  # It closed or refused the connection.
+            or evidence.mended
+            or max(crowding, evidence.refused) > constants.CROWDED
         )
-        is_crowded = max(crowding, evidence.refused) > constants.CROWDED
-        return by_load if host.has_served() and (turned_away or evidence.mended or is_crowded) else 0
+        return chance * max(row.blame, evidence.blame) ** failures if may_be_load else 0
 
     def _count(self, refusal: Refusal, now: float) -> bool:
         """Count the refusal against the row, which is tried again while our load may explain all of them."""
@@ -127,8 +125,8 @@ class Judge:
 
     def _excuse(self, refusal: Refusal, now: float) -> bool:
         """Hold the refusal against nobody, unless that has happened so often that the run might never end."""
-        row = refusal.row
-        return self._requeue(row, now) if row.refusals - row.failures <= constants.MOST_TRIES else self._count(refusal, now)
+        is_endless = refusal.row.refusals - refusal.row.failures > constants.MOST_TRIES
+        return self._count(refusal, now) if is_endless else self._requeue(refusal.row, now)
 
     def _requeue(self, row: QueuedRow, now: float, *, first: bool = True) -> bool:
         row.route = None

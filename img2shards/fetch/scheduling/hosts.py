@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.records import Attempt, QueuedRow
-from img2shards.fetch.scheduling.window import Evidence, HostState, towards_median
+from img2shards.fetch.scheduling.window import Evidence, HostState
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
-
-_UNTRIED = Evidence(presumed=1)
 
 
 class Host:
@@ -45,7 +43,7 @@ class Host:
         self._number = zlib.crc32(key.encode()) + 1
         self._most = options.thread_count or constants.MOST_PER_HOST
         size = constants.FIRST_PER_HOST if key else self._most
-        self._own = HostState(size=size, round_size=size, gain=1, of_transient=_UNTRIED, of_others=_UNTRIED)
+        self._own = HostState(size=size, round_size=size, gain=1)
         self._shared = peers.host_state(self._number)
 
     @property
@@ -82,10 +80,7 @@ class Host:
 
     def publish(self) -> None:
         """An idle connection takes a place too, since the host may count connections."""
-        if (is_shared := self._shared.owner == self._number) and not self._joined:
-            # Its requests come with their places, so that one refusal does not cut the window of many processes.
-            self._shared.size += self.active
-        if is_shared or self._joined:
+        if (is_shared := self._shared.owner == self._number) or self._joined:
             self._peers.set_load(self._number, (self.active or (self._holds and bool(self.rows))) * is_shared)
         self._joined = is_shared
 
@@ -98,7 +93,7 @@ class Host:
 
     def can_start(self, now: float) -> bool:
         state = self.state
-        places = 1 if state.streak >= constants.STREAK else state.size
+        places = 1 if self.resting else state.size
         has_room = (self._holds and not self.active) or (self.load or -1) + 1 <= places
         return bool(has_room) and self.active < self._most and now >= max(state.not_before, self.not_before)
 
@@ -106,7 +101,7 @@ class Host:
         self.active, self.limit = self.active + 1, "host"
         self.publish()
         if self.state.size < 1 and not self.resting:
-            self.pace(1, attempt.started)
+            self.state.not_before = attempt.started + (self.state.turn or constants.FIRST_TURN) / self.state.size
 
     def ends_turn(self, now: float) -> bool:
         """Whether its next request should close its connection, so that another process can have a narrow host."""
@@ -124,11 +119,6 @@ class Host:
         self._turn_began = 0 if attempt.close else self._turn_began or now * attempt.succeeded
         self.not_before = now + constants.HANDOVER if attempt.close and self._peers.workers > 1 else self.not_before
         self.publish()
-
-    def pace(self, share: float, now: float) -> None:
-        """Let some of the time go by in which the window would turn over one place."""
-        gap = share * (self.state.turn or constants.FIRST_TURN) / self.state.size
-        self.state.not_before = max(self.state.not_before, now + gap)
 
     def is_choked(self, speed: float, lasts: float = 0) -> bool:
         """Whether this transfer or its usual one takes long, at half the speed that the host has shown it can give."""
@@ -150,7 +140,7 @@ class Host:
         self.good_url, state.served_at, self._peers.network.success_at = row.url, now, now
         # A trial counts once it has ended, or the rows that it releases would find it in their way.
         state.answered = max(state.answered, 0 if row.trial_of else attempt.started)
-        state.turn = towards_median(state.turn, lasts)
+        state.time_turn(lasts)
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
         queued = waited > max(constants.STRAIN * options.timeout, 2 * self._quickest)
@@ -166,6 +156,7 @@ class Host:
             state.widen(min(gain, constants.MOST_GAIN), self.load, self._most * self._peers.workers)
 
     def refused(self, row: QueuedRow, failure: Failure, started: float, now: float) -> None:
+        """Narrow its window, and bring it nearer to a rest, as far as the URL is likely to be sound."""
         state, has_served, evidence = self.state, self.has_served(), self.evidence(failure)
         is_overtaken = started < state.answered
         if failure.reason == "timeout" and is_overtaken:
@@ -176,19 +167,20 @@ class Host:
         if not is_overtaken:
             state.dry_spell += 1
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
-            state.streak += min(1, weight / constants.LITTLE_BLAME) if has_served else failure.transient and not row.refusals
+            is_down = failure.transient and not row.refusals
+            state.streak += min(1, weight / constants.LITTLE_BLAME) if has_served else is_down
         if state.streak >= constants.SHORT_STREAK or evidence.mended >= 1 or now < state.told_until:
+            # It has a limit, so the places that are not in use go at once.
             state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
         # Bad URLs come in runs, and then only trials can tell whether the host wants fewer requests.
         if self.resting or (state.dry_spell > constants.SHORT_STREAK + state.size and has_served and not row.trial_of):
             return
-        if evidence.mended or not row.refusals:
+        if evidence.mended or not row.refusals:  # Or a few bad URLs would pass for a crowd.
             evidence.count(refused=True)
         # It gets less than a new host only on a sign that this helps. The waits of dead hosts would add up.
         if has_served and failure.reason != "timeout" and (failure.transient or evidence.mended):
             state.narrow(weight, least=min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP))
             state.adapt_gain(weight)
-            self.pace(weight, now)
         else:
             state.narrow(weight, least=constants.FIRST_PER_HOST)
 

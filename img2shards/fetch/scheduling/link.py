@@ -21,8 +21,8 @@ class Link:
         self._least = max(constants.LEAST_PER_PROCESS, constants.LEAST_PER_MACHINE / peers.workers)
         first = constants.FIRST_PER_PROCESS + constants.FIRST_PER_MACHINE / peers.workers
         self.window = Window(size=min(self._most, first))
-        self.silences = Evidence(presumed=1)
-        self.load = self.connected = self.received = self._bodies = self._bytes = 0
+        self.silences = Evidence()
+        self.load = self.received = self._bodies = self._bytes = 0
         self.backlog = 0.0
         """The bodies that wait for the CPU, where 1 is ample to keep it busy."""
         self.dropping = 0.0
@@ -58,11 +58,10 @@ class Link:
             self.window.widen(self._pace or share, load, self._most)
 
     def watch_connecting(self, attempt: Attempt, now: float, *, has_failed: bool) -> None:
-        """The window never narrows below the connections that are open, since the router evidently holds those."""
         was_silent, attempt.silent = attempt.silent > constants.SILENT, now - attempt.heard
         if attempt.silent > constants.SILENT and not (was_silent or has_failed):
             self.silences.count(refused=True)
-            self.window.narrow(self.silences.blame, max(self._least, self.connected))
+            self.window.narrow(self.silences.blame, self._least)
 
     def tick(self, elapsed: float, transfers: list[int]) -> None:
         """Take the bytes so far of each transfer. A machine's processes share the link, so their sum is judged."""

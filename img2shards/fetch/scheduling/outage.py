@@ -81,6 +81,10 @@ class Outage:
         if not self._suspect:
             return
         if self.was_up(*self._suspect):
+            if self.paused_at:
+                self._driver.notify("The network is back. Going on.")
+                self._driver.forget_connections()
+                self.ended_at = now
             self._suspect, self._probed, self.paused_at, self.wants_sample = None, set(), 0, False
         elif self.paused_at and now - self.paused_at > self._patience:
             raise NetworkError(f"The network has been down for {self._patience:g} s. {_ADVICE}")

@@ -25,8 +25,9 @@ class QueuedRow:
     failures: int = 0
     """The refusals that have been counted against it."""
     chance: float = 1.0
+    """The chance that any request made at the same times would have met all of those."""
     blame: float = 0.0
-    """The chance of those for any request at the time, and the highest blame that was proved while it was refused."""
+    """The highest that second tries had shown when it was refused. Bad URLs that come later must not outweigh that."""
     doubted: Evidence | None = None
     """What learns from its next try whether our load caused its refusal."""
 

@@ -55,22 +55,6 @@ class Scheduler:
         self.queue.review(host := self.queue.host(key, now), now)
         return host.state.told_until > now
 
-    def bottleneck(self) -> tuple[str | None, str]:
-        """Give the kind of limit that holds the run back, and its host if it is one."""
-        link, kind = self.link, self.limited_by
-        if link.backlog >= constants.SHORT_OF_WORK * (1 if kind == "window" else 2):
-            kind = "cpu"
-        elif kind in ("window", "host", None) and link.full:
-            kind = "link"
-        elif kind == "window":
-            kind = "router" if link.dropping > constants.DROPPING else None
-        elif kind == "host" and self.queue.blocked:
-            host = max(self.queue.blocked, key=lambda host: len(host.rows))
-            return host.limit, host.key if host.limit == "host" else ""
-        elif kind in ("host", None):
-            kind = "slow_replies" if self.in_flight else None
-        return kind, ""
-
     def start_rows(self, now: float) -> bool:
         """Give True if it stopped only to give the driver a turn."""
         if now < self._capped_until:
@@ -129,10 +113,8 @@ class Scheduler:
         self.link.tick(elapsed, [attempt.received for attempt in self.in_flight if attempt.status])
         if self.limited_by not in (None, "host") or self.link.backlog > constants.SHORT_OF_WORK:
             self._spare_since = now
-        idle, was_paused = not self.in_flight and not self.queue.any_ready, self.outage.paused_at
+        idle = not self.in_flight and not self.queue.any_ready
         self.outage.tick(now, idle=idle)
-        if was_paused and not self.outage.paused_at:
-            self._recover(now)
         if not self.outage.paused_at:
             self.judge.tick(now)
             self._rests.tick(now, idle=idle)
@@ -196,7 +178,6 @@ class Scheduler:
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""
-        self.link.connected = sum(attempt.connected for attempt in self.in_flight)
         respite = elapsed * (1 - constants.CLOCK_ON_FULL_LINK) * self.link.full
         for attempt, (row, host) in self.in_flight.items():
             waited, has_failed = now - attempt.started, bool(row.refusals or host.state.streak)
@@ -211,12 +192,3 @@ class Scheduler:
                 host.publish()
             overdue = attempt.silent > (constants.SILENT if has_failed else constants.OVERDUE) and not attempt.connected
             self.link.load, attempt.overdue = self.link.load + attempt.overdue - overdue, overdue
-
-    def _recover(self, now: float) -> None:
-        """Forget the failures of an outage."""
-        self._driver.notify("The network is back. Going on.")
-        self._driver.forget_connections()
-        self.outage.ended_at = now
-        for state in (host.state for host in self.queue.hosts.values() if host.state.streak):
-            state.streak, state.not_before = 0, state.told_until
-            state.size = max(state.size, constants.FIRST_PER_HOST)

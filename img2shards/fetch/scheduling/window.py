@@ -4,14 +4,21 @@ These are structures of plain numbers, so that they can lie in memory that a mac
 """
 
 import ctypes
+import math
+from typing import Any
 
 from img2shards.fetch.scheduling import constants
 
 
-def _fields(structure: type) -> list[tuple[str, type]]:
-    return [(name, ctypes.c_double if kind is float else kind) for name, kind in structure.__annotations__.items()]
+def _shareable(structure: Any) -> Any:
+    """Lay a class's annotated fields out in memory. They start at 0."""
+    structure._fields_ = [
+        (name, ctypes.c_double if kind is float else kind) for name, kind in structure.__annotations__.items()
+    ]
+    return structure
 
 
+@_shareable
 class Evidence(ctypes.Structure):
     """Tells refusals that are due to our load from those that are due to their URLs: a second try mends the first."""
 
@@ -20,13 +27,14 @@ class Evidence(ctypes.Structure):
     expected: float
     mended: float
     """The recent second tries that would have succeeded if all their URLs were sound, and those that did."""
-    presumed: float
-    """Counts as that many more of both. It fades with each second try."""
+    tested: float
+    """All second tries so far, counted like `expected`."""
 
     @property
     def blame(self) -> float:
-        """The share of refusals that are due to our load."""
-        return min(1, (self.mended + self.presumed) / (self.expected + self.presumed))
+        """The share of refusals that are due to our load. Until second tries have shown it, all are presumed to be."""
+        presumed = math.pow(constants.PRESUMPTION_LEFT, self.tested) + 1e-9
+        return min(1, (self.mended + presumed) / (self.expected + presumed))
 
     def soundness(self, earlier_refusals: int) -> float:
         """The chance that a URL which has just been refused is sound. Bad ones must not wear a window down."""
@@ -41,9 +49,10 @@ class Evidence(ctypes.Structure):
         weight = 1 - self.refused
         self.expected += weight * (1 - self.expected * constants.SMOOTHING)
         self.mended += mended - weight * self.mended * constants.SMOOTHING
-        self.presumed = self.presumed * constants.PRESUMPTION_LEFT**weight + 1e-9
+        self.tested += weight
 
 
+@_shareable
 class Window(ctypes.Structure):
     """It widens with each success and narrows with each refusal, so it settles where the two balance."""
 
@@ -57,10 +66,7 @@ class Window(ctypes.Structure):
         self.size = max(min(least, self.size), self.size - places * min(1, self.size / constants.SMALL_WINDOW))
 
 
-Evidence._fields_ = _fields(Evidence)
-Window._fields_ = _fields(Window)
-
-
+@_shareable
 class HostState(Window):
     """What is known of a host. A time is 0 if that has never happened."""
 
@@ -78,7 +84,7 @@ class HostState(Window):
     success_at: float
     """For all hosts taken as one, whose `served_at` counts refusals too: when the last other answer came."""
     streak: float
-    """The refusals since then. Those that surely belong to their URLs count for less."""
+    """The refusals since `served_at`. Those that surely belong to their URLs count for less."""
     dry_spell: float
     """The refusals since it last served a row, as against a trial."""
     failing_since: float
@@ -99,6 +105,11 @@ class HostState(Window):
     round_loss: float
     """The size when the gain was last set, and the places lost since."""
 
+    def time_turn(self, seconds: float) -> None:
+        """Keep a running median in one number. It steps towards each value, however far off that is."""
+        turn, step = self.turn or seconds, 1 + 2 * constants.SMOOTHING
+        self.turn = max(constants.SHORTEST_TURN, min(max(seconds, turn / step), turn * step))
+
     def adapt_gain(self, lost_places: float) -> None:
         """A window that stands still is at a limit, and a low gain wastes few requests on finding that again.
 
@@ -110,14 +121,3 @@ class HostState(Window):
             factor = constants.GAIN_DOWN if 1 / constants.STILL < change < constants.STILL else constants.GAIN_UP
             self.gain = min(1, max(constants.LEAST_GAIN, self.gain * factor))
             self.round_size, self.round_loss = self.size, 0
-
-
-HostState._fields_ = [
-    (name, kind if kind is Evidence else ctypes.c_double) for name, kind in HostState.__annotations__.items()
-]
-
-
-def towards_median(estimate: float, seconds: float) -> float:
-    """Keep a running median in one number. It steps towards each value, however far off that is."""
-    step = 1 + 2 * constants.SMOOTHING
-    return max(constants.SHORTEST_TURN, min(max(seconds, estimate / step), estimate * step) if estimate else seconds)

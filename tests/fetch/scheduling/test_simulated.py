@@ -184,6 +184,56 @@ def test_a_host_that_forbids_some_urls_and_also_too_many_at_once_loses_no_sound_
     assert outcomes(run(world))["ok"] == sum(not url.forbidden for url in world.urls)
 
 
+def forbidding(urls):
+    return [dataclasses.replace(url, forbidden=True) for url in urls]
+
+
+@pytest.mark.parametrize("limit", [{"capacity": 8}, {"rate": 40}], ids=str)
+def test_the_forbidden_urls_of_a_host_that_says_429_when_it_is_busy_are_asked_for_about_twice(limit):
+    sound, picky = (World(urls_of(Site("a.test", 0.2, forbidden=each, **limit), 1000), cpu=1000) for each in (0, 1 / 3))
+    result, forbidden = run(picky), sum(url.forbidden for url in picky.urls)
+    assert outcomes(result) == {"ok": 1000 - forbidden, "http_403": forbidden}
+    assert result.seconds < run(sound).seconds
+    assert result.sites["a.test"].requests - result.sites["a.test"].overloads < 1000 + 1.3 * forbidden
+
+
+@pytest.mark.parametrize("status", [403, 429])
+@pytest.mark.parametrize("before", [20, 200])
+def test_a_run_of_bad_urls_does_not_bring_a_host_that_limits_its_load_to_the_slowest_pace(status, before):
+    urls = urls_of(Site("a.test", 0.05, capacity=8, refusal=status), 290, 1000)
+    result = run(World(urls[:before] + forbidding(urls[:90]) + urls[before:200], cpu=1000, shard=300))
+    assert outcomes(result) == {"ok": 200, "http_403": 90}
+    assert result.seconds < 0.2 * 90 * LONGEST_GAP
+
+
+@pytest.mark.parametrize("limit", [("rate", 10), ("capacity", 30)], ids=str)
+def test_a_host_whose_403_has_only_meant_bad_urls_may_begin_to_mean_that_it_is_busy(limit):
+    site = Site("a.test", 2, forbidden=0.2, refusal=403)
+    world = World(urls_of(site, 1300, 1000), cpu=1000, shard=650)
+
+    def begin_to_limit(run):
+        return SimpleNamespace(step=lambda: run.network.sites[site.name].requests > 700 and setattr(site, *limit))
+
+    assert outcomes(scheduled(world, begin_to_limit))["ok"] == sum(not url.forbidden for url in world.urls)
+
+
+@pytest.mark.parametrize("processes", [1, 4])
+def test_a_slow_host_that_forbids_all_but_our_first_request_is_not_judged_before_it_answers_that(processes):
+    site = Site("a.test", 3, capacity=1, refusal=403)
+    assert outcomes(run(World(urls_of(site, 30, 1000), processes, shard=8))) == {"ok": 30}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_our_own_trials_do_not_keep_the_last_rows_from_a_host_that_takes_one_connection(seed):
+    site = Site("a.test", 0.2, speed=500_000, capacity=1, refusal=CLOSES)
+    assert outcomes(run(World(urls_of(site, 40, 600_000), 2, shard=10, seed=seed))) == {"ok": 40}
+
+
+def test_an_overloaded_hosts_503_is_in_doubt_even_with_no_retries():
+    site = Site("a.test", 0.5, capacity=3, refusal=503)
+    assert outcomes(run(World(urls_of(site, 100, 1000), retries=0))) == {"ok": 100}
+
+
 @pytest.mark.parametrize(("delay", "processes"), [(0.05, 1), (0.05, 4), (0.05, 16), (2, 1), (2, 4)])
 def test_a_host_that_takes_one_connection_is_served_near_its_own_pace(delay, processes):
     site = Site("a.test", delay, capacity=1, refusal=CLOSES)

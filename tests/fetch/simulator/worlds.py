@@ -110,6 +110,8 @@ def _give_fault(site, chance, rows_per_second, size, may_die):
         case "dead":
             site.dead = chance.choice(["connect", "timeout", "disconnected", "tls", "dns_not_found"])
             site.dies_at = chance.choice([0, 0, 10]) if site.dead in ("connect", "timeout") else 0
+    if kind in ("capacity", "rate") and chance.random() < 0.4:
+        site.forbidden = _between(chance, 0.02, 0.3)
     return kind
 
 
