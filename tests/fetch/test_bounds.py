@@ -9,6 +9,7 @@ from pathlib import Path
 import aiohappyeyeballs
 import pytest
 
+from img2shards.downloader.worker.bottleneck import find_bottleneck
 from img2shards.fetch.fetcher import Fetcher
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.shared_state import remove_if_unused
