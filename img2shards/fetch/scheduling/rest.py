@@ -45,7 +45,8 @@ class Rests:
             state.costs_no_wait = now - self.peers.network.success_at < constants.NEW_HOST_PATIENCE
         if (row.trial_of or host.resting) and state.served_at <= attempt.started:
             self._rest(refusal)
-        is_due = host.resting or state.dry_spell >= constants.SHORT_STREAK
+        # A trial downloads an image again, so a host that is known for bad URLs gets fewer.
+        is_due = host.resting or state.dry_spell * max(evidence.blame, constants.LITTLE_BLAME) >= constants.SHORT_STREAK
         if (host.resting and not host.failed_trial) or (is_due and self.chance.random() < constants.TRIAL_SHARE):
             self.send_trial(host, now)
         if state.streak >= constants.SHORT_STREAK and host.rows and not host.good_url:
