@@ -152,7 +152,7 @@ class Host:
         elif now >= state.told_until and not state.streak:  # Replies from before it objected are no reason for more.
             state.of_transient.count(refused=False)
             state.of_others.count(refused=False)
-            gain = max(share * state.gain, constants.FLAKY_GAIN * state.flaky)
+            gain = max(share * state.gain, 0 if row.trial_of else constants.FLAKY_GAIN * state.flaky)
             state.widen(min(gain, constants.MOST_GAIN), self.load, self._most * self._peers.workers)
 
     def refused(self, row: QueuedRow, failure: Failure, started: float, now: float) -> None:
@@ -179,8 +179,9 @@ class Host:
             evidence.count(refused=True)
         # It gets less than a new host only on a sign that this helps. The waits of dead hosts would add up.
         if has_served and failure.reason != "timeout" and (failure.transient or evidence.mended):
-            state.narrow(weight, least=min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP))
+            state.narrow(weight, least=min(1, (turn := state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP))
             state.adapt_gain(weight)
+            state.not_before = max(state.not_before, now + weight * turn / state.size)
         else:
             state.narrow(weight, least=constants.FIRST_PER_HOST)
 

@@ -64,7 +64,8 @@ class HostQueue:
             return None
         host = self.host(key, now)
         host.seen += bool(row.number and not row.refusals)
-        host.rows.insert(0 if first else len(host.rows), row)
+        # Nothing passes a trial, since a resting host takes only one row at each of its long intervals.
+        host.rows.insert((host.on_trial and not row.trial_of) if first else len(host.rows), row)
         if len(host.rows) == 1:
             host.waiting_since = now
             self.review(host, now)

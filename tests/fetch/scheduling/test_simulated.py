@@ -206,6 +206,12 @@ def test_a_run_of_bad_urls_does_not_bring_a_host_that_limits_its_load_to_the_slo
     assert result.seconds < 0.2 * 90 * LONGEST_GAP
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_trial_does_not_wait_behind_the_bad_urls_of_a_resting_host(seed):
+    urls = urls_of(Site("a.test", 0.05, capacity=40, refusal=403), 300, 1000)
+    assert run(World(urls[:210] + forbidding(urls[210:]), 2, cpu=1000, shard=150, seed=seed)).seconds < 120
+
+
 @pytest.mark.parametrize("limit", [("rate", 10), ("capacity", 30)], ids=str)
 def test_a_host_whose_403_has_only_meant_bad_urls_may_begin_to_mean_that_it_is_busy(limit):
     site = Site("a.test", 2, forbidden=0.2, refusal=403)
