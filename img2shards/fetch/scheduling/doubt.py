@@ -89,9 +89,10 @@ class Judge:
     def _risk(self, refusal: Refusal, failures: int, chance: float) -> float:
         """The chance that our load would make a sound URL fail so often. One error among successes shows none."""
         row, host, attempt, failure, _, evidence, crowding = refusal
-        if evidence is self._rests.link.silences:
+        by_load = chance * max(row.blame, evidence.blame) ** failures
+        if evidence is (link := self._rests.link).silences:
             # TCP has tried several times, and our router would have had to drop them all.
-            return math.pow(self._rests.link.dropping, 2 * constants.CLUSTERING * failures)
+            return max(math.pow(link.dropping, 2 * constants.CLUSTERING * failures), by_load * (evidence.mended > 1))
         may_be_load = host.has_served() and (
             not failure.transient  # A 403 or the like.
             or failure.reason == "rate_limited"
@@ -100,7 +101,7 @@ class Judge:
             or evidence.mended
             or max(crowding, evidence.refused) > constants.CROWDED
         )
-        return chance * max(row.blame, evidence.blame) ** failures if may_be_load else 0
+        return by_load if may_be_load else 0
 
     def _count(self, refusal: Refusal, now: float) -> bool:
         """Count the refusal against the row, which is tried again while our load may explain all of them."""
