@@ -29,8 +29,6 @@ class Judge:
         row.blame = max(row.blame, min(1, evidence.mended / (evidence.expected + 1)))
         if row.trial_of:  # Its URL is sound, so it shows as much as a second try that succeeds.
             evidence.learn(mended=True)
-        elif row.doubted and row.refusals == 2 and not host.resting:
-            row.doubted.learn(mended=False)
         self._rests.note(refusal)
         doublings = min(row.failures, constants.MOST_DOUBLINGS) if row.failures < self._options.retries else 0
         if not failure.transient:
@@ -118,6 +116,8 @@ class Judge:
             due = ended + constants.VERDICT_TURNS * host.state.turn
         if now < due:
             return False
+        if row.doubted and failures == 2:  # Only now, since the second tries that succeed take longer to show it.
+            row.doubted.learn(mended=False)
         row.failures, row.chance, row.doubted = failures, chance, evidence
         if again:
             return self._requeue(row, now)
