@@ -104,11 +104,13 @@ class Judge:
     def _count(self, refusal: Refusal, now: float) -> bool:
         """Count the refusal against the row, which is tried again while our load may explain all of them."""
         row, host, attempt, failure, ended, evidence, crowding = refusal
-        failures, chance = row.failures + 1, row.chance * max(crowding, evidence.refused) ** constants.CLUSTERING
+        failures = row.failures + 1
+        chance = row.chance * max(crowding, evidence.refused, constants.SMOOTHING) ** constants.CLUSTERING
         tries = 1 + self._options.retries if failure.transient else 1 + host.has_served()
         in_doubt = failures < constants.MOST_TRIES and self._risk(refusal, failures, chance) > constants.NEGLIGIBLE
-        longest_wait = min(self._options.outage_patience, constants.MINOR_HOST_PATIENCE)
-        if again := (failures < tries or in_doubt) and attempt.retry_after <= longest_wait:
+        if again := (failures < tries or in_doubt) and attempt.retry_after <= min(
+            self._options.outage_patience, constants.MINOR_HOST_PATIENCE
+        ):
             # A Retry-After counts from the trial, or that would always take the one request that the host then allows.
             due = min(max(ended, host.state.served_at), ended + constants.LONGEST_GAP) + attempt.retry_after
         else:

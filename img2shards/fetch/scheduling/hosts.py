@@ -93,7 +93,8 @@ class Host:
 
     def can_start(self, now: float) -> bool:
         state = self.state
-        places = 1 if self.resting else state.size
+        # After a Retry-After, one request goes first.
+        places = 1 if self.resting or state.answered < state.told_until else state.size
         has_room = (self._holds and not self.active) or (self.load or -1) + 1 <= places
         return bool(has_room) and self.active < self._most and now >= max(state.not_before, self.not_before)
 

@@ -276,6 +276,19 @@ def test_a_retry_after_is_obeyed_in_full(status):
     assert result.sites["a.test"].requests_in_mood <= 12
 
 
+def test_a_503_with_a_wait_beyond_the_patience_is_followed_by_one_request():
+    class Watch:
+        def __init__(self, run):
+            self.run = run
+
+        def step(self):
+            asked[self.run.network.now < 3.9] = self.run.network.sites["a.test"].requests
+
+    asked, site = {}, Site("a.test", 0.1, refusal=503, retry_after=1, mood=(3, 3600))
+    assert scheduled(World(urls_of(site, 3000)), Watch).stranded
+    assert asked[False] - asked[True] <= 1
+
+
 def test_the_wait_before_a_retry_doubles_up_to_a_cap():
     site = Site("a.test", 0.01, flaky=1, refusal=500)
     seconds = [scheduled(World(urls_of(site, 1), retries=retries)).seconds for retries in (0, 1, 2, 3, 4, 5, 9)]
