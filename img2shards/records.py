@@ -30,6 +30,8 @@ FALLBACK_RANK = b"fallback"
 """In the metadata of a field of the input rows: its place in `fallback_url_col`."""
 REDIRECTS = b"redirects"
 """In the metadata of a shard's parquet file. It is no field of a sample, whose bytes must not vary with the route."""
+DOWNLOAD_IDS = b"download_ids"
+"""There too, in a job that blurs boxes, since a stand-in picture cannot be told from its blurred copy."""
 GIVEN_KEY = "input_key"
 """The column `key` of a list, under the name that it is saved by."""
 PROBLEM = "_problem"
@@ -114,6 +116,8 @@ class Sample:
     """None stands for the row's own URL."""
     redirects: tuple[str, ...] | None = ()
     """The hosts that redirects led through. None if that is not on record."""
+    download_id: str | None = None
+    """The `picture_id` of the reply, where that is on record."""
 
 
 @dataclass(frozen=True, slots=True)

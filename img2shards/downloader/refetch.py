@@ -25,7 +25,7 @@ from img2shards.folder.job.sharding import split_list
 from img2shards.folder.locks import rewriting, shard_lock
 from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.folder.shard.rows import rows_to_fetch, stored_rows
-from img2shards.folder.shard.soundness import Depth
+from img2shards.folder.shard.soundness import Depth, read_download_ids
 from img2shards.folder.shard.spool import read_header
 from img2shards.folder.stand_ins import StandIns, Trace, read_stand_ins, updating_stand_ins
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
@@ -178,11 +178,11 @@ def _keep_consent(folder: Folder, settings: Settings, named: Container[str]) -> 
 
 def _has_stand_ins(inventory: Inventory, stand_ins: StandIns, shard: Shard) -> bool:
     job, storage, hash_name = inventory.job, inventory.folder.storage, inventory.job.setting("compute_hash")
-    sizes = "original_width", "original_height"
+    sizes, ids = ("original_width", "original_height"), read_download_ids(inventory.folder, job, shard.stem)
 
     def trace(row: Mapping[str, Any]) -> tuple[str, Trace]:
-        look = row.get("reason") or "x".join(str(row.get(name)) for name in sizes)
-        return row.get(SERVED_URL) or row.get(URL) or "", Trace(look, None if row.get("reason") else row.get(hash_name))
+        url, size = row.get(SERVED_URL) or row.get(URL) or "", "x".join(str(row.get(name)) for name in sizes)
+        return url, Trace(row["reason"]) if row.get("reason") else Trace(size, row.get(hash_name), ids.get(row["key"]))
 
     def read_images(places: list[int]) -> Iterator[bytes | None]:
         entries = [Entry(rows[at]["key"], at, *map(rows[at].get, LOCATION_COLUMNS)) for at in places]

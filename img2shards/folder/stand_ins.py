@@ -44,12 +44,16 @@ class Trace(NamedTuple):
     look: str
     """A sample's original size, or the reason of a failure."""
     hash: str | None = None
+    picture: str | None = None
+    """The `picture_id` of the reply, in a spool or in a job that blurs boxes."""
 
     @classmethod
     def of(cls, outcome: Outcome) -> "Trace":
         if isinstance(outcome, Failure):
             return cls(outcome.reason)
-        return cls(f"{outcome.picture.original_width}x{outcome.picture.original_height}", outcome.hash)
+        return cls(
+            f"{outcome.picture.original_width}x{outcome.picture.original_height}", outcome.hash, outcome.download_id
+        )
 
 
 class StandIn(NamedTuple):
@@ -60,7 +64,11 @@ class StandIn(NamedTuple):
     """It stands for a refusal. Otherwise it stands for a missing image."""
     trace: Trace
     stored: str = ""
-    """The `picture_id` of the image that a sample made of it has."""
+    """The `picture_id` of the image that a sample made of it has. A failure has none."""
+
+    def is_in(self, alike: Trace) -> bool:
+        """Whether a trace with the same look shows it for sure."""
+        return not self.stored or alike.picture == self.picture or bool(alike.hash and alike.hash == self.trace.hash)
 
 
 @dataclass
@@ -74,7 +82,7 @@ class StandIns:
     ) -> list[int]:
         """The positions of the rows, each given with its URL, that got a stand-in.
 
-        A time stamp changes a download's hash, and a row's boxes change its stored image, so either may match.
+        A time stamp changes a download's hash, so where the trace has no picture, the stored image is compared too.
         """
         if not self.found:
             return []
@@ -86,9 +94,9 @@ class StandIns:
         sure, unsure = [], {}
         for at, (url, trace) in enumerate(rows):
             alike = known[trace.look].get(host_of(url), []) if trace.look in known else []
-            if any(trace == each.trace and (trace.hash or not each.stored) for each in alike):
+            if any(each.is_in(trace) for each in alike):
                 sure.append(at)
-            elif alike:
+            elif alike and not trace.picture:
                 unsure[at] = {each.stored for each in alike}
         images = zip(unsure, read_images(list(unsure)) if unsure else (), strict=True)
         return sure + [at for at, image in images if image and picture_id(image) in unsure[at]]

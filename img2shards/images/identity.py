@@ -1,5 +1,6 @@
 """Know a picture again without decoding it, although its file has another time stamp or request id each time."""
 
+import itertools
 import struct
 from collections.abc import Callable, Iterable
 
@@ -18,14 +19,19 @@ _PARTS: dict[str, Callable[[bytes], Iterable[tuple[object, int, int]]]] = {
     "webp": webp_chunks,
 }
 _METADATA = {*jpeg.METADATA, *TEXT_CHUNKS, b"tIME", b"eXIf", b"!\xfe", b"!\xff", b"EXIF", b"XMP "}
+_PIXELS = {jpeg.SCAN, b"IDAT", b",", b"VP8 ", b"VP8L", b"ANMF"}
+_MOST_PARTS = 20_000
+"""Padding reads as millions of empty ones."""
 
 
 def picture_id(body: bytes) -> str:
     """The length and checksum of a file without its metadata and whatever follows its end. Empty if it is no image."""
     try:
         walk = _PARTS.get(identify(body))
-        spans = [(start, end) for kind, start, end in walk(body) if kind not in _METADATA] if walk else [(0, len(body))]
+        parts = list(itertools.islice(walk(body), _MOST_PARTS)) if walk else []
     except (Rejection, IndexError, struct.error):
         return ""
-    picture = b"".join(memoryview(body)[start:end] for start, end in spans)
-    return f"{len(picture)}-{crc32(picture):08x}"
+    # Where the walk has gone astray, the parts might be all that two different pictures have in common.
+    if len(parts) < _MOST_PARTS and any(kind in _PIXELS for kind, _, _ in parts):
+        body = b"".join(memoryview(body)[start:end] for kind, start, end in parts if kind not in _METADATA)
+    return f"{len(body)}-{crc32(body):08x}"

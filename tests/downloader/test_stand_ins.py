@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import re
 import threading
 from collections import Counter
@@ -243,6 +244,22 @@ def test_finished_shards_lose_a_stand_in_that_had_another_time_stamp_and_keep_pi
     before = hashes(out)
     assert img2shards.download(listed, **options).reasons == {"placeholder": 4}
     assert hashes(out)[:10] == [*before[:3], None, *before[4:]]
+
+
+@pytest.mark.parametrize("output_format", ["webdataset", "parquet"])
+def test_a_stand_in_with_time_stamps_is_found_under_each_rows_own_blurred_boxes(server, tmp_path, output_format):
+    turns = itertools.count()
+
+    def answer(request, number):
+        request.reply(stamped(10_000 if number is None or number % 10 == 3 else number, str(next(turns))))
+
+    site(server, tmp_path, 40, answer)
+    rows = [{"url": server.url(f"/photos/{n}.jpg"), "boxes": [[0, 0, 0.2 + n / 80, 0.5]]} for n in range(40)]
+    (listed := tmp_path / "list.json").write_text(json.dumps(rows))
+    options = USUAL | {"output_folder": tmp_path / "out", "caption_col": None, "bbox_col": "boxes"}
+    options |= {"output_format": output_format, "number_sample_per_shard": 5}
+    assert img2shards.download(listed, limit=10, **options).saved == 10
+    assert img2shards.download(listed, **options).reasons == {"placeholder": 4}
 
 
 def test_a_busy_hosts_stand_in_costs_no_row_its_expected_hash(server, tmp_path):

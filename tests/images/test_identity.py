@@ -1,6 +1,7 @@
 """A picture is known again whatever its file's metadata says, and is never taken for another."""
 
 import io
+import tracemalloc
 
 import pytest
 from PIL import Image
@@ -35,6 +36,26 @@ def test_no_cut_file_passes_for_the_whole_one(format):
     whole = picture(1, (12, 8), format)
     # A PNG's last 16 bytes hold no pixel.
     assert picture_id(whole) not in {picture_id(whole[:end]) for end in range(len(whole) - 16)}
+
+
+def test_gifs_with_a_stray_byte_before_their_pixels_stay_apart():
+    def gif(level):
+        image, file = Image.new("P", (20, 20), level), io.BytesIO()
+        image.putpalette(list(range(12)))
+        image.save(file, "GIF", optimize=False)
+        return file.getvalue().replace(b",", b"\0,", 1)
+
+    assert picture_id(gif(1)) != picture_id(gif(2))
+
+
+def test_a_png_that_is_padded_in_place_of_its_end_is_not_taken_apart():
+    padded = picture(1, format="PNG")[:-12] + bytes(24_000_000)
+    tracemalloc.start()
+    try:
+        assert picture_id(padded).startswith(f"{len(padded)}-")
+        assert tracemalloc.get_traced_memory()[1] < len(padded) / 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_what_is_no_image_has_no_id():

@@ -333,10 +333,10 @@ class DownloadWorker:
                 self._fail, run_fault(outcome, subject, "--processes_count or --max_pixels")
             )
             return
-        if fetched.body.hosts and isinstance(outcome, Sample):
-            outcome = replace(outcome, redirects=fetched.body.hosts)
         try:
             picture = _picture_in(fetched.body)
+            if isinstance(outcome, Sample):
+                outcome = replace(outcome, redirects=fetched.body.hosts, download_id=picture)
             steps = self._record(self._owned[fetched.shard], fetched.rows, outcome)
         except (OSError, Img2ShardsError) as error:
             self._loop.call_soon_threadsafe(self._fail, error)

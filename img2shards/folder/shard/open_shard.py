@@ -23,7 +23,7 @@ from img2shards.folder.shard.spool import Spool, SpoolHeader, read_header
 from img2shards.folder.stand_ins import Trace, commonest_repeats, read_stand_ins
 from img2shards.folder.takedowns import MESSAGE, TAKEN_DOWN, read_takedowns
 from img2shards.reasons import UNANSWERED
-from img2shards.records import PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample, stored_url
+from img2shards.records import DOWNLOAD_IDS, PROBLEM, REDIRECTS, URL, Failure, Outcome, Row, Sample, stored_url
 from img2shards.redaction import is_redacted
 from img2shards.storage import disk
 
@@ -297,6 +297,9 @@ class OpenShard:
         metadata = metadata_table(job, task.number, self._stored_rows, outcomes)
         redirects = {keys[index]: each.redirects for index, each in samples.items() if each.redirects != ()}
         redirected = None if None in redirects.values() else len(redirects)
+        notes = {REDIRECTS: json.dumps(redirects)} if redirected else {}
+        if job.boxes_column:
+            notes[DOWNLOAD_IDS] = json.dumps({keys[index]: each.download_id for index, each in samples.items()})
         recovered = sum(1 << index for index in samples.keys() & self._recorded.failures.keys())
         marker = count_outcomes(task.count, failures, self._digest, self._stamp)
         marker = replace(
@@ -312,7 +315,7 @@ class OpenShard:
             self._folder,
             job,
             task.number,
-            metadata.replace_schema_metadata({REDIRECTS: json.dumps(redirects)}) if redirected else metadata,
+            metadata.replace_schema_metadata(notes) if notes else metadata,
             map(spool.image, indexes),
             marker,
             failures=failures,

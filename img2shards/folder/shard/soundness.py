@@ -4,7 +4,7 @@ import enum
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -21,6 +21,7 @@ from img2shards.formats.samples import StoredSample, ignore_damage
 from img2shards.reasons import REASONS
 from img2shards.records import (
     CAPTION,
+    DOWNLOAD_IDS,
     MEASURES,
     REDIRECTS,
     SERVED_URL,
@@ -177,8 +178,16 @@ def read_redirects(folder: Folder, stem: str, marker: Marker | None) -> dict[str
     """By key, the hosts of the samples that came through a redirect. None if the shard does not record them."""
     if marker and marker.redirected == 0:
         return {}
+    return _read_by_key(folder, stem, REDIRECTS)
+
+
+def read_download_ids(folder: Folder, job: Job, stem: str) -> dict[str, str]:
+    return (_read_by_key(folder, stem, DOWNLOAD_IDS) or {}) if job.boxes_column else {}
+
+
+def _read_by_key(folder: Folder, stem: str, name: bytes) -> dict[str, Any] | None:
     with suppress(DamageError, FileNotFoundError, KeyError, ValueError), open_file(folder.storage, stem) as file:
-        return dict(json.loads((file.schema_arrow.metadata or {})[REDIRECTS]))
+        return dict(json.loads((file.schema_arrow.metadata or {})[name]))
     return None
 
 
@@ -202,7 +211,7 @@ def sound_samples(
 ) -> Iterator[tuple[int, Sample]]:
     """Each sample of the data file that passes its CRC, or decodes where it has none."""
     stem, urls, indexes = job.naming.stem(shard), rows[URL].to_pylist(), _indexes(job, shard, rows)
-    redirects = read_redirects(folder, stem, read_marker(folder, stem))
+    redirects, ids = read_redirects(folder, stem, read_marker(folder, stem)), read_download_ids(folder, job, stem)
     try:
         for stored in job.format.read(folder.storage, stem, ignore_damage):
             index, image, fields = indexes.get(stored.key), stored.image, stored.fields()
@@ -214,6 +223,6 @@ def sound_samples(
                     continue
                 _check_url(folder, stored.key, fields.get(URL), urls[index])
                 hosts = None if redirects is None else tuple(redirects.get(stored.key, ()))
-                yield index, as_sample(job, image, fields, hosts)
+                yield index, replace(as_sample(job, image, fields, hosts), download_id=ids.get(stored.key))
     except FileNotFoundError:
         return

@@ -131,7 +131,7 @@ def _sample(note: dict[str, Any], image: bytes) -> Sample:
     measures = Measures(*note["measures"]) if "measures" in note else None
     picture = Picture(image, note["format"], width, height, original_width, original_height, note["exif"], measures)
     redirects = tuple(note["redirects"]) if "redirects" in note else None
-    return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"), redirects)
+    return Sample(picture, note["hash"], note["hash_mismatch"], note.get("served_url"), redirects, note.get("id"))
 
 
 class Spool:
@@ -177,6 +177,8 @@ class Spool:
                 note["served_url"] = redact(outcome.served_url)
             if outcome.redirects is not None:
                 note["redirects"] = outcome.redirects
+            if outcome.download_id:
+                note["id"] = outcome.download_id
             if picture.measures:
                 note["measures"] = picture.measures
         with self._lock:
