@@ -150,7 +150,7 @@ class Host:
             state.narrow(1, least=2)
         elif queued or self.is_choked(speed, lasts):
             state.narrow(constants.STRAIN_LOSS, least=1)
-        elif now >= state.told_until and not state.streak:  # Replies from before it objected are no reason for more.
+        elif now >= state.told_until:  # Replies to what it has objected to are no reason to send more.
             state.of_transient.count(refused=False)
             state.of_others.count(refused=False)
             gain = max(share * state.gain, 0 if row.trial_of else constants.FLAKY_GAIN * state.flaky)
@@ -182,7 +182,7 @@ class Host:
         if has_served and failure.reason != "timeout" and (failure.transient or evidence.mended):
             state.narrow(weight, least=min(1, (turn := state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP))
             state.adapt_gain(weight)
-            state.not_before = max(state.not_before, now + weight * turn / state.size)
+            state.not_before = max(state.not_before, now + weight * turn / state.size if state.size < 1 else 0)
         else:
             state.narrow(weight, least=constants.FIRST_PER_HOST)
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from tests.fetch.simulator.runs import judge
 
 LEAST_MEDIAN, LEAST_OF_WORST_HUNDREDTH = 0.9, 0.7
-FIRST_UNTUNED_SEED = 900_000
+FIRST_UNTUNED_SEED = 1_000_000
 """Tune the rules on lower seeds only, so that the figures say how they do in worlds that they have not met."""
 
 
