@@ -322,7 +322,7 @@ def best_fixed(world):
     first, best = min(10, max(0, math.ceil(math.log2(busy)) + 1)), 0.0
     for powers in (range(first, -1, -1), range(first + 1, 11)):
         for power in powers:
-            longest = 3 * len(world.urls) / best + 100 if best else LONGEST_RUN - 1
+            longest = min(3 * len(world.urls) / best + 100 if best else math.inf, LONGEST_RUN - 1)
             goodput = _fixed_goodput(world, 2**power, longest)
             gained, best = goodput > 1.01 * best, max(best, goodput)
             if not gained and (best or power > first):
