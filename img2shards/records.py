@@ -117,7 +117,7 @@ class Sample:
     redirects: tuple[str, ...] | None = ()
     """The hosts that redirects led through. None if that is not on record."""
     download_id: str | None = None
-    """The `picture_id` of the reply, where that is on record."""
+    """The `picture_id` of the reply, in a job that blurs boxes."""
 
 
 @dataclass(frozen=True, slots=True)

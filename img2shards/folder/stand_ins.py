@@ -45,7 +45,7 @@ class Trace(NamedTuple):
     """A sample's original size, or the reason of a failure."""
     hash: str | None = None
     picture: str | None = None
-    """The `picture_id` of the reply, in a spool or in a job that blurs boxes."""
+    """The `picture_id` of the reply, in a job that blurs boxes."""
 
     @classmethod
     def of(cls, outcome: Outcome) -> "Trace":

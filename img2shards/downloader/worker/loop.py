@@ -335,8 +335,9 @@ class DownloadWorker:
             return
         try:
             picture = _picture_in(fetched.body)
-            if isinstance(outcome, Sample):
-                outcome = replace(outcome, redirects=fetched.body.hosts, download_id=picture)
+            download_id = picture if self._work.job.boxes_column else None
+            if isinstance(outcome, Sample) and (fetched.body.hosts or download_id):
+                outcome = replace(outcome, redirects=fetched.body.hosts, download_id=download_id)
             steps = self._record(self._owned[fetched.shard], fetched.rows, outcome)
         except (OSError, Img2ShardsError) as error:
             self._loop.call_soon_threadsafe(self._fail, error)
