@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
     from img2shards.downloader.estimate.result import Estimate
-    from img2shards.downloader.refetch import RepairResult
+    from img2shards.downloader.retry import RepairResult
     from img2shards.downloader.summary import Summary
 
 __all__ = [
@@ -81,7 +81,7 @@ _LAZY = dict.fromkeys(filter(str.islower, __all__), "api") | {
     "Estimate": "downloader.estimate.result",
     "IndexResult": "dataset.index",
     "QueryResult": "dataset.query.run",
-    "RepairResult": "downloader.refetch",
+    "RepairResult": "downloader.retry",
     "ReportResult": "curate.report.page",
     "ReshardResult": "curate.reshard.run",
     "ShareResult": "curate.share",

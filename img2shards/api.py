@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
     from img2shards.downloader.estimate.result import Estimate
-    from img2shards.downloader.refetch import RepairResult
+    from img2shards.downloader.retry import RepairResult
     from img2shards.folder.folder import Folder
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -155,7 +155,7 @@ def retry(folder: Location, **options: Any) -> Summary:
     reasons = frozenset(RetryOptions(options.get("reasons") or ("transient",)).reasons)
     opened, run = _open("retry", folder, options)
     from img2shards.dataset.splits import for_each_split
-    from img2shards.downloader.refetch import run_retry
+    from img2shards.downloader.retry import run_retry
 
     metrics = MetricsFile(pick(DownloadOptions, options).metrics_file, os.fspath(folder), run)
     with metrics, Display(run.log_format, on_progress=metrics.update) as display:
@@ -184,7 +184,7 @@ def verify(folder: Location, **options: Any) -> "VerifyResult | RepairResult":
     with Display(run.log_format) as display:
         if not chosen.repair:
             return run_verify(opened, run, display, quick=chosen.quick)
-        from img2shards.downloader.refetch import run_repair
+        from img2shards.downloader.retry import run_repair
 
         parts, unbegun = for_each_split(
             opened, lambda part: run_repair(part, chosen, _refetch_values(options), display)

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from img2shards.reasons import REASONS
@@ -103,6 +103,8 @@ class Picture:
     original_height: int | None
     exif: str | None = None
     measures: Measures | None = None
+    sketch: str = field(default="", compare=False)
+    """That of the download. It is not stored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,10 +130,16 @@ class Failure:
     message: str
     unconfirmed: bool = False
     """Nothing has shown that our own network was up."""
+    lasting_reason: str = ""
+    """Its reason, if that is another once it has kept repeating while the host served others."""
 
     def __post_init__(self) -> None:
         if self.reason not in REASONS:
             raise ValueError(f"{self.reason} is not in the list of reasons")
+
+    @property
+    def lasting(self) -> "Failure":
+        return Failure(self.lasting_reason, self.message) if self.lasting_reason else self
 
     @property
     def transient(self) -> bool:

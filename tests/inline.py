@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from unittest.mock import patch
 
 from img2shards.downloader.download import run_download
-from img2shards.downloader.refetch import run_repair, run_retry
+from img2shards.downloader.retry import run_repair, run_retry
 from img2shards.downloader.worker.decoders import Processor
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done

@@ -12,10 +12,10 @@ from typing import Any
 from img2shards.dataset import next_command
 from img2shards.downloader.checks import check_download, open_download
 from img2shards.downloader.fetching import FIRST_ROWS, fetch_shards, unless_empty
+from img2shards.downloader.finish import finish
 from img2shards.downloader.host_sample import HostSampler
 from img2shards.downloader.open_list import open_url_list
 from img2shards.downloader.plan import DownloadPlan
-from img2shards.downloader.refetch import finish
 from img2shards.downloader.summary import Summary
 from img2shards.downloader.tally import DownloadObserver, Tally
 from img2shards.errors import AccessError, Img2ShardsError, ListError, MismatchError, UsageError

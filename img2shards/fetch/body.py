@@ -3,7 +3,7 @@
 import io
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -19,7 +19,7 @@ _MOST_ON_DISK = 4_000_000_000
 
 StartCheck = Callable[[bytes], Failure | bool]
 """Given a body's first bytes: the failure that they make certain, True to read it all, or False to be shown more."""
-ReplyCheck = Callable[[str, str, "Body | None"], Failure | None]
+ReplyCheck = Callable[[str, str, "Body | None"], Awaitable[Failure | None]]
 """The failure, if any, that a reply stands for. It is given the row's URL, the URL that this led to, and its body.
 
 Without the body, it is asked about a redirect that has not been followed yet.

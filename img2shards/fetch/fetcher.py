@@ -41,7 +41,7 @@ class Fetcher(Generic[T]):
         notify: Callable[[str], None],
         changed: Callable[[], None],
         check_start: Callable[[T, bytes], Failure | bool] | None = None,
-        check_reply: ReplyCheck = lambda url, target, body: None,
+        check_reply: ReplyCheck = lambda url, target, body: asyncio.sleep(0),
         storage_options: Mapping[str, Any] | None = None,
         shared_dir: Path | None = None,
         spill_dir: Path | None = None,
@@ -51,7 +51,7 @@ class Fetcher(Generic[T]):
     ) -> None:
         """`workers` run on this machine, and meet in `shared_dir`.
 
-        `changed` is called whenever `hungry` may have. `check_start` is a `StartCheck` with a ticket.
+        `changed` is called whenever `scheduler.wants_rows` may have. `check_start` is a `StartCheck` with a ticket.
         """
         self._options, self._deliver, self._changed, self._check_start = options, deliver, changed, check_start
         self._loop = asyncio.get_running_loop()
@@ -65,7 +65,6 @@ class Fetcher(Generic[T]):
         self._requester = Requester(options, self._client, self.bodies, caps, self._buckets, check_reply)
         self.notify, self.forget_connections = notify, self._client.reset
         self.scheduler = Scheduler(options, self, self._shared, random.Random())
-        self.outage = self.scheduler.outage
         self._tasks, self._woken = asyncio.TaskGroup(), asyncio.Event()
         self.loop_busy = 0.0
         """The share of the time for which the event loop works, or waits for a core."""
@@ -85,17 +84,7 @@ class Fetcher(Generic[T]):
         """Take URLs that gave a sample in an earlier run. They can show an outage, or that a host has blocked us."""
         for url in saved:
             if isinstance(route := self._requester.route(url), Route) and route.host:
-                self.outage.add_earlier(route.host, url)
-
-    @property
-    def hungry(self) -> bool:
-        """Whether more rows would be used."""
-        return self.scheduler.wants_rows(monotonic())
-
-    @property
-    def long_wait(self) -> tuple[str, float] | None:
-        """A host and its seconds, if all that is left is to wait for longer than the patience, as it has asked."""
-        return self.scheduler.long_wait(monotonic())
+                self.scheduler.outage.add_earlier(route.host, url)
 
     async def run(self) -> None:
         """Serve until cancelled. Raises NetworkError if our own network stays down, and whatever a callback raises."""
@@ -156,7 +145,7 @@ class Fetcher(Generic[T]):
             took = (now := monotonic()) - began
             self.loop_busy += 0.2 * (max(thread_time() - worked, took - _TICK) / took - self.loop_busy)
             if (lost := max(0, took - _LONGEST_TICK)) > max(1.0, self._options.timeout / 4):
-                self.outage.ended_at = now  # The servers' clocks went on meanwhile.
+                self.scheduler.outage.ended_at = now  # The servers' clocks went on meanwhile.
             self._client.end_overdue(now, lost)
             self._descriptors.tick()
             self.scheduler.tick(now)
@@ -188,4 +177,4 @@ class Fetcher(Generic[T]):
             host, place, attempt.started = route.host, await self._caps.wait_place(route.host), monotonic()
             await self._requester.request(route, attempt, None)
             self._caps.give_back(place)
-        self.outage.heard(attempt, host, url, monotonic())
+        self.scheduler.outage.heard(attempt, host, url, monotonic())

@@ -132,13 +132,13 @@ class Requester:
         attempt.keep_alive |= bool(route.hosts)
         hop.check_headers, hop.check_start = self._opt_out.objection, check_start
         if isinstance(result := await self._get(hop), urls.Target):
-            return self._check_reply(route.url, result.url, None) or self._follow(route, hop, result)
+            return await self._check_reply(route.url, result.url, None) or self._follow(route, hop, result)
         if result is failures.NO_REPLY and attempt.reused and not attempt.received:
             # Servers close idle connections whenever they like.
             return replace(route, fresh=True)
-        if stand_in := not result and self._check_reply(route.url, target.url, body):
+        if stand_in := not result and await self._check_reply(route.url, target.url, body):
             # Where the redirect itself was the refusal, the row starts once more, so that the right host is blamed.
-            by_redirect = route.hosts and not route.passing and self._check_reply(route.url, target.url, None)
+            by_redirect = route.hosts and not route.passing and await self._check_reply(route.url, target.url, None)
             return self.route(route.url, passing=stand_in) if by_redirect else stand_in
         return result
 

@@ -51,24 +51,36 @@ class Trace(NamedTuple):
     def of(cls, outcome: Outcome) -> "Trace":
         if isinstance(outcome, Failure):
             return cls(outcome.reason)
-        return cls(
-            f"{outcome.picture.original_width}x{outcome.picture.original_height}", outcome.hash, outcome.download_id
-        )
+        picture = outcome.picture
+        return cls.of_sample(picture.original_width, picture.original_height, outcome.hash, outcome.download_id)
+
+    @classmethod
+    def of_sample(cls, width: int | None, height: int | None, hash: str | None, picture: str | None) -> "Trace":
+        return cls(f"{width}x{height}", hash, picture)
 
 
 class StandIn(NamedTuple):
     host: str
     picture: str
-    """The `picture_id` of the reply."""
+    """The `picture_id` of the reply. If it has a stamp that changes, its sketch."""
     busy: bool
     """It stands for a refusal. Otherwise it stands for a missing image."""
     trace: Trace
     stored: str = ""
-    """The `picture_id` of the image that a sample made of it has. A failure has none."""
+    """The same, of the image that a sample made of it has. A failure has none."""
+    stamped_size: int = 0
+    """The bytes of one reply, if it has such a stamp."""
 
     def is_in(self, alike: Trace) -> bool:
         """Whether a trace with the same look shows it for sure."""
         return not self.stored or alike.picture == self.picture or bool(alike.hash and alike.hash == self.trace.hash)
+
+    def may_be_stored_in(self, image: bytes) -> bool:
+        # Few runs need the decoders in the parent process.
+        from img2shards.images.decoding.sketch import are_alike
+        from img2shards.images.identity import picture_id, sketch_of
+
+        return are_alike(self.stored, sketch_of(image)) if self.stamped_size else self.stored == picture_id(image)
 
 
 @dataclass
@@ -86,8 +98,6 @@ class StandIns:
         """
         if not self.found:
             return []
-        from img2shards.images.identity import picture_id  # Few runs need the decoders in the parent process.
-
         known: dict[str, dict[str, list[StandIn]]] = defaultdict(lambda: defaultdict(list))
         for each in self.found:
             known[each.trace.look][each.host].append(each)
@@ -96,10 +106,10 @@ class StandIns:
             alike = known[trace.look].get(host_of(url), []) if trace.look in known else []
             if any(each.is_in(trace) for each in alike):
                 sure.append(at)
-            elif alike and not trace.picture:
-                unsure[at] = {each.stored for each in alike}
+            elif alike := [each for each in alike if each.stamped_size or not trace.picture]:
+                unsure[at] = alike
         images = zip(unsure, read_images(list(unsure)) if unsure else (), strict=True)
-        return sure + [at for at, image in images if image and picture_id(image) in unsure[at]]
+        return sure + [at for at, image in images if image and any(each.may_be_stored_in(image) for each in unsure[at])]
 
 
 def read_stand_ins(folder: Folder) -> StandIns:

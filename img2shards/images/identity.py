@@ -1,4 +1,4 @@
-"""Know a picture again without decoding it, although its file has another time stamp or request id each time."""
+"""Know a picture again, although it has another time stamp or request id each time."""
 
 import itertools
 import struct
@@ -8,6 +8,7 @@ from zlib_ng.zlib_ng import crc32
 
 from img2shards.images.decoding import jpeg
 from img2shards.images.decoding.containers import gif_blocks, png_chunks, webp_chunks
+from img2shards.images.decoding.decoders import open_image
 from img2shards.images.decoding.png import TEXT_CHUNKS
 from img2shards.images.decoding.signatures import identify
 from img2shards.images.rejection import Rejection
@@ -22,6 +23,7 @@ _METADATA = {*jpeg.METADATA, *TEXT_CHUNKS, b"tIME", b"eXIf", b"!\xfe", b"!\xff",
 _PIXELS = {jpeg.SCAN, b"IDAT", b",", b"VP8 ", b"VP8L", b"ANMF"}
 _MOST_PARTS = 20_000
 """Padding reads as millions of empty ones."""
+_SKETCHED_SIZE = 64, 64
 
 
 def picture_id(body: bytes) -> str:
@@ -35,3 +37,12 @@ def picture_id(body: bytes) -> str:
     if len(parts) < _MOST_PARTS and any(kind in _PIXELS for kind, _, _ in parts):
         body = b"".join(memoryview(body)[start:end] for kind, start, end in parts if kind not in _METADATA)
     return f"{len(body)}-{crc32(body):08x}"
+
+
+def sketch_of(stored: bytes) -> str:
+    """That of an image which has been decoded before, and so will not crash a decoder. Empty if it is damaged."""
+    try:
+        (image := open_image(stored)).decode(_SKETCHED_SIZE)
+    except Rejection:
+        return ""
+    return image.sketch

@@ -70,7 +70,7 @@ class Unpadded(OpenedImage):
         self.format, self.exif, self.profile, self.gray = source.format, source.exif, source.profile, source.gray
         self.size = self._image.size
 
-    def decode(self, at_least: Size | None = None) -> tuple[Image.Image, int]:
+    def _decode(self, at_least: Size | None) -> tuple[Image.Image, int]:
         return self._image, 1
 
     def looks_whole(self) -> bool:

@@ -154,13 +154,13 @@ class Pipeline:
         final_pixels = plan.final[0] * plan.final[1]
         if max(plan.final) > LONGEST_SIDE[options.encode_format] or final_pixels > max(pixels, _LARGEST_ENLARGEMENT):
             raise Rejection("too_many_pixels", f"image would be too large to store as {options.encode_format}")
-        upright = swap_sides(source.size, orientation)
         with self._budget.hold(max(pixels, final_pixels)):
             image = self._render(source, plan, orientation, boxes)
             measured = measures.measure(image) if options.measure else None
             data = encode(image if plan.kept == plan.final else self._pad(image, plan.final), options)
+            sizes, sketch = (*swap_sides(plan.final, orientation), *swap_sides(source.size, orientation)), source.sketch
             del source, image  # The decoded pixels must go before the budget is given back.
-        return Picture(data, options.encode_format, *swap_sides(plan.final, orientation), *upright, exif, measured)
+        return Picture(data, options.encode_format, *sizes, exif, measured, sketch)
 
     def _kept(self, body: bytes, source: OpenedImage, exif: str | None) -> Picture | None:
         """The picture without encoding it anew, if the options allow that and encoding would put nothing right."""
@@ -182,7 +182,7 @@ class Pipeline:
             return None
         if not (measured or (whole and source.format == "jpg")):  # Only decoding shows that every pixel is there.
             source.decode((1, 1))
-        return Picture(body, source.format, *source.size, *source.size, exif, measured)
+        return Picture(body, source.format, *source.size, *source.size, exif, measured, source.sketch)
 
     def _needs_no_change(self, source: OpenedImage, plan: ResizePlan) -> bool:
         """A reader that ignores profiles and transparency must get the right pixels from the kept bytes."""

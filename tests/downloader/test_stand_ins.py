@@ -1,6 +1,7 @@
 """Pictures that a host gives in place of the real ones go, on evidence. Those that merely repeat stay."""
 
 import hashlib
+import io
 import itertools
 import json
 import re
@@ -8,9 +9,10 @@ import threading
 from collections import Counter
 
 import pytest
+from PIL import Image, ImageDraw, ImageFont
 
 import img2shards
-from img2shards.downloader.worker.inquiries import impossible_url
+from img2shards.downloader.worker.impossible_url import impossible_url
 from tests.inline import Inline
 from tests.running import assert_whole, fingerprints, metadata, picture, run, stamped, write_list
 from tests.servers.web import WebServer
@@ -136,7 +138,7 @@ def test_a_slow_url_that_always_redirects_to_the_busy_picture_fails_in_the_end(s
         return request.reply(b"", 302, {"Location": place})
 
     summary = img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL)
-    assert (summary.saved, summary.reasons) == (59, {"rate_limited": 1})
+    assert (summary.saved, summary.reasons) == (59, {"placeholder": 1})
 
 
 def test_a_few_images_that_appear_late_are_saved_and_the_missing_ones_stay_missing(server, tmp_path):
@@ -260,6 +262,81 @@ def test_a_stand_in_with_time_stamps_is_found_under_each_rows_own_blurred_boxes(
     options |= {"output_format": output_format, "number_sample_per_shard": 5}
     assert img2shards.download(listed, limit=10, **options).saved == 10
     assert img2shards.download(listed, **options).reasons == {"placeholder": 4}
+
+
+def card(text, format="JPEG", size=(300, 200)):
+    """A drawing with a line of small print."""
+    image, buffer = Image.new("RGB", size, "lavender"), io.BytesIO()
+    ImageDraw.Draw(image).ellipse((100, 20, 200, 120), "gray")
+    ImageDraw.Draw(image).text((5, 170), text, "black", ImageFont.load_default(12))
+    image.save(buffer, format)
+    return buffer.getvalue()
+
+
+STAMPS = {
+    "drawn on a JPEG": lambda turn: card(f"Request {turn * 7919}"),
+    "drawn on a lossy WebP": lambda turn: card(f"Request {turn * 7919}", "WEBP"),
+    "drawn on a JPEG that is stored as it comes": lambda turn: card(f"Request {turn * 7919}", size=(256, 256)),
+    "in an AVIF's metadata": lambda turn: stamped(10_000, str(turn), "AVIF"),
+    "in a TIFF's metadata": lambda turn: stamped(10_000, str(turn), "TIFF"),
+    "after a BMP's end": lambda turn: picture(10_000, format="BMP") + b"%d" % turn,
+}
+
+
+@pytest.mark.parametrize("stamp", STAMPS)
+def test_a_busy_hosts_stand_in_is_found_wherever_its_stamp_is(server, tmp_path, stamp):
+    turns = itertools.count()
+    answer = when_crowded(3, lambda request: request.reply(STAMPS[stamp](next(turns))), own_picture)
+    options = USUAL | {"output_folder": tmp_path / "out", "number_sample_per_shard": 20, "image_size": 256}
+    img2shards.download(site(server, tmp_path, 120, answer), **options)
+    assert hashes(tmp_path / "out") == own_hashes(120)
+
+
+@pytest.mark.parametrize("stamp", list(STAMPS)[::3])
+def test_finished_shards_lose_a_picture_for_missing_images_wherever_its_stamp_is(server, tmp_path, stamp):
+    turns = itertools.count()
+
+    def answer(request, number):
+        request.reply(STAMPS[stamp](next(turns)) if number is None or number % 10 == 3 else picture(number))
+
+    listed, out = site(server, tmp_path, 60, answer), tmp_path / "out"
+    options = USUAL | {"output_folder": out, "number_sample_per_shard": 5}
+    assert img2shards.download(listed, limit=10, **options).saved == 10
+    assert img2shards.download(listed, **options).reasons == {"placeholder": 6}
+    assert hashes(out) == [None if n % 10 == 3 else each for n, each in enumerate(own_hashes(60))]
+
+
+def test_a_picture_that_only_looks_like_a_stamped_stand_in_is_kept(server, tmp_path):
+    turns, missing, alike = itertools.count(), range(0, 30, 3), (50, 55)
+
+    def answer(request, number):
+        if number is None or number in missing:
+            return request.reply(card(f"Request {next(turns) * 7919}"))
+        return request.reply(card(f"Product {number}") if number in alike else picture(number))
+
+    listed, options = site(server, tmp_path, 60, answer), USUAL | {"output_folder": tmp_path / "out"}
+    assert img2shards.download(listed, limit=30, **options).reasons == {"placeholder": len(missing)}
+    assert img2shards.download(listed, **options).reasons == {"placeholder": len(missing)}
+
+
+def test_alike_pictures_that_a_host_draws_for_any_address_are_kept_since_each_url_keeps_its_own(server, tmp_path):
+    def answer(request, number):
+        request.reply(picture(number) if number and number % 2 else card(request.path[-10:]))
+
+    assert img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL).saved == 60
+    assert server.count() < 60 + 25
+
+
+def test_missing_rows_fail_as_such_where_their_picture_is_first_found_to_stand_for_refusals(server, tmp_path):
+    missing = range(0, 120, 20)
+    answer = when_crowded(
+        3,
+        lambda request: request.reply(STAND_IN),
+        lambda request, number: request.reply(STAND_IN if number is None or number in missing else picture(number)),
+    )
+    summary = img2shards.download(site(server, tmp_path, 120, answer), output_folder=tmp_path / "out", **USUAL)
+    assert summary.reasons == {"placeholder": len(missing)}
+    assert hashes(tmp_path / "out") == [None if n in missing else each for n, each in enumerate(own_hashes(120))]
 
 
 def test_a_busy_hosts_stand_in_costs_no_row_its_expected_hash(server, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import time
 from collections.abc import Callable, Iterable
 
 from img2shards.fetch.body import Body
@@ -40,6 +41,14 @@ class Driver:
         if not self.task.cancelled() and error[0] is None:
             self.task.result()
 
+    @property
+    def hungry(self):
+        return self.fetcher.scheduler.wants_rows(time.monotonic())
+
+    @property
+    def long_wait(self):
+        return self.fetcher.scheduler.long_wait(time.monotonic())
+
     def submit(self, urls: Iterable[str]) -> range:
         first = self.submitted
         for url in urls:
@@ -74,7 +83,7 @@ class Driver:
             self.fetcher.release(self.unreleased.pop())
 
     def _changed(self):
-        self.appetites += self.submitted and self.fetcher.hungry
+        self.appetites += self.submitted and self.hungry
 
 
 def run(coroutine, *, plain=False):

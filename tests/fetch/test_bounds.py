@@ -34,7 +34,7 @@ def test_unreleased_bodies_stop_at_twice_the_thread_count_with_no_clock_running(
             await driver.until(lambda: len(driver.outcomes) >= 10)
             await settle(driver, web)
             assert sorted(driver.outcomes) == list(range(10))
-            assert not driver.fetcher.hungry
+            assert not driver.hungry
             driver.releasing = True
             driver.release()
             return await driver.collect(tickets)
@@ -122,16 +122,16 @@ def test_a_failed_body_gives_its_memory_back(web):
 def test_it_is_hungry_only_when_its_waiting_rows_cannot_use_the_free_slots(web, other):
     async def main():
         async with Driver(thread_count=32, timeout=60) as driver:
-            assert driver.fetcher.hungry
+            assert driver.hungry
             tickets = driver.submit([web.add("/a", BODY, delay=0.01)] * 300)
-            assert not driver.fetcher.hungry
+            assert not driver.hungry
             await driver.until(lambda: driver.appetites)
             assert web.count() > 200
             await driver.collect(tickets)
             before = driver.appetites
             driver.submit([other.route("/a", stall())] * 1000)
             await driver.until(lambda: driver.appetites > before)
-            assert driver.fetcher.hungry
+            assert driver.hungry
 
     run(main())
 

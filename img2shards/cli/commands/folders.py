@@ -20,7 +20,7 @@ from img2shards.redaction import redact
 if TYPE_CHECKING:
     from img2shards.dataset.status import Status
     from img2shards.dataset.verify import VerifyResult
-    from img2shards.downloader.refetch import RepairResult
+    from img2shards.downloader.retry import RepairResult
 
 _MOST_NAMED = 20
 _SHOWN_ROWS = 100

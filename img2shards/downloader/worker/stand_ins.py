@@ -1,14 +1,17 @@
 """Recognise the stand-in pictures that are known, and keep the folder's record of them."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from img2shards.fetch.body import Body
 from img2shards.folder.folder import Folder
 from img2shards.folder.stand_ins import StandIn, Trace, host_of, read_stand_ins, updating_stand_ins
+from img2shards.images.decoding.sketch import are_alike
 from img2shards.images.identity import picture_id
 from img2shards.records import Failure
 from img2shards.storage.disk import storage_errors
@@ -18,34 +21,67 @@ _MOST_RECENT, _ADDRESS_SECONDS = 1024, 2.0
 _COMEBACK_SHARE, _COMEBACK_SECONDS = 0.05, 10.0
 """A few missing images appear a moment later, as when they are made on demand. More in so long are no chance."""
 
-_BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy")
+STAMP_SECONDS, _STAMP_BYTES, _STAMP_SHARE = 1.0, 200, 0.25
+"""A stamp is taken to change after so long, and to change its file's size by no more than the sum of the others."""
+
+_BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy", False, "placeholder")
 MISSING = Failure("placeholder", "The host gave the picture that it gives for an address that does not exist")
 
 
+class Reply(NamedTuple):
+    """What a URL gave."""
+
+    url: str
+    picture: str = ""
+    """Its `picture_id`, which is empty if it gave none."""
+    sketch: str = ""
+
+
 class KnownStandIns:
-    def __init__(self, folder: Folder, notify: Callable[[str], None]) -> None:
-        self._folder, self._notify = folder, notify
+    """`make_sketch` decodes the body that a URL gave."""
+
+    def __init__(
+        self, folder: Folder, notify: Callable[[str], None], make_sketch: Callable[[str, Body], Awaitable[str]]
+    ) -> None:
+        self._folder, self._notify, self._make_sketch = folder, notify, make_sketch
+        self._first_seen: LRUCache[str, tuple[str, float]] = LRUCache(_MOST_RECENT)
+        """The URL and time of each picture that looks like a stand-in with a stamp."""
         self._by_host: dict[str, dict[str, StandIn]] = {}
         self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_RECENT, _ADDRESS_SECONDS)
         """Whether an address to which a host redirects has given nothing but its busy picture of late."""
         self._second_tries: TTLCache[str, Counter[str]] = TTLCache(_MOST_RECENT, _COMEBACK_SECONDS)
         """The pictures that each host's URLs have lately given after that for a missing image. "" is no new one."""
 
-    def find(self, url: str, picture: str) -> StandIn | None:
-        return self._by_host.get(host_of(url), {}).get(picture) if self._by_host else None
+    def find(self, reply: Reply) -> StandIn | None:
+        if not (known := self._by_host and self._by_host.get(host_of(reply.url))):
+            return None
+        stamped = (each for each in known.values() if each.stamped_size and are_alike(each.picture, reply.sketch))
+        return known.get(reply.picture) or next(stamped, None)
 
-    def failure_for(self, url: str, target: str, body: Body | None) -> Failure | None:
+    async def failure_for(self, url: str, target: str, body: Body | None) -> Failure | None:
         """What a known stand-in stands for, or a redirect to one. The scheduler treats a busy host's like a 429."""
         if not self._by_host or (host := host_of(url)) not in self._by_host:
             return None
         address = host, target.partition("?")[0]
         if body is None:
             return _BUSY if self._only_busy.get(address) else None
-        if (known := self.find(url, picture_id(body.read()))) and known.busy:
+        if (known := await self._recognise(host, url, body)) and known.busy:
             self._only_busy.setdefault(address, True)
             return _BUSY
         self._only_busy[address] = False
         return MISSING if known else None
+
+    async def _recognise(self, host: str, url: str, body: Body) -> StandIn | None:
+        """A picture that only looks like one is its URL's own, once that URL has given the very same again."""
+        reply, sizes = Reply(url, picture_id(body.read())), (each.stamped_size for each in self._by_host[host].values())
+        if not any(size and abs(size - body.size) < _STAMP_BYTES + _STAMP_SHARE * size for size in sizes):
+            return self.find(reply)
+        if not ((known := self.find(reply._replace(sketch=await self._make_sketch(url, body)))) and known.stamped_size):
+            return known
+        first_url, first_time = self._first_seen.setdefault(reply.picture, (url, time.monotonic()))
+        if first_url != url:
+            self._first_seen[reply.picture] = "", first_time
+        return None if first_url == url and time.monotonic() > first_time + STAMP_SECONDS else known
 
     async def note_second_try(self, url: str, picture: str) -> None:
         """If some of the URLs that gave the picture for a missing image now give their own, the host was busy."""
@@ -54,7 +90,7 @@ class KnownStandIns:
         if len(tries.keys() - {""}) > max(1, _COMEBACK_SHARE * tries[""]):
             for each in [each for each in self._by_host[host].values() if not each.busy]:
                 # With this trace, the rows that have failed with it are fetched again.
-                await self.add(StandIn(host, each.picture, busy=True, trace=Trace.of(MISSING)))
+                await self.add(each._replace(busy=True, trace=Trace.of(MISSING), stored=""))
 
     async def refresh(self) -> None:
         """Other workers, and earlier runs, have found some too."""

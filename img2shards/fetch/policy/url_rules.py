@@ -14,9 +14,7 @@ _STAND_INS = re.compile(
 )
 
 
-def read_domains(path: str | None) -> frozenset[str]:
-    if path is None:
-        return frozenset()
+def read_domains(path: str) -> frozenset[str]:
     from img2shards.options.side_files import read_values
 
     domains = set()
@@ -33,7 +31,7 @@ def read_domains(path: str | None) -> frozenset[str]:
 
 class UrlRules:
     def __init__(self, options: FetchOptions) -> None:
-        self._blocked = read_domains(options.blocked_domains)
+        self._blocked = frozenset() if options.blocked_domains is None else read_domains(options.blocked_domains)
 
     def objection(self, target: Target, *, public_only: bool | None, redirected: bool = False) -> Failure | None:
         name = target.site.name.rstrip(".")

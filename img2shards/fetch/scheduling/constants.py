@@ -35,8 +35,6 @@ FIRST_BACKOFF, MOST_DOUBLINGS = 0.5, 4
 """A refusal is judged after a wait that doubles with each retry. The requests beside it have ended by then."""
 NEGLIGIBLE, MOST_TRIES = 1e-7, 30
 """A failure is final once the chance that our load caused all of a row's is below this, or after so many tries."""
-VERDICT_TURNS = 2
-"""A row's last refusal waits as long as so many of its host's requests, which may show that our load was at fault."""
 CLUSTERING = 0.7
 """Refusals come in waves, so each counts for only so much of an independent one."""
 PRESUMPTION_LEFT = 0.8

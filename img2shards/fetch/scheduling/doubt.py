@@ -4,11 +4,16 @@ import dataclasses
 import heapq
 import itertools
 import math
+import random
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.hosts import Refusal
-from img2shards.fetch.scheduling.records import QueuedRow
+from img2shards.fetch.scheduling.link import Link
+from img2shards.fetch.scheduling.outage import Outage
+from img2shards.fetch.scheduling.queue import HostQueue
+from img2shards.fetch.scheduling.records import Driver, QueuedRow
 from img2shards.fetch.scheduling.rest import Rests
+from img2shards.options.fetch import FetchOptions
 from img2shards.reasons import UNANSWERED
 
 
@@ -18,8 +23,18 @@ class Judge:
     If no row would bring that answer, it has a trial sent.
     """
 
-    def __init__(self, rests: Rests) -> None:
-        self._rests, self._options, self._queue, self._outage = rests, rests.options, rests.queue, rests.outage
+    def __init__(
+        self,
+        options: FetchOptions,
+        driver: Driver,
+        queue: HostQueue,
+        link: Link,
+        outage: Outage,
+        rests: Rests,
+        chance: random.Random,
+    ) -> None:
+        self._options, self._driver, self._chance = options, driver, chance
+        self._queue, self._link, self._outage, self._rests = queue, link, outage, rests
         self.waiting: list[tuple[float, int, Refusal]] = []
         self._order = itertools.count()
 
@@ -28,14 +43,14 @@ class Judge:
         row.refusals += 1
         row.blame = max(row.blame, min(1, evidence.mended / (evidence.expected + 1)))
         if row.trial_of:  # Its URL is sound, so it shows as much as a second try that succeeds.
-            evidence.learn(mended=True)
+            evidence.learn(mended=True, window=row.window)
         self._rests.note(refusal)
         doublings = min(row.failures, constants.MOST_DOUBLINGS) if row.failures < self._options.retries else 0
         if not failure.transient:
             # The window learns from a second try, so it comes soon. Without one, this verdict is the last.
             doublings = min(0, row.failures - 2) if host.has_served() else 1
         host.undecided += 1
-        self._look_again(refusal, now + constants.FIRST_BACKOFF * 2**doublings * self._rests.chance.uniform(0.5, 1))
+        self._look_again(refusal, now + constants.FIRST_BACKOFF * 2**doublings * self._chance.uniform(0.5, 1))
 
     def tick(self, now: float) -> None:
         while self.waiting and self.waiting[0][0] <= now:
@@ -88,9 +103,11 @@ class Judge:
         """The chance that our load would make a sound URL fail so often. One error among successes shows none."""
         row, host, attempt, failure, _, evidence, crowding = refusal
         by_load = chance * max(row.blame, evidence.blame) ** failures
-        if evidence is (link := self._rests.link).silences:
+        if evidence is self._link.silences:
             # TCP has tried several times, and our router would have had to drop them all.
-            return max(math.pow(link.dropping, 2 * constants.CLUSTERING * failures), by_load * (evidence.mended > 1))
+            return max(
+                math.pow(self._link.dropping, 2 * constants.CLUSTERING * failures), by_load * (evidence.mended > 1)
+            )
         may_be_load = host.has_served() and (
             not failure.transient  # A 403 or the like.
             or failure.reason == "rate_limited"
@@ -108,22 +125,17 @@ class Judge:
         chance = row.chance * max(crowding, evidence.refused, constants.SMOOTHING) ** constants.CLUSTERING
         tries = 1 + self._options.retries if failure.transient else 1 + host.has_served()
         in_doubt = failures < constants.MOST_TRIES and self._risk(refusal, failures, chance) > constants.NEGLIGIBLE
-        if again := (failures < tries or in_doubt) and attempt.retry_after <= min(
-            self._options.outage_patience, constants.MINOR_HOST_PATIENCE
-        ):
-            # A Retry-After counts from the trial, or that would always take the one request that the host then allows.
-            due = min(max(ended, host.state.served_at), ended + constants.LONGEST_GAP) + attempt.retry_after
-        else:
-            # A second try that is refused says so at once, and one that mends only after a turn. Both must be in.
-            due = ended + constants.VERDICT_TURNS * host.state.turn
-        if now < due:
+        longest_wait = min(self._options.outage_patience, constants.MINOR_HOST_PATIENCE)
+        again = (failures < tries or in_doubt) and attempt.retry_after <= longest_wait
+        # A Retry-After counts from the trial, or that would always take the one request that the host then allows.
+        if again and now < min(max(ended, host.state.served_at), ended + constants.LONGEST_GAP) + attempt.retry_after:
             return False
         if row.doubted and failures == 2:  # Only now, since the second tries that succeed take longer to show it.
             row.doubted.learn(mended=False)
         row.failures, row.chance, row.doubted = failures, chance, evidence
         if again:
             return self._requeue(row, now)
-        self._rests.driver.fail(row, failure)
+        self._driver.fail(row, failure.lasting if host.has_served() else failure)
         return True
 
     def _excuse(self, refusal: Refusal, now: float) -> bool:

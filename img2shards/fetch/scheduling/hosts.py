@@ -93,8 +93,9 @@ class Host:
 
     def can_start(self, now: float) -> bool:
         state = self.state
-        # After a Retry-After, one request goes first.
-        places = 1 if self.resting or state.answered < state.told_until else state.size
+        # One request goes first after a Retry-After. A trial goes alone where it would take its place from a row.
+        is_single = self.resting or state.answered < state.told_until
+        places = 1 if is_single or (self.on_trial and 1 < state.size < constants.SMALL_WINDOW) else state.size
         has_room = (self._holds and not self.active) or (self.load or -1) + 1 <= places
         return bool(has_room) and self.active < self._most and now >= max(state.not_before, self.not_before)
 
@@ -126,12 +127,9 @@ class Host:
         is_long = max(lasts, self.state.turn) > constants.STRAIN * self._options.attempt_seconds
         return is_long and 2 * speed < self._best_speed
 
-    def succeeded(self, row: QueuedRow, attempt: Attempt, speed: float, lasts: float, share: float, now: float) -> None:
-        """It has given an answer that is no refusal, and that will take `lasts` seconds in all.
-
-        `share` is the places that this gains, and 0 if the host's transfers have filled a link.
-        """
-        state, options, waited = self.state, self._options, attempt.replied - attempt.started
+    def served(self, row: QueuedRow, attempt: Attempt, lasts: float, now: float) -> None:
+        """It has given an answer that is no refusal, and that will take `lasts` seconds in all."""
+        state = self.state
         if not self.good_url:
             self._peers.put(self.key, row.url)
         if attempt.replied >= state.failing_since:  # A long body may have begun before the refusals did.
@@ -139,52 +137,54 @@ class Host:
             state.streak = 0
         state.dry_spell = state.dry_spell if row.trial_of else 0
         self.good_url, state.served_at, self._peers.network.success_at = row.url, now, now
-        # A trial counts once it has ended, or the rows that it releases would find it in their way.
-        state.answered = max(state.answered, 0 if row.trial_of else attempt.started)
+        state.answered = max(state.answered, attempt.started)
         state.time_turn(lasts)
+
+    def widen(self, row: QueuedRow, attempt: Attempt, speed: float, lasts: float, places: float) -> None:
+        """Let a success gain so many places, unless it shows that the host is strained."""
+        state, waited = self.state, attempt.replied - attempt.started
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
-        queued = waited > max(constants.STRAIN * options.timeout, 2 * self._quickest)
-        if not share:
-            state.size = min(state.size, max(1, self.load))
-            state.narrow(1, least=2)
-        elif queued or self.is_choked(speed, lasts):
+        if waited > max(constants.STRAIN * self._options.timeout, 2 * self._quickest) or self.is_choked(speed, lasts):
             state.narrow(constants.STRAIN_LOSS, least=1)
-        elif now >= state.told_until:  # Replies to what it has objected to are no reason to send more.
+        elif attempt.replied >= state.told_until:  # Replies to what it has objected to are no reason to send more.
             state.of_transient.count(refused=False)
             state.of_others.count(refused=False)
-            gain = max(share * state.gain, 0 if row.trial_of else constants.FLAKY_GAIN * state.flaky)
+            # A success gains for the bad URLs beside it too, so that they do not slow the start.
+            sound_share = 1 - state.of_others.refused * (1 - state.of_others.blame)
+            gain = max(places * state.gain / sound_share, 0 if row.trial_of else constants.FLAKY_GAIN * state.flaky)
             state.widen(min(gain, constants.MOST_GAIN), self.load, self._most * self._peers.workers)
 
     def refused(self, row: QueuedRow, failure: Failure, started: float, now: float) -> None:
-        """Narrow its window, and bring it nearer to a rest, as far as the URL is likely to be sound."""
-        state, has_served, evidence = self.state, self.has_served(), self.evidence(failure)
-        is_overtaken = started < state.answered
+        """Bring it nearer to a rest, and narrow its window, as far as the URL is likely to be sound."""
+        state, is_overtaken = self.state, started < self.state.answered
         if failure.reason == "timeout" and is_overtaken:
             return  # It was in no queue, since a later request has been answered.
-        weight = 1 if row.trial_of else evidence.soundness(row.refusals)
-        if not state.streak:
-            state.failing_since = now
+        soundness = 1 if row.trial_of else self.evidence(failure).soundness(row.refusals)
+        state.failing_since = state.failing_since if state.streak else now
         if not is_overtaken:
             state.dry_spell += 1
             # A host that forbids every URL from the first is not in trouble, so each row gets its own answer.
             is_down = failure.transient and not row.refusals
-            state.streak += min(1, weight / constants.LITTLE_BLAME) if has_served else is_down
+            state.streak += min(1, soundness / constants.LITTLE_BLAME) if self.has_served() else is_down
+        self._narrow(row, failure, soundness, now)
+
+    def _narrow(self, row: QueuedRow, failure: Failure, places: float, now: float) -> None:
+        state, has_served, evidence = self.state, self.has_served(), self.evidence(failure)
         if state.streak >= constants.SHORT_STREAK or evidence.mended >= 1 or now < state.told_until:
             # It has a limit, so the places that are not in use go at once.
             state.size = min(state.size, max(self.load, constants.FIRST_PER_HOST))
         # Bad URLs come in runs, and then only trials can tell whether the host wants fewer requests.
-        if self.resting or (state.dry_spell > constants.SHORT_STREAK + state.size and has_served and not row.trial_of):
+        is_run = has_served and state.dry_spell > constants.SHORT_STREAK + state.size and not row.trial_of
+        if self.resting or is_run or not places:
             return
-        if evidence.mended or not row.refusals:  # Or a few bad URLs would pass for a crowd.
-            evidence.count(refused=True)
-        # It gets less than a new host only on a sign that this helps. The waits of dead hosts would add up.
-        if has_served and failure.reason != "timeout" and (failure.transient or evidence.mended):
-            state.narrow(weight, least=min(1, (turn := state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP))
-            state.adapt_gain(weight)
-            state.not_before = max(state.not_before, now + weight * turn / state.size if state.size < 1 else 0)
-        else:
-            state.narrow(weight, least=constants.FIRST_PER_HOST)
+        evidence.count(refused=True)
+        least = min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP)
+        if not has_served or failure.reason == "timeout":
+            state.narrow(places, least=constants.FIRST_PER_HOST)  # With fewer, the waits of dead hosts would add up.
+        elif failure.transient or evidence.mended:  # A 403 belongs to its URL, until a second try shows otherwise.
+            state.narrow(places, least if failure.transient else max(least, evidence.too_wide / 2))
+            state.adapt_gain(places)
 
 
 class Refusal(NamedTuple):

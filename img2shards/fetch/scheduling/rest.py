@@ -31,58 +31,58 @@ class Rests:
         outage: Outage,
         chance: random.Random,
     ) -> None:
-        self.options, self.driver, self.peers, self.chance = options, driver, peers, chance
-        self.queue, self.link, self.outage = queue, link, outage
+        self._options, self._driver, self._peers, self._chance = options, driver, peers, chance
+        self._queue, self._link, self._outage = queue, link, outage
 
     def note(self, refusal: Refusal) -> None:
         row, host, attempt, failure, now, evidence, _ = refusal
         state, seconds = host.state, attempt.retry_after
         if failure.reason in BUSY:
             # A 429 speaks of us. A 503 may speak of its URL alone, so after a long one we first see how others fare.
-            is_plausible = seconds <= self.options.outage_patience and evidence.blame > constants.MOST_BLAME
+            is_plausible = seconds <= self._options.outage_patience and evidence.blame > constants.MOST_BLAME
             believed = attempt.status == 429 or is_plausible
             self.obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
-            state.costs_no_wait = now - self.peers.network.success_at < constants.NEW_HOST_PATIENCE
+            state.costs_no_wait = now - self._peers.network.success_at < constants.NEW_HOST_PATIENCE
         if (row.trial_of or host.resting) and state.served_at <= attempt.started:
             self._rest(refusal)
         # A trial downloads an image again, so a host that is known for bad URLs gets fewer.
         is_due = host.resting or state.dry_spell * max(evidence.blame, constants.LITTLE_BLAME) >= constants.SHORT_STREAK
-        if (host.resting and not host.failed_trial) or (is_due and self.chance.random() < constants.TRIAL_SHARE):
+        if (host.resting and not host.failed_trial) or (is_due and self._chance.random() < constants.TRIAL_SHARE):
             self.send_trial(host, now)
         if state.streak >= constants.SHORT_STREAK and host.rows and not host.good_url:
             # Bad URLs come in runs. Only a sample of all its rows can tell that the host itself is bad.
-            host.rows.rotate(self.chance.randrange(len(host.rows)))
+            host.rows.rotate(self._chance.randrange(len(host.rows)))
 
     def tick(self, now: float, *, idle: bool) -> None:
-        for host in list(self.queue.blocked):
+        for host in list(self._queue.blocked):
             if host.state.told_until > now:
                 self._review_wait(host, now, idle=idle)
             # One failed trial speaks for the rows that waited in any process, or each would need a turn of its own.
             elif (
                 host.waiting_since < host.state.rested_at
                 and self.is_gone(host)
-                and (note := self.peers.get(f"gone {host.key}"))
+                and (note := self._peers.get(f"gone {host.key}"))
             ):
                 self._fail_rows(host, Failure(*json.loads(note)), now)
 
     def send_trial(self, host: Host, now: float) -> None:
         if host.good_url and not host.on_trial:
             host.on_trial = True
-            self.queue.put(QueuedRow(host.good_url, None, 0, host.key), now, first=True)
+            self._queue.put(QueuedRow(host.good_url, None, 0, host.key), now, first=True)
 
     def end_trial(self, row: QueuedRow, now: float, refused_by: str | None = None, began: float = 0) -> None:
         """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
-        host = self.queue.host(row.trial_of, now)
+        host = self._queue.host(row.trial_of, now)
         if refused_by != host.key:
             host.state.answered, host.state.streak = max(host.state.answered, began or now), 0
         host.on_trial = False
-        self.queue.review(host, now)
+        self._queue.review(host, now)
 
     def obey(self, refusal: Refusal, seconds: float, now: float) -> None:
         """Send the host nothing for so long, from any process."""
         host, state = refusal.host, refusal.host.state
         if seconds > 0 and now + seconds > state.told_until:
-            self.peers.put_wait(host.key, seconds)
+            self._peers.put_wait(host.key, seconds)
             host.told_with, state.told_until = refusal.failure, now + seconds
             state.not_before = max(state.not_before, state.told_until)
             host.share(now)
@@ -94,7 +94,7 @@ class Rests:
         """Fail this row and those that wait for its host, in such a way that `retry` asks for them again."""
         row, host, _, failure, *_ = refusal
         verdict = failure if failure.transient or not host.good_url else _BLOCKED
-        self.peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
+        self._peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
         host.rows.append(row)
         self._fail_rows(host, verdict, now)
 
@@ -102,8 +102,8 @@ class Rests:
         """Leave the host alone until its next trial."""
         row, host, _, failure, now, *_ = refusal
         state, patience = host.state, self._patience(host)
-        if not state.streak:  # Our router may have dropped all that it was sent, which counts against no host.
-            state.failing_since = now
+        # Our router may have dropped all that it was sent, which counts against no host.
+        state.failing_since = state.failing_since if state.streak else now
         age = self._age(host, now)
         gap = min(constants.LONGEST_REST, max(constants.SHORTEST_REST, age * constants.WAIT_GROWTH))
         state.not_before = max(state.not_before, now + (min(gap, patience - age) if age < patience else gap))
@@ -117,7 +117,7 @@ class Rests:
         """If only this wait is left, the run ends for now. Otherwise its rows must not hold their shards for ever."""
         left, patience = host.state.told_until - now, self._patience(host) - self._age(host, now)
         hopeless = not self._is_major(host) or (host.was_waited_for and not host.state.served_at)
-        if (hopeless and left > patience) or (patience < 0 and not (idle and left > self.options.outage_patience)):
+        if (hopeless and left > patience) or (patience < 0 and not (idle and left > self._options.outage_patience)):
             self._fail_rows(host, host.told_with, now)
         elif left > constants.NOTABLE_REST:
             self._announce(host, f"asked us to wait {left:,.0f} s. Its rows wait")
@@ -125,25 +125,25 @@ class Rests:
     def _fail_rows(self, host: Host, failure: Failure, now: float) -> None:
         while host.rows:
             row = host.rows.popleft()
-            self.end_trial(row, now, host.key) if row.trial_of else self.driver.fail(row, failure)
+            self.end_trial(row, now, host.key) if row.trial_of else self._driver.fail(row, failure)
         host.publish()
-        self.queue.review(host, now)
+        self._queue.review(host, now)
 
     def _announce(self, host: Host, news: str) -> None:
         if not host.announced and self._is_major(host):
             host.announced = True
-            self.driver.notify(f"{host.key} {news}, and others go on.")
+            self._driver.notify(f"{host.key} {news}, and others go on.")
 
     def _age(self, host: Host, now: float) -> float:
-        return now - max(host.state.failing_since, self.outage.ended_at)
+        return now - max(host.state.failing_since, self._outage.ended_at)
 
     def _is_major(self, host: Host) -> bool:
-        return host.seen >= constants.MINOR_SHARE * self.queue.added or len(host.rows) >= constants.MINOR_ROWS
+        return host.seen >= constants.MINOR_SHARE * self._queue.added or len(host.rows) >= constants.MINOR_ROWS
 
     def _patience(self, host: Host) -> float:
         if not (host.has_served() or host.state.told_until or host.state.costs_no_wait):
-            return min(self.options.outage_patience, constants.NEW_HOST_PATIENCE)
+            return min(self._options.outage_patience, constants.NEW_HOST_PATIENCE)
         # Behind a router that drops connections, it takes many trials to show that a host is gone.
-        if self._is_major(host) or self.link.dropping > constants.DROPPING:
-            return self.options.outage_patience
-        return min(self.options.outage_patience, constants.MINOR_HOST_PATIENCE)
+        if self._is_major(host) or self._link.dropping > constants.DROPPING:
+            return self._options.outage_patience
+        return min(self._options.outage_patience, constants.MINOR_HOST_PATIENCE)

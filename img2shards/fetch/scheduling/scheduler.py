@@ -26,7 +26,7 @@ class Scheduler:
         self.link = Link(options, peers)
         self.outage = Outage(options.outage_patience, driver, peers)
         self._rests = Rests(options, driver, peers, self.queue, self.link, self.outage, chance)
-        self.judge = Judge(self._rests)
+        self.judge = Judge(options, driver, self.queue, self.link, self.outage, self._rests, chance)
         self.in_flight: dict[Attempt, tuple[QueuedRow, Host]] = {}
         self.limited_by: str | None = None
         """Why no more rows started, or None if there were none."""
@@ -89,16 +89,7 @@ class Scheduler:
         # Many hosts refuse an address that cannot exist, as S3 does. That alone says nothing of our load.
         is_strained = (failure and host.evidence(failure).mended) or host.state.streak >= constants.SHORT_STREAK
         if failure and refused and (not row.is_inquiry or failure.reason in BUSY or is_strained):
-            if attempt.connected or host.has_served():
-                host.share(now)
-            dropped = failure.reason in ("timeout", "dns_timeout") and not attempt.connected
-            if not (dropped and self.link.dropping > constants.DROPPING):
-                host.refused(row, failure, attempt.started, now)
-            speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
-            if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
-                host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
-            evidence = self.link.silences if dropped else host.evidence(failure)
-            self.judge.add(Refusal(row, host, attempt, failure, now, evidence, evidence.refused))
+            self._refused(attempt, row, host, failure, now)
         elif failure and not row.trial_of:
             self._driver.fail(row, failure)
         host.ended(attempt, now, refused=refused)
@@ -142,15 +133,27 @@ class Scheduler:
             heard=now,
             load=host.load + 1,
         )
-        if wait := self._driver.start(host.rows[0], host.key, attempt):
-            if wait.limit != "max_per_host":
-                self._capped_until, self.limited_by = now + wait.seconds, wait.limit
-            else:
-                host.not_before, host.limit = now + wait.seconds, wait.limit
-            return
-        self.in_flight[attempt], self._started_at = (host.rows.popleft(), host), now
-        self.link.load += 1
-        host.started(attempt)
+        if (wait := self._driver.start(host.rows[0], host.key, attempt)) is None:
+            self.in_flight[attempt], self._started_at = (host.rows.popleft(), host), now
+            self.link.load += 1
+            host.started(attempt)
+        elif wait.limit == "max_per_host":
+            host.not_before, host.limit = now + wait.seconds, wait.limit
+        else:
+            self._capped_until, self.limited_by = now + wait.seconds, wait.limit
+
+    def _refused(self, attempt: Attempt, row: QueuedRow, host: Host, failure: Failure, now: float) -> None:
+        """Narrow the window that may be to blame, and leave the row to the judge."""
+        if attempt.connected or host.has_served():
+            host.share(now)
+        row.window, dropped = host.state.size, failure.reason in ("timeout", "dns_timeout") and not attempt.connected
+        if not (dropped and self.link.dropping > constants.DROPPING):
+            host.refused(row, failure, attempt.started, now)
+        speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
+        if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
+            host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
+        evidence = self.link.silences if dropped else host.evidence(failure)
+        self.judge.add(Refusal(row, host, attempt, failure, now, evidence, evidence.refused))
 
     def _replied(self, attempt: Attempt, row: QueuedRow, host: Host, now: float, *, success: bool) -> None:
         """The request has ended, or its body is well under way."""
@@ -170,11 +173,16 @@ class Scheduler:
         self.link.answered(
             attempt, share, slow=slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.silences
         )
-        if success:
-            if row.doubted and attempt.status // 100 != 3:
-                row.doubted.learn(mended=True)
-            attempt.succeeded = True
-            host.succeeded(row, attempt, speed, lasts, 0 if fills_host else share, now)
+        if not success:
+            return
+        if row.doubted and attempt.status // 100 != 3:
+            row.doubted.learn(mended=True, window=row.window)
+        attempt.succeeded = True
+        host.served(row, attempt, lasts, now)
+        if fills_host:
+            host.state.size = min(host.state.size, max(2, host.load - 1))
+        else:
+            host.widen(row, attempt, speed, lasts, share)
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""

@@ -30,6 +30,9 @@ class Evidence(ctypes.Structure):
     tested: float
     """All second tries so far, counted like `expected`."""
 
+    too_wide: float
+    """The window's size when a sound URL was last refused. Bad URLs cannot bring it under half of this."""
+
     @property
     def blame(self) -> float:
         """The share of refusals that are due to our load. Until second tries have shown it, all are presumed to be."""
@@ -38,15 +41,16 @@ class Evidence(ctypes.Structure):
 
     def soundness(self, earlier_refusals: int) -> float:
         """The chance that a URL which has just been refused is sound. Bad ones must not wear a window down."""
-        sound = self.blame * self.refused**earlier_refusals
+        # Until a second try has succeeded, those that fail are only what bad URLs would do, even many in a row.
+        sound = self.blame * (self.refused if self.mended else 0) ** earlier_refusals
         return sound / (sound + (1 - self.blame) + constants.SUSPICION * earlier_refusals)
 
     def count(self, *, refused: bool) -> None:
         self.refused += (refused - self.refused) * constants.SMOOTHING
 
-    def learn(self, *, mended: bool) -> None:
+    def learn(self, *, mended: bool, window: float = 0) -> None:
         """Take note of a second try. One that fails while nearly all requests do shows next to nothing."""
-        weight = 1 - self.refused
+        weight, self.too_wide = 1 - self.refused, window or self.too_wide
         self.expected += weight * (1 - self.expected * constants.SMOOTHING)
         self.mended += mended - weight * self.mended * constants.SMOOTHING
         self.tested += weight

@@ -78,7 +78,7 @@ class PillowImage(OpenedImage):
                 and not getattr(image, "is_animated", False)
             )
 
-    def decode(self, at_least: Size | None = None) -> tuple[Image.Image, int]:
+    def _decode(self, at_least: Size | None) -> tuple[Image.Image, int]:
         self.looks_whole()  # An animation may be cut after its first frame.
         with decoding(self.format, self.size):
             image = self._image

@@ -18,6 +18,7 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from img2shards.images.decoding.opened import OpenedImage, Size
+from img2shards.images.decoding.sketch import make_sketch
 from img2shards.images.rejection import damaged, decoding, unsupported
 
 BASELINE, PROGRESSIVE, CODES, SCAN, QUANTIZATION, RESTARTS, ADOBE = 0xC0, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xEE
@@ -129,11 +130,11 @@ class JpegImage(OpenedImage):
         """Nothing in a JPEG's structure shows a cut, so this decodes as little as libjpeg can."""
         if not self._flawless:
             with suppress(ValueError):
-                self._strictly(self._for_decoder(1), "GRAY" if self.plain else "CMYK", 8)
-                self._flawless = True
+                pixels = self._strictly(self._for_decoder(1), "GRAY" if self.plain else "CMYK", 8)
+                self._flawless, self.sketch = True, make_sketch(Image.fromarray(pixels[..., 0]), self.size)
         return self._flawless
 
-    def decode(self, at_least: Size | None = None) -> tuple[Image.Image, int]:
+    def _decode(self, at_least: Size | None) -> tuple[Image.Image, int]:
         factor = self._reduction(at_least) if at_least else 1
         try:
             pixels = self._strictly(self._for_decoder(factor), self._decoded_as, factor)

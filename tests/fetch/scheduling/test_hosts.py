@@ -77,8 +77,8 @@ def test_a_host_that_asks_for_a_day_is_left_alone_and_its_rows_wait(web, other):
         async with Driver() as driver:
             driver.submit(numbered(web.add("/a", b"", 429, {"Retry-After": "86400"}), 300))
             assert await driver.fetch(numbered(other.add("/a", BODY), 300)) == [BODY] * 300
-            await driver.until(lambda: driver.fetcher.long_wait)
-            return driver.fetcher.long_wait, len(driver.outcomes), driver.notices
+            await driver.until(lambda: driver.long_wait)
+            return driver.long_wait, len(driver.outcomes), driver.notices
 
     (host, seconds), outcomes, notices = run(main())
     assert (host, round(seconds, -3), outcomes) == (f"127.0.0.1:{web.port}", 86_000, 300)
@@ -93,7 +93,7 @@ def test_a_pause_that_one_worker_is_given_holds_for_the_others(web, tmp_path):
         async with Driver(shared_dir=tmp_path) as one, Driver(shared_dir=tmp_path) as two:
             for driver in (one, two):
                 driver.submit([url])
-                await driver.until(lambda driver=driver: driver.fetcher.long_wait)
+                await driver.until(lambda driver=driver: driver.long_wait)
 
     run(main())
     assert web.count() == 1

@@ -21,7 +21,7 @@ def test_a_dead_link_is_confirmed_by_a_probe_of_a_url_that_answered(web, dead):
     assert outcomes == [REFUSED]
     assert (web.requests[-1].method, web.requests[-1].target) == ("HEAD", "/a")
     assert web.requests[-1].connection_number not in [request.connection_number for request in web.requests[:2]]
-    assert driver.fetcher.outage.has_reply
+    assert driver.fetcher.scheduler.outage.has_reply
     assert driver.notices == []
 
 
@@ -33,7 +33,7 @@ def test_an_outage_pauses_the_run_and_loses_no_row(web, plain):
             await driver.until(lambda: len(driver.outcomes) >= 20)
             web.stop()
             await driver.until(lambda: driver.notices)
-            assert driver.fetcher.outage.paused_at
+            assert driver.fetcher.scheduler.outage.paused_at
             web.start()
             return await driver.collect(tickets), driver.notices
 
@@ -138,9 +138,9 @@ def test_a_url_from_elsewhere_confirms_failures(web, dead, tmp_path, source):
                     ["not a URL", web.url("/a"), *(dead.url(f"/{n}", "localhost") for n in range(20))]
                 )
             else:
-                driver.fetcher.outage.sample = [dead.url("/robots.txt"), web.url("/robots.txt")]
-            assert driver.fetcher.outage.has_reply == (source == "another worker")
-            return await driver.fetch([dead.url("/a")]), driver.fetcher.outage.has_reply
+                driver.fetcher.scheduler.outage.sample = [dead.url("/robots.txt"), web.url("/robots.txt")]
+            assert driver.fetcher.scheduler.outage.has_reply == (source == "another worker")
+            return await driver.fetch([dead.url("/a")]), driver.fetcher.scheduler.outage.has_reply
 
     assert run(main()) == ([REFUSED], True)
 

@@ -15,6 +15,7 @@ from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.shared_state import SHARED_HOSTS
 from img2shards.options.fetch import FetchOptions
+from tests.fetch.simulator import network
 from tests.fetch.simulator.runs import best_fixed, scheduled
 from tests.fetch.simulator.worlds import CLOSES, Site, World, random_world, urls_of
 
@@ -178,10 +179,26 @@ def test_a_host_that_forbids_some_urls_at_any_load_is_not_slowed_and_is_asked_fo
     assert result.sites["a.test"].requests < 2000 + 1.2 * forbidden
 
 
-def test_a_host_that_forbids_some_urls_and_also_too_many_at_once_loses_no_sound_row():
-    site = Site("a.test", 0.1, forbidden=1 / 3, capacity=8, refusal=403)
-    world = World(urls_of(site, 300, 1000), 2, cpu=1000)
-    assert outcomes(run(world))["ok"] == sum(not url.forbidden for url in world.urls)
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("delay", [0.05, 0.5])
+def test_a_host_that_forbids_a_third_does_not_slow_the_start_even_if_each_403_takes_as_long_as_an_image(
+    delay, processes, monkeypatch
+):
+    monkeypatch.setattr(network, "_QUICK", delay)
+    sites = (Site("a.test", delay, forbidden=share) for share in (0, 1 / 3))
+    sound, picky = (run(World(urls_of(site, 1000, 1000), processes, cpu=1000, shard=500)) for site in sites)
+    # Second tries add a third to the requests, which is less than one round trip while the window doubles.
+    assert picky.saved_at[-1] < sound.saved_at[-1] + 3 * delay
+
+
+@pytest.mark.parametrize("limit", [{"capacity": 8}, {"rate": 20}], ids=str)
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_host_that_forbids_some_urls_and_also_too_many_requests_keeps_its_pace_and_loses_no_row(limit, processes):
+    site = Site("a.test", 0.05, forbidden=1 / 3, refusal=403, **limit)
+    world = World(urls_of(site, 300, 1000, random.Random(0)), processes, cpu=1000, shard=300 // processes)
+    result = run(world)
+    assert outcomes(result)["ok"] == sum(not url.forbidden for url in world.urls)
+    assert result.seconds < 0.1 * 300 * LONGEST_GAP
 
 
 def forbidding(urls):
@@ -233,6 +250,12 @@ def test_a_slow_host_that_forbids_all_but_our_first_request_is_not_judged_before
 def test_our_own_trials_do_not_keep_the_last_rows_from_a_host_that_takes_one_connection(seed):
     site = Site("a.test", 0.2, speed=500_000, capacity=1, refusal=CLOSES)
     assert outcomes(run(World(urls_of(site, 40, 600_000), 2, shard=10, seed=seed))) == {"ok": 40}
+
+
+def test_a_trial_and_the_last_rows_do_not_keep_taking_the_one_place_of_a_slow_host_from_each_other():
+    site = Site("a.test", 2, capacity=1, refusal=CLOSES, forbidden=0.15)
+    worlds = (World(urls_of(site, 8, 1000, random.Random(seed)), seed=seed) for seed in range(25))
+    assert [row for world in worlds for row in scheduled(world).lost] == []
 
 
 def test_an_overloaded_hosts_503_is_in_doubt_even_with_no_retries():
