@@ -93,14 +93,14 @@ class Host:
 
     def can_start(self, now: float) -> bool:
         state = self.state
-        # One request goes first after a Retry-After. A trial goes alone where it would take its place from a row.
-        is_single = self.resting or state.answered < state.told_until
-        places = 1 if is_single or (self.on_trial and 1 < state.size < constants.SMALL_WINDOW) else state.size
+        # One request goes first after a Retry-After. No row joins a trial, which may have a narrow host's one place.
+        awaits_trial = state.in_trial and self.load < constants.SMALL_WINDOW
+        places = 1 if self.resting or state.answered < state.told_until or awaits_trial else state.size
         has_room = (self._holds and not self.active) or (self.load or -1) + 1 <= places
         return bool(has_room) and self.active < self._most and now >= max(state.not_before, self.not_before)
 
-    def started(self, attempt: Attempt) -> None:
-        self.active, self.limit = self.active + 1, "host"
+    def started(self, row: QueuedRow, attempt: Attempt) -> None:
+        self.active, self.limit, self.state.in_trial = self.active + 1, "host", bool(row.trial_of)
         self.publish()
         if self.state.size < 1 and not self.resting:
             self.state.not_before = attempt.started + (self.state.turn or constants.FIRST_TURN) / self.state.size

@@ -75,7 +75,7 @@ class Rests:
         host = self._queue.host(row.trial_of, now)
         if refused_by != host.key:
             host.state.answered, host.state.streak = max(host.state.answered, began or now), 0
-        host.on_trial = False
+        host.on_trial = host.state.in_trial = False
         self._queue.review(host, now)
 
     def obey(self, refusal: Refusal, seconds: float, now: float) -> None:

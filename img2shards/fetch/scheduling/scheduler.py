@@ -134,9 +134,9 @@ class Scheduler:
             load=host.load + 1,
         )
         if (wait := self._driver.start(host.rows[0], host.key, attempt)) is None:
-            self.in_flight[attempt], self._started_at = (host.rows.popleft(), host), now
+            self.in_flight[attempt], self._started_at = (row := host.rows.popleft(), host), now
             self.link.load += 1
-            host.started(attempt)
+            host.started(row, attempt)
         elif wait.limit == "max_per_host":
             host.not_before, host.limit = now + wait.seconds, wait.limit
         else:

@@ -94,6 +94,8 @@ class HostState(Window):
     failing_since: float
     rested_at: float
     """When a trial was last refused."""
+    in_trial: float
+    """True while the latest request to begin, in any process, is a trial that has not ended."""
     costs_no_wait: float
     """True if it says that it is busy while other hosts go on serving."""
     not_before: float

@@ -252,9 +252,12 @@ def test_our_own_trials_do_not_keep_the_last_rows_from_a_host_that_takes_one_con
     assert outcomes(run(World(urls_of(site, 40, 600_000), 2, shard=10, seed=seed))) == {"ok": 40}
 
 
-def test_a_trial_and_the_last_rows_do_not_keep_taking_the_one_place_of_a_slow_host_from_each_other():
-    site = Site("a.test", 2, capacity=1, refusal=CLOSES, forbidden=0.15)
-    worlds = (World(urls_of(site, 8, 1000, random.Random(seed)), seed=seed) for seed in range(25))
+@pytest.mark.parametrize(("delay", "rows", "processes"), [(2, 8, 1), (2, 8, 2), (5, 4, 1), (0.3, 4, 2)])
+@pytest.mark.parametrize("refusal", [403, CLOSES])
+def test_the_trials_for_a_bad_url_do_not_keep_a_hosts_one_place_from_the_last_rows(refusal, delay, rows, processes):
+    site = Site("a.test", delay, capacity=1, refusal=refusal, forbidden=0.15)
+    lists = (urls_of(site, rows, 1000, random.Random(seed)) for seed in range(20))
+    worlds = (World(urls, processes, shard=rows // processes, seed=seed) for seed, urls in enumerate(lists))
     assert [row for world in worlds for row in scheduled(world).lost] == []
 
 
