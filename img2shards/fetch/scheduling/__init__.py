@@ -10,6 +10,9 @@
 4. Our own network is a host too (`link.py`, `outage.py`). It has a window, and the run rests when nobody answers.
 5. The machine counts what it holds (`link.py`): bodies that wait for the CPU take places in the same window.
 
+A success is any answer that is no refusal, even a 404. A URL is sound if its host would serve it at a low load, and
+bad otherwise. A refusal is mended when a later try of its row succeeds. A turn is the time that a request takes.
+
 Start at `scheduler.py`, which joins them. `queue.py` picks the next row, and `constants.py` has every number. Nothing
 here does I/O or reads a clock: events and the time go in, and decisions come out. The event loop and the simulator in
 the tests are two drivers of this code.

@@ -14,8 +14,8 @@ SMALL_WINDOW = 4.0
 """Below this size a window moves by shares of itself, and the processes take turns at its host."""
 TURN_SECONDS, HANDOVER = 3.0, 0.15
 """How long such a turn lasts, and the pause after it, in which every other process has a tick."""
-LONGEST_GAP = 2.0
-"""A window under one place spaces its requests out, by at most this. A host that takes even fewer gets rests."""
+LONGEST_GAP, MOST_GAPS = 2.0, 4
+"""A window under one place spaces its requests out, by at most this, and a row's tries by fewer than so many gaps."""
 FAR_APART, FLAKY_GAIN, MOST_GAIN = 1.5, 6.0, 2.0
 """Refusals of requests so far apart are hardly due to load. Their share, times this, is gained by each success."""
 FIRST_TURN, SHORTEST_TURN = 0.25, 0.01

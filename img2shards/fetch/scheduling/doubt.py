@@ -1,4 +1,19 @@
-"""Decide whose fault each refusal was: that of its URL, of our load, or of the host's mood."""
+"""Decide whose fault each refusal was: that of its URL, of our load, or of the host's mood.
+
+A refusal is any failure that a host may give a sound URL when it has had enough of us. After a backoff, the first line
+that applies decides what becomes of it:
+
+    We hindered the request, or our network was down        excused: the row is tried again, and spends no retry
+    The host is busy with another request of ours           waits
+    It got no answer, and our network may be down           waits, while `outage.py` finds out
+    The host has rested for longer than the patience        given up, with all the host's rows
+    The host answered a later request                       counted, or excused if the host had a rest in between
+    The host is resting, or has sent Retry-After            the row goes back to its queue
+    The host has never served                               counted
+    Otherwise                                               waits for a later answer, to a row or else to a trial
+
+A counted refusal is final once the row has had its retries, and our load is very unlikely to explain them all.
+"""
 
 import dataclasses
 import heapq
@@ -18,10 +33,7 @@ from img2shards.reasons import UNANSWERED
 
 
 class Judge:
-    """Holds each refusal, with no place in any window, until the host has answered a later request.
-
-    If no row would bring that answer, it has a trial sent.
-    """
+    """Holds each refusal, with no place in any window, until the table above decides it."""
 
     def __init__(
         self,
@@ -36,7 +48,7 @@ class Judge:
         self._options, self._driver, self._chance = options, driver, chance
         self._queue, self._link, self._outage, self._rests = queue, link, outage, rests
         self.waiting: list[tuple[float, int, Refusal]] = []
-        self._order = itertools.count()
+        self._order, self._longest_wait = itertools.count(), min(options.outage_patience, constants.MINOR_HOST_PATIENCE)
 
     def add(self, refusal: Refusal) -> None:
         row, host, _, failure, now, evidence, _ = refusal
@@ -121,14 +133,16 @@ class Judge:
     def _count(self, refusal: Refusal, now: float) -> bool:
         """Count the refusal against the row, which is tried again while our load may explain all of them."""
         row, host, attempt, failure, ended, evidence, crowding = refusal
-        failures = row.failures + 1
+        failures, state = row.failures + 1, host.state
         chance = row.chance * max(crowding, evidence.refused, constants.SMOOTHING) ** constants.CLUSTERING
         tries = 1 + self._options.retries if failure.transient else 1 + host.has_served()
         in_doubt = failures < constants.MOST_TRIES and self._risk(refusal, failures, chance) > constants.NEGLIGIBLE
-        longest_wait = min(self._options.outage_patience, constants.MINOR_HOST_PATIENCE)
-        again = (failures < tries or in_doubt) and attempt.retry_after <= longest_wait
-        # A Retry-After counts from the trial, or that would always take the one request that the host then allows.
-        if again and now < min(max(ended, host.state.served_at), ended + constants.LONGEST_GAP) + attempt.retry_after:
+        again = (failures < tries or in_doubt) and attempt.retry_after <= self._longest_wait
+        # A trial may take the one request that a slow host allows. So the wait counts from that, and varies.
+        wait = attempt.retry_after or (
+            row.failures % constants.MOST_GAPS * state.turn / state.size if state.size < 1 else 0
+        )
+        if again and now < min(max(ended, state.served_at), ended + constants.LONGEST_GAP) + wait:
             return False
         if row.doubted and failures == 2:  # Only now, since the second tries that succeed take longer to show it.
             row.doubted.learn(mended=False)

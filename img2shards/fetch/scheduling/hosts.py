@@ -1,4 +1,7 @@
-"""One host: whether it has room for a request, and what each answer does to its window."""
+"""One host: whether it has room for a request, and what each answer does to its window.
+
+A request goes through `can_start` and `started`, then through `served` and `widen` or through `refused`, then `ended`.
+"""
 
 import zlib
 from collections import deque
@@ -69,14 +72,11 @@ class Host:
 
         Another host may have its place in the shared memory, and gives that up only to one that has a Retry-After.
         """
-        if self._shared.owner != self._number and (
-            self._shared.leased_until < now or self._shared.told_until < now < self._own.told_until
-        ):
+        is_free = self._shared.leased_until < now or self._shared.told_until < now < self._own.told_until
+        if is_free and self._shared.owner != self._number:
             memoryview(self._shared).cast("B")[:] = bytes(self._own)
-            self._shared.owner = self._number
-            self._joined = True
-        if self._shared.owner == self._number:
-            self._shared.leased_until = max(now, self._shared.not_before) + constants.LEASE
+            self._shared.owner, self._joined = self._number, True
+        self.state.leased_until = max(now, self.state.not_before) + constants.LEASE
 
     def publish(self) -> None:
         """An idle connection takes a place too, since the host may count connections."""

@@ -261,6 +261,12 @@ def test_the_trials_for_a_bad_url_do_not_keep_a_hosts_one_place_from_the_last_ro
     assert [row for world in worlds for row in scheduled(world).lost] == []
 
 
+@pytest.mark.parametrize(("rate", "delay"), [(0.6, 0.5), (0.75, 0.25)])
+def test_the_trials_do_not_keep_taking_the_request_that_a_slow_rate_limit_leaves_for_the_last_row(rate, delay):
+    urls = urls_of(Site("a.test", delay, rate=rate, refusal=503), 40, 1000)
+    assert [row for seed in range(30) for row in scheduled(World(urls, shard=40, seed=seed)).lost] == []
+
+
 def test_an_overloaded_hosts_503_is_in_doubt_even_with_no_retries():
     site = Site("a.test", 0.5, capacity=3, refusal=503)
     assert outcomes(run(World(urls_of(site, 100, 1000), retries=0))) == {"ok": 100}
