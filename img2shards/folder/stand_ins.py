@@ -62,12 +62,12 @@ class Trace(NamedTuple):
 class StandIn(NamedTuple):
     host: str
     picture: str
-    """The `picture_id` of the reply. If it has a stamp that changes, its sketch."""
+    """The `picture_id` of the reply. If it has a stamp that changes, the pattern of its sketches."""
     busy: bool
     """It stands for a refusal. Otherwise it stands for a missing image."""
     trace: Trace
     stored: str = ""
-    """The same, of the image that a sample made of it has. A failure has none."""
+    """The `picture_id`, or else the sketch, of the image that a sample made of it has. A failure has none."""
     stamped_size: int = 0
     """The bytes of one reply, if it has such a stamp."""
 

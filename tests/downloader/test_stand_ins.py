@@ -264,11 +264,12 @@ def test_a_stand_in_with_time_stamps_is_found_under_each_rows_own_blurred_boxes(
     assert img2shards.download(listed, **options).reasons == {"placeholder": 4}
 
 
-def card(text, format="JPEG", size=(300, 200)):
+def card(text, format="JPEG", size=(300, 200), headline=""):
     """A drawing with a line of small print."""
     image, buffer = Image.new("RGB", size, "lavender"), io.BytesIO()
     ImageDraw.Draw(image).ellipse((100, 20, 200, 120), "gray")
     ImageDraw.Draw(image).text((5, 170), text, "black", ImageFont.load_default(12))
+    ImageDraw.Draw(image).text((5, 128), headline, "black", ImageFont.load_default(16))
     image.save(buffer, format)
     return buffer.getvalue()
 
@@ -325,6 +326,44 @@ def test_alike_pictures_that_a_host_draws_for_any_address_are_kept_since_each_ur
 
     assert img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL).saved == 60
     assert server.count() < 60 + 25
+
+
+def headline(text):
+    return hashlib.sha256(str(text).encode()).hexdigest()[:24]
+
+
+def test_pictures_of_one_template_are_kept_although_each_has_a_stamp_and_any_address_gives_one(server, tmp_path):
+    turns = itertools.count()
+
+    def answer(request, number):
+        own = card(f"Request {next(turns) * 7919}", headline=headline(request.path))
+        request.reply(picture(number) if number and number % 2 else own)
+
+    assert img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL).saved == 60
+    assert not (tmp_path / "out/_img2shards/stand_ins.json").exists()
+
+
+@pytest.mark.parametrize("is_stamped", [True, False])
+@pytest.mark.parametrize("stands_for", ["missing", "busy"])
+def test_a_stand_in_is_told_from_the_real_pictures_of_its_template(server, tmp_path, stands_for, is_stamped):
+    """Either the stand-in or the real ones change with each request."""
+    turns, given, missing = itertools.count(), set(), range(0, 120, 4) if stands_for == "missing" else ()
+
+    def stand_in(request):
+        given.add(
+            hashlib.sha256(body := card(f"Request {next(turns) * 7919}" * is_stamped, headline="Sorry")).hexdigest()
+        )
+        request.reply(body)
+
+    def answer(request, number):
+        if number is None or number in missing:
+            return stand_in(request) if missing else request.reply(b"", 404)
+        own = card("" if is_stamped else f"Request {next(turns) * 7919}", headline=headline(number))
+        return request.reply(picture(number) if number % 2 else own)
+
+    listed = site(server, tmp_path, 120, answer if missing else when_crowded(3, stand_in, answer))
+    summary = img2shards.download(listed, output_folder=tmp_path / "out", **USUAL)
+    assert (summary.saved, given.intersection(hashes(tmp_path / "out"))) == (120 - len(missing), set())
 
 
 def test_missing_rows_fail_as_such_where_their_picture_is_first_found_to_stand_for_refusals(server, tmp_path):

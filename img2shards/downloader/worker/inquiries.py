@@ -1,204 +1,167 @@
 """Find out whether a picture that a host gives for several URLs stands in for the real ones.
 
 A repeat alone proves nothing, so the host is asked. It is a stand-in for a refusal if it comes and goes in the place of
-other pictures, and for a missing image if addresses that cannot exist give it too. Pictures that merely look alike
-count as one with a stamp drawn on it, if none of their URLs gives the very same picture again.
+other pictures, and for a missing image if addresses that cannot exist give it too.
 """
 
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from img2shards.downloader.worker.impossible_url import impossible_url
+from img2shards.downloader.worker.repeats import ASKED, Origin, Suspect
 from img2shards.downloader.worker.stand_ins import STAMP_SECONDS, KnownStandIns, Reply
-from img2shards.folder.stand_ins import StandIn, Trace, host_of, origin_of
-from img2shards.images.decoding.sketch import are_alike, outline
-from img2shards.images.identity import picture_id, sketch_of
+from img2shards.folder.stand_ins import origin_of
+from img2shards.images.decoding.sketch import are_alike, common_pattern, fits
 from img2shards.records import Outcome, Sample
 
-T = TypeVar("T")
-
-_ASKED, _LOOKED_AT = 4, 256
-"""So many URLs that gave the picture are asked again, and as many that gave others, chosen among so many."""
-_FREE_INQUIRIES = 4
-"""After so many that found nothing, each further one doubles the repeats that start another on that host."""
-_SAMPLES_PER_INQUIRY = 50
-"""Where most of a host's pictures repeat, inquiries that find nothing must stay a small part of its requests."""
+_ROUNDS = 3
+"""The first is cheap, and ends most inquiries. The others rule out chance."""
 _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
 _LARGEST_REFUSAL = 2_000_000
 """A host that sheds load hardly sends more. A larger picture is not fetched again to see whether it stays."""
-_MOST_NOTED = 10_000
-"""Hosts, pictures and sketches, which take about as much memory as each other."""
+_MOST_NOTED, _PER_PICTURE = 10_000, 3
+"""Hosts, of which a picture with its sketch takes the memory of so many."""
+_LOOKED_AT = 128
+"""The URLs to compare with are chosen among so many."""
 
 
-@dataclass
-class _Suspect:
-    """A picture that several URLs gave. Its name is its `picture_id`, or a sketch if they only gave alike ones."""
-
-    size: int
-    urls: list[str]
-    is_sketch: bool
-    has_changed: bool = False
-    """Its URLs were seen not to give the very same picture again."""
-    records: dict[str, StandIn] = field(default_factory=dict)
-    """By the look of their traces, since one row may take a picture that another's expected hash turns down."""
-    count: int = 1
-    due_at: int = 2
-
-
-@dataclass(slots=True)
-class _Origin:
-    pictures: dict[str, Reply] = field(default_factory=dict)
-    """The first reply with each."""
-    by_outline: dict[str, Reply] = field(default_factory=dict)
-    suspects: dict[str, _Suspect] = field(default_factory=dict)
-    samples: int = 0
-    fruitless: int = 0
-    is_asked: bool = False
-
-    @property
-    def repeats_are_usual(self) -> bool:
-        return len(self.suspects) > max(2, len(self.pictures) / 2)
-
-    def add(self, reply: Reply) -> tuple[str, Reply] | None:
-        """Give the name of what it repeats, and the first reply with that."""
-        if (first := self.pictures.setdefault(reply.picture, reply)) is not reply:
-            return reply.picture, first
-        if (alike := self.by_outline.get(key := outline(reply.sketch))) and are_alike(alike.sketch, reply.sketch):
-            return alike.sketch, alike
-        self.by_outline[key] = reply
-        return None
-
-    def came_before(self, reply: Reply) -> bool:
-        return reply.picture in self.pictures and self.pictures[reply.picture].url == reply.url
-
-    def stamped(self, asked_about: str) -> list[str]:
-        """The sketches that stand for pictures with a stamp, to an inquiry into this suspect."""
-        changing = [name for name, suspect in self.suspects.items() if suspect.has_changed]
-        return [asked_about, *changing] if self.suspects[asked_about].is_sketch else changing
-
-    def name(self, reply: Reply, asked_about: str) -> str:
-        alike = (sketch for sketch in self.stamped(asked_about) if are_alike(sketch, reply.sketch))
-        return asked_about if reply.picture == asked_about else next(alike, reply.picture)
-
-    def rivals(self, asked_about: str) -> set[str]:
-        return set() if self.repeats_are_usual else self.suspects.keys() - {asked_about}
-
-    def is_due(self, picture: str) -> bool:
-        if self.repeats_are_usual and self.samples < _SAMPLES_PER_INQUIRY * self.fruitless:
-            return False
-        suspect, least = self.suspects[picture], 2 << max(0, self.fruitless - _FREE_INQUIRIES)
-        has_others = len(self.by_outline if suspect.is_sketch else self.pictures) > 1
-        return has_others and suspect.count >= max(suspect.due_at, least)
+class _Finding(NamedTuple):
+    busy: bool
+    """It stands for a refusal. Otherwise it stands for a missing image."""
+    picture: str
+    stamped_size: int = 0
 
 
 class Inquiries:
-    """`ask` requests a URL ahead of the waiting rows, and decodes the reply if a sketch is wanted."""
+    """`ask` requests a URL ahead of the waiting rows."""
 
-    def __init__(self, known: KnownStandIns, ask: Callable[[str, bool], Awaitable[Reply]]) -> None:
+    def __init__(self, known: KnownStandIns, ask: Callable[[str], Awaitable[Reply]]) -> None:
         self._known, self._ask = known, ask
-        self._origins: dict[str, _Origin] = {}
+        self._origins: dict[str, Origin] = {}
         self._noted = 0
 
     def note(self, url: str, picture: str, size: int, outcome: Outcome) -> Coroutine[Any, Any, None] | None:
         """Take note of a reply, and of what became of it. If that calls for an inquiry, give it to be run."""
-        stored = outcome.picture if isinstance(outcome, Sample) else None
-        reply = Reply(url, picture, stored.sketch if stored and size < _LARGEST_REFUSAL else "")
+        sketch = outcome.picture.sketch if isinstance(outcome, Sample) and size < _LARGEST_REFUSAL else ""
+        reply = Reply(url, picture, size, sketch)
         if not picture or self._known.find(reply):  # It may have become known while it was being decoded.
             return None
         if self._noted > _MOST_NOTED:
             self._origins, self._noted = {name: each for name, each in self._origins.items() if each.is_asked}, 0
         if (origin := self._origins.get(name := origin_of(url))) is None:
-            origin = self._origins[name] = _Origin()
+            origin = self._origins[name] = Origin()
             self._noted += 1
-        origin.samples += 1
-        self._noted += 2 * (picture not in origin.pictures)
-        due: Iterable[str] = ()
-        if (repeat := origin.add(reply)) and url != repeat[1].url and (host := host_of(url)):
-            name, first = repeat
-            suspect = origin.suspects.setdefault(name, _Suspect(size, [first.url], is_sketch=name != picture))
-            if (trace := Trace.of(outcome)).look not in suspect.records:
-                kept = (sketch_of if suspect.is_sketch else picture_id)(stored.data) if stored else ""
-                suspect.records[trace.look] = StandIn(host, name, False, trace, kept, size * suspect.is_sketch)
-            if url not in suspect.urls:
-                suspect.urls, suspect.count = [*suspect.urls[1 - _ASKED :], url], suspect.count + 1
-            due = (name,)
-        if 2 in (len(origin.pictures), len(origin.by_outline)):
-            due = origin.suspects  # Until now the host may have had no other picture to compare with.
-        if not due or origin.is_asked or not any(map(origin.is_due, due)):
+        self._noted += _PER_PICTURE * (picture not in origin.pictures)
+        if not any(map(origin.is_due, origin.note(reply, outcome))) or origin.is_asked:
             return None
         origin.is_asked = True
         return self._inquire(origin)
 
-    async def _inquire(self, origin: _Origin) -> None:
-        while due := list(filter(origin.is_due, origin.suspects)):
-            picture = max(due, key=lambda each: origin.suspects[each].count)
-            suspect = origin.suspects[picture]
+    async def _inquire(self, origin: Origin) -> None:
+        while due := list(filter(origin.is_due, origin.suspects.values())):
+            suspect = max(due, key=lambda each: each.count)
             suspect.due_at = _AGAIN_AT * suspect.count
-            if self._known.find(origin.pictures.get(picture) or Reply(suspect.urls[0], sketch=picture)):
-                del origin.suspects[picture]
-            elif (busy := await self._judge(origin, picture)) is None:
-                origin.fruitless += 1
-            else:
+            suspect.replies = [each for each in suspect.replies if not self._known.find(each)]
+            if not suspect.replies:
+                del origin.suspects[suspect.name]
+            elif finding := await (self._judge_exact if suspect.is_exact else self._judge_alike)(origin, suspect):
                 # It may have confused the inquiries into the others.
                 for each in origin.suspects.values():
                     each.due_at = 0
+                origin.fruitless += not suspect.is_exact  # Alike ones stay suspects, and must not be asked for ever.
                 for record in list(suspect.records.values()):
-                    await self._known.add(record._replace(busy=busy))
+                    await self._known.add(record._replace(**finding._asdict()))
+            else:
+                origin.fruitless += 1
         origin.is_asked = False
 
-    async def _judge(self, origin: _Origin, picture: str) -> bool | None:
-        """True for a busy host's stand-in, False for that of a missing image, and None without evidence."""
-        suspect, displaced = origin.suspects[picture], set[str]()
-        await asyncio.sleep(STAMP_SECONDS * suspect.is_sketch)
-        # The first round is cheap, and ends most inquiries. The others rule out chance.
-        for count in (len(suspect.urls), _ASKED, _ASKED):
-            if not (others := self._others(origin, picture)):
+    async def _judge_exact(self, origin: Origin, suspect: Suspect) -> _Finding | None:
+        displaced = set[str]()
+        for count in (len(suspect.replies), *[ASKED] * (_ROUNDS - 1)):
+            if not (others := self._others(origin, suspect)):
                 return None
-            controls = (list(others) * count)[:count]
-            own_urls = (suspect.urls * count)[:count] if suspect.size < _LARGEST_REFUSAL else []
-            replies = await self._ask_all(origin, picture, [*own_urls, *controls])
-            if suspect.is_sketch:
-                suspect.has_changed = not any(map(origin.came_before, replies[:count]))
-            # Another picture that repeats may be a stand-in too, and then says nothing of this one.
-            rivals = origin.rivals(picture)
-            names = ["" if (name := origin.name(reply, picture)) in rivals else name for reply in replies]
-            own_names = set(filter(None, names[: len(own_urls)]))
-            answered = [(url, name) for url, name in zip(controls, names[len(own_urls) :], strict=True) if name]
-            if any(name not in (others[url], picture) for url, name in answered):
-                return None  # This host's URLs change their pictures anyway.
-            if suspect.is_sketch and not suspect.has_changed:
+            own = (suspect.replies * count)[:count] if suspect.replies[0].size < _LARGEST_REFUSAL else []
+            answers = await self._ask_again(origin, suspect, [*own, *(others * count)[:count]])
+            own_now = {now.picture for before, now in answers if suspect.is_in(before)}
+            controls = [(before, now) for before, now in answers if not suspect.is_in(before)]
+            if _changes_anyway(suspect, answers):
                 return None
-            displaced |= own_names - {picture} | {url for url, name in answered if name == picture}
-            is_steady = answered and (own_names or not own_urls)
-            if not (displaced or (is_steady and await self._is_given_for_nothing(origin, picture, list(others)))):
+            displaced |= own_now - {suspect.name} | {now.url for _, now in controls if suspect.is_in(now)}
+            is_steady = controls and (own_now or not own)
+            if not (displaced or (is_steady and await self._ask_impossible(suspect, others))):
                 return None
         # A picture that gives way to just one other may simply have been updated.
-        return None if len(displaced) == 1 else bool(displaced)
+        return None if len(displaced) == 1 else _Finding(bool(displaced), suspect.name)
 
-    def _others(self, origin: _Origin, picture: str) -> dict[str, str]:
-        """A few URLs that gave other pictures, with the names of those."""
-        unknown = (each for each in _spread(list(origin.pictures.values()), _LOOKED_AT) if not self._known.find(each))
-        others = [(each.url, name) for each in unknown if (name := origin.name(each, picture)) != picture]
-        rivals = origin.rivals(picture)
-        return dict(_spread([(url, name) for url, name in others if name not in rivals] or others, _ASKED))
+    async def _judge_alike(self, origin: Origin, suspect: Suspect) -> _Finding | None:
+        """Real pictures may be among them, as on a site that draws all on one template.
 
-    async def _is_given_for_nothing(self, origin: _Origin, picture: str, other_urls: Sequence[str]) -> bool:
-        """One word is changed only in the URL of another picture, since the host may ignore that word."""
-        own_urls = origin.suspects[picture].urls
+        So what a stand-in's copies have in common is taken only from those that cannot be their URLs' own.
+        """
+        if not (others := self._others(origin, suspect)):
+            return None
+        copies: list[Reply] = []
+        for _ in range(_ROUNDS):
+            if _changes_anyway(suspect, answers := await self._ask_again(origin, suspect, [*suspect.replies, *others])):
+                return None
+            for pair in answers:
+                copies += shown if len(shown := list(filter(suspect.is_in, pair))) == 1 else []
+            if not copies:
+                break
+        if len({each.url for each in copies}) >= _ROUNDS:
+            return _stamped(copies, busy=True)
+        return None if copies else await self._find_stamped_missing(suspect, others)
+
+    async def _find_stamped_missing(self, suspect: Suspect, others: Sequence[Reply]) -> _Finding | None:
+        """A stamp is what changes while an impossible address stays the same. Another such must give the rest too."""
+        if not (copies := (await self._ask_impossible(suspect, others))[:1]):
+            return None
+        for _ in range(_ROUNDS):
+            await asyncio.sleep(STAMP_SECONDS)
+            copies += filter(suspect.is_in, await self._ask_all([copies[0].url] * ASKED))
+            if len({each.picture for each in copies}) == 1:
+                return None
+        finding, elsewhere = _stamped(copies, busy=False), await self._ask_impossible(suspect, others)
+        return finding if finding and any(fits(finding.picture, each.sketch) for each in elsewhere) else None
+
+    def _others(self, origin: Origin, suspect: Suspect) -> list[Reply]:
+        """A few replies with other pictures. Those that may be stand-ins too will do only for an exact picture."""
+        looked_at = _spread(list(origin.pictures.values()), _LOOKED_AT)
+        others = [each for each in looked_at if not (suspect.is_in(each) or self._known.find(each))]
+        plain = [each for each in others if not origin.is_rival(suspect, each)]
+        return _spread(plain or others * suspect.is_exact, ASKED)
+
+    async def _ask_again(self, origin: Origin, suspect: Suspect, earlier: Sequence[Reply]) -> list[tuple[Reply, Reply]]:
+        """Each earlier reply with its URL's new one, where that says something of the suspect."""
+        pairs = zip(earlier, await self._ask_all(each.url for each in earlier), strict=True)
+        return [(before, now) for before, now in pairs if now.picture and not origin.is_rival(suspect, now)]
+
+    async def _ask_impossible(self, suspect: Suspect, others: Sequence[Reply]) -> list[Reply]:
+        """The replies that show the suspect. The host may ignore a word, so one alone changes only in another's URL."""
+        own_urls, other_urls = [each.url for each in suspect.replies], [each.url for each in others]
         made = (
             impossible_url(random.choice(own_urls), other_urls),
             impossible_url(other_urls[0], [*other_urls, *own_urls], one_word=True),
         )
-        replies = await self._ask_all(origin, picture, filter(None, made))
-        return any(origin.name(reply, picture) == picture for reply in replies)
+        return list(filter(suspect.is_in, await self._ask_all(filter(None, made))))
 
-    async def _ask_all(self, origin: _Origin, picture: str, urls: Iterable[str]) -> list[Reply]:
-        return await asyncio.gather(*(self._ask(url, bool(origin.stamped(picture))) for url in urls))
+    async def _ask_all(self, urls: Iterable[str]) -> list[Reply]:
+        return await asyncio.gather(*map(self._ask, urls))
 
 
-def _spread(items: list[T], count: int) -> list[T]:
-    return items[:: max(1, len(items) // count)][:count]
+def _changes_anyway(suspect: Suspect, answers: Iterable[tuple[Reply, Reply]]) -> bool:
+    """Whether a URL has given two quite different pictures, neither of which is the suspect."""
+    unrelated = (pair for pair in answers if not any(map(suspect.is_in, pair)))
+    return any(before.picture != now.picture and not are_alike(before.sketch, now.sketch) for before, now in unrelated)
+
+
+def _stamped(copies: Sequence[Reply], *, busy: bool) -> _Finding | None:
+    pattern = common_pattern([each.sketch for each in copies])
+    return _Finding(busy, pattern, copies[0].size) if pattern else None
+
+
+def _spread(replies: list[Reply], count: int) -> list[Reply]:
+    return replies[:: max(1, len(replies) // count)][:count]

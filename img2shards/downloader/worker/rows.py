@@ -3,7 +3,6 @@
 import asyncio
 import os
 import random
-import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Mapping
@@ -37,7 +36,6 @@ T = TypeVar("T")
 
 _BATCH = 12
 _INQUIRY_SECONDS = 60.0
-_NO_ROW = sys.maxsize, 0
 
 
 @dataclass(eq=False)
@@ -167,12 +165,12 @@ class RowFlow:
         else:
             self.decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
 
-    async def _inquire(self, url: str, with_sketch: bool) -> Reply:
+    async def _inquire(self, url: str) -> Reply:
         async def read() -> Reply:
             self.fetcher.submit(url, (result := self._loop.create_future(), url), is_inquiry=True)
             if isinstance(body := await result, Failure):
                 return Reply(url)
-            reply = Reply(url, _picture_in(body), await self._make_sketch(url, body) if with_sketch else "")
+            reply = Reply(url, _picture_in(body), body.size, await self._make_sketch(url, body))
             self.fetcher.release(body)
             return reply
 
@@ -181,14 +179,11 @@ class RowFlow:
         return task.result() if task.done() else Reply(url)
 
     async def _make_sketch(self, url: str, body: Body) -> str:
-        """If the image crashes its decoder, that counts against a row that waits for it, or else against no row."""
-        waiting = (
-            (each.number, each.requested[url][0].index) for each in self._shards.values() if url in each.requested
-        )
-        work = partial(self._process, Row(0, url), body.read())
-        if isinstance(
-            outcome := await asyncio.wrap_future(self.decoders.call(*next(waiting, _NO_ROW), work)), Exception
-        ):
+        """If the image crashes or stalls its decoder, that counts against a row that waits for it, if one does."""
+        rows = ((number, row.index) for number, each in self._shards.items() for row in each.requested.get(url, ()))
+        row, work = next(rows, None), partial(self._process, Row(0, url), body.read())
+        turn = asyncio.wrap_future(self.decoders.call(*row, work)) if row else asyncio.to_thread(work)
+        if isinstance(outcome := await turn, Exception):
             raise run_fault(outcome, f"an image of {host_of(url)}", "--processes_count or --max_pixels")
         return outcome.picture.sketch if isinstance(outcome, Sample) else ""
 

@@ -11,7 +11,7 @@ from cachetools import LRUCache, TTLCache
 from img2shards.fetch.body import Body
 from img2shards.folder.folder import Folder
 from img2shards.folder.stand_ins import StandIn, Trace, host_of, read_stand_ins, updating_stand_ins
-from img2shards.images.decoding.sketch import are_alike
+from img2shards.images.decoding.sketch import fits
 from img2shards.images.identity import picture_id
 from img2shards.records import Failure
 from img2shards.storage.disk import storage_errors
@@ -34,6 +34,7 @@ class Reply(NamedTuple):
     url: str
     picture: str = ""
     """Its `picture_id`, which is empty if it gave none."""
+    size: int = 0
     sketch: str = ""
 
 
@@ -55,7 +56,7 @@ class KnownStandIns:
     def find(self, reply: Reply) -> StandIn | None:
         if not (known := self._by_host and self._by_host.get(host_of(reply.url))):
             return None
-        stamped = (each for each in known.values() if each.stamped_size and are_alike(each.picture, reply.sketch))
+        stamped = (each for each in known.values() if each.stamped_size and fits(each.picture, reply.sketch))
         return known.get(reply.picture) or next(stamped, None)
 
     async def failure_for(self, url: str, target: str, body: Body | None) -> Failure | None:
@@ -86,7 +87,7 @@ class KnownStandIns:
     async def note_second_try(self, url: str, picture: str) -> None:
         """If some of the URLs that gave the picture for a missing image now give their own, the host was busy."""
         tries = self._second_tries.setdefault(host := host_of(url), Counter())
-        tries[picture] += 1
+        tries["" if picture in self._first_seen else picture] += 1
         if len(tries.keys() - {""}) > max(1, _COMEBACK_SHARE * tries[""]):
             for each in [each for each in self._by_host[host].values() if not each.busy]:
                 # With this trace, the rows that have failed with it are fetched again.

@@ -35,6 +35,8 @@ FIRST_BACKOFF, MOST_DOUBLINGS = 0.5, 4
 """A refusal is judged after a wait that doubles with each retry. The requests beside it have ended by then."""
 NEGLIGIBLE, MOST_TRIES = 1e-7, 30
 """A failure is final once the chance that our load caused all of a row's is below this, or after so many tries."""
+LONE_TRIES = 8
+"""A host that forbids so many URLs that are sent alone, and has served none, forbids them all."""
 CLUSTERING = 0.7
 """Refusals come in waves, so each counts for only so much of an independent one."""
 PRESUMPTION_LEFT = 0.8

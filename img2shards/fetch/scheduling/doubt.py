@@ -9,7 +9,7 @@ that applies decides what becomes of it:
     The host has rested for longer than the patience        given up, with all the host's rows
     The host answered a later request                       counted, or excused if the host had a rest in between
     The host is resting, or has sent Retry-After            the row goes back to its queue
-    The host has never served                               counted
+    The host has never served                               counted, but after a 403 a few rows first go alone
     Otherwise                                               waits for a later answer, to a row or else to a trial
 
 A counted refusal is final once the row has had its retries, and our load is very unlikely to explain them all.
@@ -53,7 +53,6 @@ class Judge:
     def add(self, refusal: Refusal) -> None:
         row, host, _, failure, now, evidence, _ = refusal
         row.refusals += 1
-        row.blame = max(row.blame, min(1, evidence.mended / (evidence.expected + 1)))
         if row.trial_of:  # Its URL is sound, so it shows as much as a second try that succeeds.
             evidence.learn(mended=True, window=row.window)
         self._rests.note(refusal)
@@ -105,16 +104,21 @@ class Judge:
             return self._excuse(refusal, now) if state.rested_at > attempt.started else self._count(refusal, now)
         if host.failed_trial or state.told_until > now + 2 * constants.FIRST_BACKOFF:
             return self._requeue(row, now, first=False)
-        if not host.has_served():
+        # A bad URL may have held the only place of a host that has not served, while it forbade the others for that.
+        was_crowded = attempt.load > 1 and attempt.status and not failure.transient
+        if not host.has_served() and (
+            not was_crowded or host.lone_tries > constants.LONE_TRIES or now > ended + constants.NEW_HOST_PATIENCE
+        ):
             return self._count(refusal, now)
+        host.lone_tries += (goes_alone := not (host.good_url or host.rows or host.load))
         if not host.rows:
             self._rests.send_trial(host, now)
-        return False
+        return goes_alone and self._requeue(row, now)
 
     def _risk(self, refusal: Refusal, failures: int, chance: float) -> float:
         """The chance that our load would make a sound URL fail so often. One error among successes shows none."""
-        row, host, attempt, failure, _, evidence, crowding = refusal
-        by_load = chance * max(row.blame, evidence.blame) ** failures
+        _, host, attempt, failure, _, evidence, crowding = refusal
+        by_load = chance * evidence.blame**failures
         if evidence is self._link.silences:
             # TCP has tried several times, and our router would have had to drop them all.
             return max(

@@ -23,8 +23,8 @@ class Host:
 
     # Most hosts have a row or two and no trouble, so they never set most of these.
     seen = active = 0
-    undecided = 0
-    """Its refusals that wait to be judged."""
+    undecided = lone_tries = 0
+    """Its refusals that wait to be judged, and the rows that were sent alone to see whether it serves at all."""
     queued = on_trial = announced = _joined = False
     was_waited_for = False
     """Its Retry-After ended an earlier run. If it only asks for another, it is as good as gone."""
@@ -72,8 +72,9 @@ class Host:
 
         Another host may have its place in the shared memory, and gives that up only to one that has a Retry-After.
         """
-        is_free = self._shared.leased_until < now or self._shared.told_until < now < self._own.told_until
-        if is_free and self._shared.owner != self._number:
+        if self._shared.owner != self._number and (
+            self._shared.leased_until < now or self._shared.told_until < now < self._own.told_until
+        ):
             memoryview(self._shared).cast("B")[:] = bytes(self._own)
             self._shared.owner, self._joined = self._number, True
         self.state.leased_until = max(now, self.state.not_before) + constants.LEASE
@@ -92,12 +93,13 @@ class Host:
         return bool(self.good_url)
 
     def can_start(self, now: float) -> bool:
-        state = self.state
+        state, load = self.state, self.load
         # One request goes first after a Retry-After. No row joins a trial, which may have a narrow host's one place.
-        awaits_trial = state.in_trial and self.load < constants.SMALL_WINDOW
-        places = 1 if self.resting or state.answered < state.told_until or awaits_trial else state.size
-        has_room = (self._holds and not self.active) or (self.load or -1) + 1 <= places
-        return bool(has_room) and self.active < self._most and now >= max(state.not_before, self.not_before)
+        is_single = (
+            self.resting or state.answered < state.told_until or (state.in_trial and load < constants.SMALL_WINDOW)
+        )
+        has_room = not load or (self._holds and not self.active) or (load + 1 <= state.size and not is_single)
+        return has_room and self.active < self._most and now >= max(state.not_before, self.not_before)
 
     def started(self, row: QueuedRow, attempt: Attempt) -> None:
         self.active, self.limit, self.state.in_trial = self.active + 1, "host", bool(row.trial_of)
@@ -112,8 +114,11 @@ class Host:
 
     def ended(self, attempt: Attempt, now: float, *, refused: bool) -> None:
         self.active, state = self.active - 1, self.state
-        is_far_apart = attempt.load == 1 and state.turn / state.size >= constants.FAR_APART
-        if is_far_apart and state.streak < constants.SHORT_STREAK:
+        if (
+            attempt.load == 1
+            and state.streak < constants.SHORT_STREAK
+            and state.turn >= constants.FAR_APART * state.size
+        ):
             state.flaky += (refused - state.flaky) * 2 * constants.SMOOTHING
         if self._joined:
             self.share(now)
@@ -183,7 +188,7 @@ class Host:
         if not has_served or failure.reason == "timeout":
             state.narrow(places, least=constants.FIRST_PER_HOST)  # With fewer, the waits of dead hosts would add up.
         elif failure.transient or evidence.mended:  # A 403 belongs to its URL, until a second try shows otherwise.
-            state.narrow(places, least if failure.transient else max(least, evidence.too_wide / 2))
+            state.narrow(places, least if failure.lasting.transient else max(least, evidence.too_wide / 2))
             state.adapt_gain(places)
 
 

@@ -26,8 +26,6 @@ class QueuedRow:
     """The refusals that have been counted against it."""
     chance: float = 1.0
     """The chance that any request made at the same times would have met all of those."""
-    blame: float = 0.0
-    """The highest that second tries had shown when it was refused. Bad URLs that come later must not outweigh that."""
     window: float = 0.0
     """The size of its host's window at its last refusal."""
     doubted: Evidence | None = None

@@ -49,8 +49,8 @@ class Evidence(ctypes.Structure):
         self.refused += (refused - self.refused) * constants.SMOOTHING
 
     def learn(self, *, mended: bool, window: float = 0) -> None:
-        """Take note of a second try. One that fails while nearly all requests do shows next to nothing."""
-        weight, self.too_wide = 1 - self.refused, window or self.too_wide
+        """Take note of a second try. At a host with a limit, one that fails while most requests do shows little."""
+        weight, self.too_wide = 1 - self.refused if self.mended else 1, window or self.too_wide
         self.expected += weight * (1 - self.expected * constants.SMOOTHING)
         self.mended += mended - weight * self.mended * constants.SMOOTHING
         self.tested += weight

@@ -125,6 +125,26 @@ def test_forbidden_urls_of_a_host_that_still_serves_are_permanent_failures(web):
     assert web.count("/private") < 300
 
 
+def test_a_forbidden_url_that_holds_a_new_hosts_only_place_does_not_condemn_the_rows_that_it_keeps_out(web):
+    urls, kept_out = [web.url("/private"), *numbered(web.url("/a"), 60)], threading.Semaphore(0)
+    has_ended = threading.Event()
+
+    def hold_the_place(request):
+        for _ in () if has_ended.is_set() else urls[1:]:
+            kept_out.acquire(timeout=5)
+        has_ended.set()
+        request.reply(b"", 403)
+
+    def serve(request):
+        status = 200 if has_ended.is_set() else 403
+        kept_out.release()
+        request.reply(BODY, status)
+
+    web.route("/private", hold_the_place)
+    web.route("/a", serve)
+    assert reasons(fetch(urls)) == ["http_403"] + ["ok"] * 60
+
+
 def test_a_host_that_still_redirects_to_itself_but_forbids_the_images_is_given_a_rest(web):
     url = web.add("/old", b"", 301, {"Location": web.add("/new", BODY)})
 

@@ -1,0 +1,84 @@
+"""Notice the pictures that a host gives for several URLs, and say when one is worth an inquiry."""
+
+from dataclasses import dataclass, field
+
+from img2shards.downloader.worker.stand_ins import Reply
+from img2shards.folder.stand_ins import StandIn, Trace, host_of
+from img2shards.images.decoding.sketch import are_alike, outline
+from img2shards.images.identity import picture_id, sketch_of
+from img2shards.records import Outcome, Sample
+
+ASKED = 4
+"""So many URLs that gave a picture are asked again, and as many that gave others."""
+_FREE_INQUIRIES = 4
+"""After so many that found nothing, each further one doubles the repeats that start another on that host."""
+_SAMPLES_PER_INQUIRY = 50
+"""Where most of a host's pictures repeat, inquiries that find nothing must stay a small part of its requests."""
+
+
+@dataclass(eq=False)
+class Suspect:
+    """A picture that several URLs gave."""
+
+    name: str
+    """Its `picture_id`. If they only gave alike pictures, the sketch of the first."""
+    is_exact: bool
+    replies: list[Reply]
+    """The latest few."""
+    records: dict[str, StandIn] = field(default_factory=dict)
+    """By the look of their traces, since one row may take a picture that another's expected hash turns down."""
+    count: int = 1
+    due_at: int = 2
+
+    def is_in(self, reply: Reply) -> bool:
+        return reply.picture == self.name if self.is_exact else are_alike(self.name, reply.sketch)
+
+
+@dataclass(slots=True)
+class Origin:
+    """What one scheme, host and port has given."""
+
+    pictures: dict[str, Reply] = field(default_factory=dict)
+    """The first reply with each."""
+    by_outline: dict[str, Reply] = field(default_factory=dict)
+    suspects: dict[str, Suspect] = field(default_factory=dict)
+    samples: int = 0
+    fruitless: int = 0
+    is_asked: bool = False
+
+    @property
+    def repeats_are_usual(self) -> bool:
+        return len(self.suspects) > max(2, len(self.pictures) / 2)
+
+    def note(self, reply: Reply, outcome: Outcome) -> list[Suspect]:
+        """Give the suspects that this may have made due."""
+        self.samples += 1
+        first, suspects = self.pictures.setdefault(reply.picture, reply), []
+        if not (is_exact := first is not reply):
+            alike = self.by_outline.get(key := outline(reply.sketch))
+            first = self.by_outline[key] = alike if alike and are_alike(alike.sketch, reply.sketch) else reply
+        if first.url != reply.url and (host := host_of(reply.url)):
+            name = first.picture if is_exact else first.sketch
+            suspects = [suspect := self.suspects.setdefault(name, Suspect(name, is_exact, [first]))]
+            if (trace := Trace.of(outcome)).look not in suspect.records:
+                identify = picture_id if is_exact else sketch_of
+                stored = identify(outcome.picture.data) if isinstance(outcome, Sample) else ""
+                suspect.records[trace.look] = StandIn(host, name, False, trace, stored)
+            if all(reply.url != each.url for each in suspect.replies):
+                suspect.replies, suspect.count = [*suspect.replies[1 - ASKED :], reply], suspect.count + 1
+        # Until now the host may have had no other picture to compare with.
+        return list(self.suspects.values()) if 2 in (len(self.pictures), len(self.by_outline)) else suspects
+
+    def is_due(self, suspect: Suspect) -> bool:
+        if self.repeats_are_usual and self.samples < _SAMPLES_PER_INQUIRY * self.fruitless:
+            return False
+        has_others = len(self.pictures if suspect.is_exact else self.by_outline) > 1
+        return has_others and suspect.count >= max(suspect.due_at, 2 << max(0, self.fruitless - _FREE_INQUIRIES))
+
+    def is_rival(self, suspect: Suspect, reply: Reply) -> bool:
+        """Whether it shows another picture that repeats. That may be a stand-in too, and then says nothing of this."""
+        if suspect.is_in(reply):
+            return False
+        is_repeat = reply.picture in self.suspects and not self.repeats_are_usual
+        alike = (each.is_in(reply) for each in self.suspects.values() if not (each.is_exact or suspect.is_exact))
+        return is_repeat or any(alike)
