@@ -307,6 +307,33 @@ def test_finished_shards_lose_a_picture_for_missing_images_wherever_its_stamp_is
     assert hashes(out) == [None if n % 10 == 3 else each for n, each in enumerate(own_hashes(60))]
 
 
+@pytest.mark.parametrize("stands_for", ["missing", "busy"])
+def test_a_stand_in_is_found_whose_stamp_moves_on_only_now_and_then(server, tmp_path, stands_for):
+    """It does so with each round of tries, as when an inquiry falls into the next second."""
+    asked, missing = Counter(), range(0, 120, 4) if stands_for == "missing" else ()
+
+    def stand_in(request):
+        asked[request.path] += 1
+        request.reply(card(f"Second {max(asked.values()) * 7919}"))
+
+    def answer(request, number):
+        return stand_in(request) if missing and (number is None or number in missing) else own_picture(request, number)
+
+    listed = site(server, tmp_path, 120, answer if missing else when_crowded(3, stand_in, answer))
+    img2shards.download(listed, output_folder=tmp_path / "out", **USUAL)
+    assert hashes(tmp_path / "out") == [None if n in missing else each for n, each in enumerate(own_hashes(120))]
+
+
+def test_a_stamped_stand_in_is_found_although_the_hosts_real_pictures_all_come_after_it(server, tmp_path):
+    turns = itertools.count()
+
+    def answer(request, number):
+        request.reply(card(f"Request {next(turns) * 7919}") if number is None or number < 50 else picture(number))
+
+    options = USUAL | {"output_folder": tmp_path / "out", "thread_count": 1}
+    assert img2shards.download(site(server, tmp_path, 60, answer), **options).reasons == {"placeholder": 50}
+
+
 def test_a_picture_that_only_looks_like_a_stamped_stand_in_is_kept(server, tmp_path):
     turns, missing, alike = itertools.count(), range(0, 30, 3), (50, 55)
 

@@ -31,8 +31,7 @@ _LOOKED_AT = 128
 class _Finding(NamedTuple):
     busy: bool
     """It stands for a refusal. Otherwise it stands for a missing image."""
-    picture: str
-    stamped_size: int = 0
+    copies: list[Reply]
 
 
 class Inquiries:
@@ -72,29 +71,49 @@ class Inquiries:
                 for each in origin.suspects.values():
                     each.due_at = 0
                 origin.fruitless += not suspect.is_exact  # Alike ones stay suspects, and must not be asked for ever.
-                for record in list(suspect.records.values()):
-                    await self._known.add(record._replace(**finding._asdict()))
+                await self._record(origin, suspect, *finding)
             else:
                 origin.fruitless += 1
         origin.is_asked = False
 
+    async def _record(self, origin: Origin, suspect: Suspect, busy: bool, copies: list[Reply]) -> None:
+        """A stamp that changes only every second or minute shows once two of its states have been found."""
+        alike = [each for kind, each in origin.proven if kind == busy and are_alike(copies[0].sketch, each.sketch)]
+        origin.proven += [(busy, each) for each in copies]
+        is_stamped = any(each.picture != suspect.name for each in copies + alike)
+        pattern = _pattern_of(copies + alike) if is_stamped else ""
+        for record in [each._replace(busy=busy) for each in suspect.records.values()]:
+            if copies[0].picture == suspect.name:
+                await self._known.add(record)
+            if pattern and record.stored:
+                await self._known.add(
+                    record._replace(picture=pattern, stored=suspect.stored_sketch, stamped_size=copies[0].size)
+                )
+
     async def _judge_exact(self, origin: Origin, suspect: Suspect) -> _Finding | None:
-        displaced = set[str]()
+        displaced, alike, has_moved_on = set[str](), Suspect(suspect.replies[0].sketch, False, suspect.replies), False
         for count in (len(suspect.replies), *[ASKED] * (_ROUNDS - 1)):
             if not (others := self._others(origin, suspect)):
                 return None
             own = (suspect.replies * count)[:count] if suspect.replies[0].size < _LARGEST_REFUSAL else []
             answers = await self._ask_again(origin, suspect, [*own, *(others * count)[:count]])
             own_now = {now.picture for before, now in answers if suspect.is_in(before)}
-            controls = [(before, now) for before, now in answers if not suspect.is_in(before)]
-            if _changes_anyway(suspect, answers):
-                return None
-            displaced |= own_now - {suspect.name} | {now.url for _, now in controls if suspect.is_in(now)}
+            controls = [now for before, now in answers if not suspect.is_in(before)]
+            has_moved_on |= any(
+                alike.is_in(now) and now.picture not in (suspect.name, old.picture) for old, now in answers
+            )
+            displaced |= own_now - {suspect.name} | {now.url for now in controls if suspect.is_in(now)}
             is_steady = controls and (own_now or not own)
-            if not (displaced or (is_steady and await self._ask_impossible(suspect, others))):
-                return None
-        # A picture that gives way to just one other may simply have been updated.
-        return None if len(displaced) == 1 else _Finding(bool(displaced), suspect.name)
+            if _changes_anyway(suspect, answers) or not (
+                displaced or (is_steady and await self._ask_impossible(suspect, others))
+            ):
+                break
+        else:
+            if len(displaced) != 1:  # A picture that gives way to just one other may simply have been updated.
+                # What displaced it may be itself, with a later stamp.
+                missing = await self._find_stamped_missing(alike, others) if has_moved_on else None
+                return missing or _Finding(bool(displaced), suspect.replies[:1])
+        return await self._judge_alike(origin, alike) if has_moved_on else None
 
     async def _judge_alike(self, origin: Origin, suspect: Suspect) -> _Finding | None:
         """Real pictures may be among them, as on a site that draws all on one template.
@@ -103,17 +122,22 @@ class Inquiries:
         """
         if not (others := self._others(origin, suspect)):
             return None
-        copies: list[Reply] = []
+        copies, controls = list[Reply](), (others * ASKED)[:ASKED]
         for _ in range(_ROUNDS):
-            if _changes_anyway(suspect, answers := await self._ask_again(origin, suspect, [*suspect.replies, *others])):
+            if _changes_anyway(
+                suspect, answers := await self._ask_again(origin, suspect, [*suspect.replies, *controls])
+            ):
                 return None
             for pair in answers:
                 copies += shown if len(shown := list(filter(suspect.is_in, pair))) == 1 else []
             if not copies:
                 break
-        if len({each.url for each in copies}) >= _ROUNDS:
-            return _stamped(copies, busy=True)
-        return None if copies else await self._find_stamped_missing(suspect, others)
+        if len(copies) >= _ROUNDS and len({each.url for each in copies}) > 1:
+            return _Finding(True, copies)
+        if not copies:
+            return await self._find_stamped_missing(suspect, others)
+        suspect.due_at = 0  # There is a sign, and more URLs may show it by now.
+        return None
 
     async def _find_stamped_missing(self, suspect: Suspect, others: Sequence[Reply]) -> _Finding | None:
         """A stamp is what changes while an impossible address stays the same. Another such must give the rest too."""
@@ -121,11 +145,11 @@ class Inquiries:
             return None
         for _ in range(_ROUNDS):
             await asyncio.sleep(STAMP_SECONDS)
-            copies += filter(suspect.is_in, await self._ask_all([copies[0].url] * ASKED))
-            if len({each.picture for each in copies}) == 1:
+            copies += filter(suspect.is_in, replies := await self._ask_all([copies[0].url] * ASKED))
+            if len({each.picture for each in copies}) == 1 or not all(each.picture for each in replies):
                 return None
-        finding, elsewhere = _stamped(copies, busy=False), await self._ask_impossible(suspect, others)
-        return finding if finding and any(fits(finding.picture, each.sketch) for each in elsewhere) else None
+        pattern, elsewhere = _pattern_of(copies), await self._ask_impossible(suspect, others)
+        return _Finding(False, copies) if any(fits(pattern, each.sketch) for each in elsewhere) else None
 
     def _others(self, origin: Origin, suspect: Suspect) -> list[Reply]:
         """A few replies with other pictures. Those that may be stand-ins too will do only for an exact picture."""
@@ -158,9 +182,8 @@ def _changes_anyway(suspect: Suspect, answers: Iterable[tuple[Reply, Reply]]) ->
     return any(before.picture != now.picture and not are_alike(before.sketch, now.sketch) for before, now in unrelated)
 
 
-def _stamped(copies: Sequence[Reply], *, busy: bool) -> _Finding | None:
-    pattern = common_pattern([each.sketch for each in copies])
-    return _Finding(busy, pattern, copies[0].size) if pattern else None
+def _pattern_of(copies: Sequence[Reply]) -> str:
+    return common_pattern([each.sketch for each in copies])
 
 
 def _spread(replies: list[Reply], count: int) -> list[Reply]:

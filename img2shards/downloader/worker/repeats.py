@@ -25,6 +25,8 @@ class Suspect:
     is_exact: bool
     replies: list[Reply]
     """The latest few."""
+    stored_sketch: str = ""
+    """That of the image that a sample made of it has."""
     records: dict[str, StandIn] = field(default_factory=dict)
     """By the look of their traces, since one row may take a picture that another's expected hash turns down."""
     count: int = 1
@@ -42,6 +44,8 @@ class Origin:
     """The first reply with each."""
     by_outline: dict[str, Reply] = field(default_factory=dict)
     suspects: dict[str, Suspect] = field(default_factory=dict)
+    proven: list[tuple[bool, Reply]] = field(default_factory=list)
+    """Copies of stand-ins, each with whether it stands for a refusal."""
     samples: int = 0
     fruitless: int = 0
     is_asked: bool = False
@@ -61,19 +65,21 @@ class Origin:
             name = first.picture if is_exact else first.sketch
             suspects = [suspect := self.suspects.setdefault(name, Suspect(name, is_exact, [first]))]
             if (trace := Trace.of(outcome)).look not in suspect.records:
-                identify = picture_id if is_exact else sketch_of
-                stored = identify(outcome.picture.data) if isinstance(outcome, Sample) else ""
-                suspect.records[trace.look] = StandIn(host, name, False, trace, stored)
+                stored = outcome.picture.data if isinstance(outcome, Sample) else b""
+                suspect.records[trace.look] = StandIn(host, name, False, trace, picture_id(stored))
+                suspect.stored_sketch = sketch_of(stored) if reply.sketch else suspect.stored_sketch
             if all(reply.url != each.url for each in suspect.replies):
                 suspect.replies, suspect.count = [*suspect.replies[1 - ASKED :], reply], suspect.count + 1
         # Until now the host may have had no other picture to compare with.
-        return list(self.suspects.values()) if 2 in (len(self.pictures), len(self.by_outline)) else suspects
+        is_early = first is reply and reply.sketch and len(self.by_outline) <= 2 * ASKED
+        return list(self.suspects.values()) if is_early or len(self.pictures) == 2 else suspects
 
     def is_due(self, suspect: Suspect) -> bool:
         if self.repeats_are_usual and self.samples < _SAMPLES_PER_INQUIRY * self.fruitless:
             return False
-        has_others = len(self.pictures if suspect.is_exact else self.by_outline) > 1
-        return has_others and suspect.count >= max(suspect.due_at, 2 << max(0, self.fruitless - _FREE_INQUIRIES))
+        least = max(suspect.due_at, 2 << max(0, self.fruitless - _FREE_INQUIRIES))
+        candidates = self.pictures if suspect.is_exact else self.by_outline
+        return suspect.count >= least and not all(map(suspect.is_in, candidates.values()))
 
     def is_rival(self, suspect: Suspect, reply: Reply) -> bool:
         """Whether it shows another picture that repeats. That may be a stand-in too, and then says nothing of this."""

@@ -88,7 +88,8 @@ class KnownStandIns:
         """If some of the URLs that gave the picture for a missing image now give their own, the host was busy."""
         tries = self._second_tries.setdefault(host := host_of(url), Counter())
         tries["" if picture in self._first_seen else picture] += 1
-        if len(tries.keys() - {""}) > max(1, _COMEBACK_SHARE * tries[""]):
+        # One that several URLs give is no URL's own. It may be the stand-in with a later stamp.
+        if sum(urls == 1 for each, urls in tries.items() if each) > max(1, _COMEBACK_SHARE * tries[""]):
             for each in [each for each in self._by_host[host].values() if not each.busy]:
                 # With this trace, the rows that have failed with it are fetched again.
                 await self.add(each._replace(busy=True, trace=Trace.of(MISSING), stored=""))
@@ -106,10 +107,12 @@ class KnownStandIns:
 
         if not (stand_in.busy or stand_in.stored):  # Its rows have failed rightly, and need no second look.
             stand_in = stand_in._replace(trace=Trace(""))
+        is_news = all(each.busy != stand_in.busy for each in self._by_host.get(stand_in.host, {}).values())
         self._learn(stand_in)
         await asyncio.to_thread(record)
         cause = "when it is busy, so it is asked more slowly" if stand_in.busy else "for the images that it lacks"
-        self._notify(f"{stand_in.host} gives a stand-in picture {cause}. No row will keep that picture.")
+        if is_news:
+            self._notify(f"{stand_in.host} gives a stand-in picture {cause}. No row will keep that picture.")
 
     def _learn(self, stand_in: StandIn) -> None:
         known = self._by_host.setdefault(stand_in.host, {})

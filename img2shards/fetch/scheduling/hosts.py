@@ -187,8 +187,9 @@ class Host:
         least = min(1, (state.turn or constants.FIRST_TURN) / constants.LONGEST_GAP)
         if not has_served or failure.reason == "timeout":
             state.narrow(places, least=constants.FIRST_PER_HOST)  # With fewer, the waits of dead hosts would add up.
-        elif failure.transient or evidence.mended:  # A 403 belongs to its URL, until a second try shows otherwise.
-            state.narrow(places, least if failure.lasting.transient else max(least, evidence.too_wide / 2))
+        # A 403 or a stand-in may well belong to its URL, so it narrows only as far as second tries give cause.
+        elif (is_ours := failure.lasting.transient) or evidence.mended:
+            state.narrow(places, least if is_ours else max(least, evidence.too_wide / 2))
             state.adapt_gain(places)
 
 

@@ -75,6 +75,8 @@ class Rests:
         host = self._queue.host(row.trial_of, now)
         if refused_by != host.key:
             host.state.answered, host.state.streak = max(host.state.answered, began or now), 0
+        else:  # The URL may have turned bad, or have given a stand-in all along, so the next trial takes another.
+            host.good_url = self._peers.get(host.key) or host.good_url
         host.on_trial = host.state.in_trial = False
         self._queue.review(host, now)
 

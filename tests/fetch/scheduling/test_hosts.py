@@ -125,6 +125,17 @@ def test_forbidden_urls_of_a_host_that_still_serves_are_permanent_failures(web):
     assert web.count("/private") < 300
 
 
+def test_a_host_is_not_taken_to_be_gone_because_the_last_url_that_it_served_has_turned_bad(web):
+    async def main():
+        async with Driver(outage_patience=5) as driver:
+            for path in ("/a", "/once"):
+                await driver.fetch([web.add(path, BODY)])
+            web.add("/once", b"", 403)
+            return await driver.fetch([web.add("/private", b"", 403)])
+
+    assert reasons(run(main())) == ["http_403"]
+
+
 def test_a_forbidden_url_that_holds_a_new_hosts_only_place_does_not_condemn_the_rows_that_it_keeps_out(web):
     urls, kept_out = [web.url("/private"), *numbered(web.url("/a"), 60)], threading.Semaphore(0)
     has_ended = threading.Event()
