@@ -43,10 +43,15 @@ class SpoolHeader:
 
 class _SpoolRecord(NamedTuple):
     row: int
-    note: dict[str, Any]
+    text: bytes
+    """The note as it is stored, which takes a third of the memory. A worker holds one for each row of its shards."""
     image_offset: int
     image_size: int
     image_crc: int
+
+    @property
+    def note(self) -> Any:
+        return json.loads(self.text)
 
 
 def _seed(*parts: str) -> int:
@@ -71,7 +76,7 @@ def _record_at(descriptor: int, offset: int, end: int, seed: int) -> _SpoolRecor
     note = _read(descriptor, note_size, offset + _PREFIX)
     if crc32(prefix[_FRAME.size :] + note, seed) != crc:
         return None
-    return _SpoolRecord(row, json.loads(note), offset + _PREFIX + note_size, image_size, image_crc)
+    return _SpoolRecord(row, note, offset + _PREFIX + note_size, image_size, image_crc)
 
 
 def _image_of(descriptor: int, record: _SpoolRecord) -> bytes | None:
@@ -122,8 +127,8 @@ def spooled_samples(path: Path, job_id: str, named: Container[str | None]) -> It
     """Those whose URL or hash is named, with their images."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for record in _records_in(file.fileno(), path.stem, job_id):
-            if record.note.get("url") in named or record.note.get("hash") in named:
-                yield _sample(record.note, _image_of(file.fileno(), record) or b"")
+            if (note := record.note).get("url") in named or note.get("hash") in named:
+                yield _sample(note, _image_of(file.fileno(), record) or b"")
 
 
 def _sample(note: dict[str, Any], image: bytes) -> Sample:
@@ -147,8 +152,8 @@ class Spool:
         try:
             self._end = os.fstat(self._descriptor).st_size
             for record in _sound_records(self._descriptor, self._end, self._seed):
-                require_known([record.note["reason"]] if "reason" in record.note else [], REASONS, "reason", str(path))
-                self._remember(record)
+                require_known([reason] if (reason := record.note.get("reason")) else [], REASONS, "reason", str(path))
+                self._remember(record, is_sample=not reason)
             if self._end == 0:
                 self._write(_HEADER_INDEX, asdict(header), b"", _seed(job_id, path.stem))
         except BaseException:
@@ -182,7 +187,7 @@ class Spool:
             if picture.measures:
                 note["measures"] = picture.measures
         with self._lock:
-            self._remember(self._write(row, note, image, self._seed))
+            self._remember(self._write(row, note, image, self._seed), is_sample=isinstance(outcome, Sample))
 
     def outcome(self, row: int) -> Outcome:
         """The row's outcome, without the image's bytes."""
@@ -210,9 +215,9 @@ class Spool:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def _remember(self, record: _SpoolRecord) -> None:
+    def _remember(self, record: _SpoolRecord, *, is_sample: bool) -> None:
         """A sample beats a failure."""
-        if "reason" not in record.note:
+        if is_sample:
             self.samples.add(record.row)
         elif record.row in self.samples:
             return
@@ -228,4 +233,4 @@ class Spool:
             self._end = os.fstat(self._descriptor).st_size
             raise
         self._end += _FRAME.size + len(covered) + len(image)
-        return _SpoolRecord(row, note, self._end - len(image), len(image), image_crc)
+        return _SpoolRecord(row, text, self._end - len(image), len(image), image_crc)
