@@ -22,8 +22,8 @@ _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
 _LARGEST_REFUSAL = 2_000_000
 """A host that sheds load hardly sends more. A larger picture is not fetched again to see whether it stays."""
-_MOST_NOTED, _PER_PICTURE = 10_000, 3
-"""Hosts, of which a picture with its sketch takes the memory of so many."""
+_MOST_NOTED = 3000
+"""Hosts and pictures, which take about a kilobyte each."""
 _LOOKED_AT = 128
 """The URLs to compare with are chosen among so many."""
 
@@ -49,15 +49,23 @@ class Inquiries:
         if not picture or self._known.find(reply):  # It may have become known while it was being decoded.
             return None
         if self._noted > _MOST_NOTED:
-            self._origins, self._noted = {name: each for name, each in self._origins.items() if each.is_asked}, 0
+            self._forget()
         if (origin := self._origins.get(name := origin_of(url))) is None:
             origin = self._origins[name] = Origin()
             self._noted += 1
-        self._noted += _PER_PICTURE * (picture not in origin.pictures)
+        self._noted += picture not in origin.pictures
         if not any(map(origin.is_due, origin.note(reply, outcome))) or origin.is_asked:
             return None
         origin.is_asked = True
         return self._inquire(origin)
+
+    def _forget(self) -> None:
+        """Most hosts of a list have a single row. Those go first, so that the others are remembered for longer."""
+        kept = {name: each for name, each in self._origins.items() if each.samples > 1}
+        self._noted = sum(1 + len(each.pictures) for each in kept.values())
+        if self._noted > _MOST_NOTED / 2:
+            kept, self._noted = {name: each for name, each in kept.items() if each.is_asked}, 0
+        self._origins = kept
 
     async def _inquire(self, origin: Origin) -> None:
         while due := list(filter(origin.is_due, origin.suspects.values())):
