@@ -1,5 +1,6 @@
 """Know a picture again, although it has another time stamp or request id each time."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable
@@ -35,8 +36,10 @@ def picture_id(body: bytes) -> str:
         return ""
     # Where the walk has gone astray, the parts might be all that two different pictures have in common.
     if len(parts) < _MOST_PARTS and any(kind in _PIXELS for kind, _, _ in parts):
-        body = b"".join(memoryview(body)[start:end] for kind, start, end in parts if kind not in _METADATA)
-    return f"{len(body)}-{crc32(body):08x}"
+        pieces = [memoryview(body)[start:end] for kind, start, end in parts if kind not in _METADATA]
+    else:
+        pieces = [memoryview(body)]
+    return f"{sum(map(len, pieces))}-{functools.reduce(lambda crc, piece: crc32(piece, crc), pieces, 0):08x}"
 
 
 def sketch_of(stored: bytes) -> str:

@@ -17,6 +17,7 @@ from img2shards.execution.activity import MAX_THREADS
 from img2shards.execution.child import Parent
 from img2shards.execution.messages import Crash
 from img2shards.fetch.body import Body
+from img2shards.images.identity import picture_id
 from img2shards.images.pipeline import Pipeline
 from img2shards.machine import MOST_PIXELS
 from img2shards.options.images import ImageOptions
@@ -24,6 +25,9 @@ from img2shards.options.job import HashOptions
 from img2shards.records import Failure, Outcome, Row, Sample
 
 T = TypeVar("T")
+
+Decoded = tuple[Outcome, str]
+"""With the `picture_id` of the body."""
 
 _MOST_KILLS = 4
 _HANG = Failure("decoder_hang", "the image stalled the decoder")
@@ -83,7 +87,7 @@ class Decoders:
     """`finished` gets each outcome, on the decoder's thread. An exception in its place is a fault of the run."""
 
     def __init__(
-        self, process: Processor, parent: Parent, finished: Callable[[FetchedImage, Outcome | Exception], None]
+        self, process: Processor, parent: Parent, finished: Callable[[FetchedImage, Decoded | Exception], None]
     ) -> None:
         self._process, self._parent, self._finished = process, parent, finished
         self._queue: queue.SimpleQueue[_Turn] = queue.SimpleQueue()
@@ -100,9 +104,10 @@ class Decoders:
         return self._queue.qsize()
 
     def submit(self, fetched: FetchedImage) -> None:
-        row = fetched.rows[0]
-        finished = partial(self._finished, fetched)
-        self._queue.put(_Turn(fetched.shard, row.index, lambda: self._process(row, fetched.body.read()), finished))
+        def work() -> Decoded:
+            return self._process(fetched.rows[0], data := fetched.body.read()), picture_id(data)
+
+        self._queue.put(_Turn(fetched.shard, fetched.rows[0].index, work, partial(self._finished, fetched)))
 
     def call(self, shard: int, row: int, work: Callable[[], T]) -> Future[T | Exception]:
         """Do other work on a row's image, with the same watch for crashes and stalls."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from img2shards.downloader.worker.decoders import Decoders, FetchedImage, Processor
+from img2shards.downloader.worker.decoders import Decoded, Decoders, FetchedImage, Processor
 from img2shards.downloader.worker.fallback import next_step
 from img2shards.downloader.worker.inquiries import Inquiries
 from img2shards.downloader.worker.stand_ins import MISSING, STAMP_SECONDS, KnownStandIns, Reply
@@ -191,20 +191,20 @@ class RowFlow:
         with storage_errors(self._folder.name):
             self._proceed(owned, rows, self._record(owned, rows, failure))
 
-    def _decoded(self, fetched: FetchedImage, outcome: Outcome | Exception) -> None:
+    def _decoded(self, fetched: FetchedImage, decoded: Decoded | Exception) -> None:
         """Runs on a decoder's thread."""
         began = time.monotonic()
-        if isinstance(outcome, Exception):
+        if isinstance(decoded, Exception):
             subject = f"the image of row {self._work.job.naming.key(fetched.shard, fetched.rows[0].index)}"
             self._loop.call_soon_threadsafe(
-                self._stop, run_fault(outcome, subject, "--processes_count or --max_pixels")
+                self._stop, run_fault(decoded, subject, "--processes_count or --max_pixels")
             )
             return
+        outcome, picture = decoded
+        download_id = picture if self._work.job.boxes_column else None
+        if isinstance(outcome, Sample) and (fetched.body.hosts or download_id):
+            outcome = replace(outcome, redirects=fetched.body.hosts, download_id=download_id)
         try:
-            picture = _picture_in(fetched.body)
-            download_id = picture if self._work.job.boxes_column else None
-            if isinstance(outcome, Sample) and (fetched.body.hosts or download_id):
-                outcome = replace(outcome, redirects=fetched.body.hosts, download_id=download_id)
             steps = self._record(self._shards[fetched.shard], fetched.rows, outcome)
         except (OSError, Img2ShardsError) as error:
             self._loop.call_soon_threadsafe(self._stop, error)
