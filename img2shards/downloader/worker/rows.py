@@ -63,10 +63,6 @@ _Ticket = tuple[ShardProgress | asyncio.Future[Body | Failure], str]
 """Who waits for a URL: a shard's rows, or an inquiry."""
 
 
-def _picture_in(result: Body | Failure) -> str:
-    return picture_id(result.read()) if isinstance(result, Body) else ""
-
-
 class RowFlow:
     """`shards` has the worker's open shards by number. `changed` is called whenever more rows may be wanted."""
 
@@ -159,7 +155,8 @@ class RowFlow:
             self._loop.call_later(STAMP_SECONDS + random.random(), self.fetcher.submit, url, ticket)
             return
         if url in owned.missing:
-            owned.inquiries.append(self.spawn(self.stand_ins.note_second_try(url, _picture_in(result))))
+            picture, size = (picture_id(result.read()), result.size) if isinstance(result, Body) else ("", 0)
+            owned.inquiries.append(self.spawn(self.stand_ins.note_second_try(url, picture, size)))
         if isinstance(result, Failure):
             self.fail(owned, owned.requested.pop(url), result)
         else:
@@ -170,7 +167,7 @@ class RowFlow:
             self.fetcher.submit(url, (result := self._loop.create_future(), url), is_inquiry=True)
             if isinstance(body := await result, Failure):
                 return Reply(url)
-            reply = Reply(url, _picture_in(body), body.size, await self._make_sketch(url, body))
+            reply = Reply(url, picture_id(body.read()), body.size, await self._make_sketch(url, body))
             self.fetcher.release(body)
             return reply
 

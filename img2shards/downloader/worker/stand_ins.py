@@ -74,8 +74,8 @@ class KnownStandIns:
 
     async def _recognise(self, host: str, url: str, body: Body) -> StandIn | None:
         """A picture that only looks like one is its URL's own, once that URL has given the very same again."""
-        reply, sizes = Reply(url, picture_id(body.read())), (each.stamped_size for each in self._by_host[host].values())
-        if not any(size and abs(size - body.size) < _STAMP_BYTES + _STAMP_SHARE * size for size in sizes):
+        reply = Reply(url, picture_id(body.read()))
+        if not self._may_have_stamp(host, body.size):
             return self.find(reply)
         if not ((known := self.find(reply._replace(sketch=await self._make_sketch(url, body)))) and known.stamped_size):
             return known
@@ -84,10 +84,14 @@ class KnownStandIns:
             self._first_seen[reply.picture] = "", first_time
         return None if first_url == url and time.monotonic() > first_time + STAMP_SECONDS else known
 
-    async def note_second_try(self, url: str, picture: str) -> None:
+    def _may_have_stamp(self, host: str, size: int) -> bool:
+        sizes = filter(None, (each.stamped_size for each in self._by_host[host].values()))
+        return any(abs(size - each) < _STAMP_BYTES + _STAMP_SHARE * each for each in sizes)
+
+    async def note_second_try(self, url: str, picture: str, size: int) -> None:
         """If some of the URLs that gave the picture for a missing image now give their own, the host was busy."""
         tries = self._second_tries.setdefault(host := host_of(url), Counter())
-        tries["" if picture in self._first_seen else picture] += 1
+        tries["" if self._may_have_stamp(host, size) else picture] += 1
         # One that several URLs give is no URL's own. It may be the stand-in with a later stamp.
         if sum(urls == 1 for each, urls in tries.items() if each) > max(1, _COMEBACK_SHARE * tries[""]):
             for each in [each for each in self._by_host[host].values() if not each.busy]:

@@ -44,9 +44,11 @@ def are_alike(first: str, second: str) -> bool:
 def common_pattern(sketches: Sequence[str]) -> str:
     """Of sketches of one size. It is empty if too little is left."""
     size, *bands = sketches[0].split(" ")
-    changing = (np.ptp([_levels(each) for each in sketches], axis=0) > _NOISE).any(axis=(1, 2))
-    kept = ("" if changes else band for band, changes in zip(bands, changing, strict=True))
-    return " ".join([size, *kept]) if changing.sum() <= _MOST_BANDS else ""
+    changes = np.ptp([_levels(each) for each in sketches], axis=0).max(axis=(1, 2))
+    # A stamp's edge may hardly have changed so far, so only as much counts as noise as must.
+    noise = np.sort(changes)[-1 - _MOST_BANDS]
+    kept = ("" if change > noise else band for band, change in zip(bands, changes, strict=True))
+    return " ".join([size, *kept]) if noise <= _NOISE else ""
 
 
 def fits(pattern: str, sketch: str) -> bool:
