@@ -393,6 +393,24 @@ def test_a_stand_in_is_told_from_the_real_pictures_of_its_template(server, tmp_p
     assert (summary.saved, given.intersection(hashes(tmp_path / "out"))) == (120 - len(missing), set())
 
 
+@pytest.mark.parametrize(("stands_for", "size"), list(itertools.product(("missing", "busy"), ((300, 200), (300, 210)))))
+def test_a_stamped_stand_in_is_found_where_all_real_pictures_look_alike(server, tmp_path, stands_for, size):
+    turns, missing = itertools.count(), range(0, 150, 5) if stands_for == "missing" else ()
+    own = [None if number in missing else card("", headline=headline(number)) for number in range(150)]
+
+    def stand_in(request):
+        request.reply(card(f"Request {next(turns) * 7919}", size=size, headline="Sorry"))
+
+    def answer(request, number):
+        if number is None or number in missing:
+            return stand_in(request) if missing else request.reply(b"", 404)
+        return request.reply(own[number])
+
+    listed = site(server, tmp_path, 150, answer if missing else when_crowded(3, stand_in, answer))
+    img2shards.download(listed, output_folder=tmp_path / "out", **USUAL)
+    assert hashes(tmp_path / "out") == [each and hashlib.sha256(each).hexdigest() for each in own]
+
+
 def test_missing_rows_fail_as_such_where_their_picture_is_first_found_to_stand_for_refusals(server, tmp_path):
     missing = range(0, 120, 20)
     answer = when_crowded(

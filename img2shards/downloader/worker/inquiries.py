@@ -6,6 +6,7 @@ other pictures, and for a missing image if addresses that cannot exist give it t
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ from img2shards.folder.stand_ins import origin_of
 from img2shards.images.decoding.sketch import are_alike, common_pattern, fits
 from img2shards.records import Outcome, Sample
 
-_ROUNDS = 3
-"""The first is cheap, and ends most inquiries. The others rule out chance."""
+_ROUNDS, _MOST_ROUNDS = 3, 8
+"""The first is cheap, and ends most inquiries. The others rule out chance, or wait for a busy host to serve."""
 _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
 _LARGEST_REFUSAL = 2_000_000
@@ -128,23 +129,20 @@ class Inquiries:
 
         So what a stand-in's copies have in common is taken only from those that cannot be their URLs' own.
         """
-        if not (others := self._others(origin, suspect)):
-            return None
-        copies, controls = list[Reply](), (others * ASKED)[:ASKED]
-        for _ in range(_ROUNDS):
-            if _changes_anyway(
-                suspect, answers := await self._ask_again(origin, suspect, [*suspect.replies, *controls])
-            ):
-                return None
-            for pair in answers:
-                copies += shown if len(shown := list(filter(suspect.is_in, pair))) == 1 else []
-            if not copies:
-                break
-        if len(copies) >= _ROUNDS and len({each.url for each in copies}) > 1:
-            return _Finding(True, copies)
-        if not copies:
-            return await self._find_stamped_missing(suspect, others)
-        suspect.due_at = 0  # There is a sign, and more URLs may show it by now.
+        others, count = self._others(origin, suspect), suspect.count
+        given = {each.url: [each] for each in (*suspect.replies, *others)}
+        for turn in range(_MOST_ROUNDS):
+            await asyncio.sleep(STAMP_SECONDS if turn else 0)
+            for reply in await self._ask_all(given):
+                given[reply.url] += [reply] if reply.picture else []
+            copies = [copy for replies in given.values() for copy in _copies_among(replies, origin, suspect)]
+            if len(copies) >= _ROUNDS and len({each.url for each in copies}) > 1:
+                return _Finding(True, copies)
+            steady = [replies[0] for replies in given.values() if len({each.picture for each in replies}) == 1]
+            comes_and_goes = any(len(set(map(suspect.is_in, replies))) > 1 for replies in given.values())
+            if len(steady) == len(given) or (turn and (others or steady) and not (copies or comes_and_goes)):
+                return await self._find_stamped_missing(suspect, others or steady)
+        suspect.due_at = count + 1  # There is a sign, and later URLs, or a calmer host, may show more.
         return None
 
     async def _find_stamped_missing(self, suspect: Suspect, others: Sequence[Reply]) -> _Finding | None:
@@ -160,11 +158,11 @@ class Inquiries:
         return _Finding(False, copies) if any(fits(pattern, each.sketch) for each in elsewhere) else None
 
     def _others(self, origin: Origin, suspect: Suspect) -> list[Reply]:
-        """A few replies with other pictures. Those that may be stand-ins too will do only for an exact picture."""
+        """A few replies with other pictures, if possible such as cannot be stand-ins too."""
         looked_at = _spread(list(origin.pictures.values()), _LOOKED_AT)
         others = [each for each in looked_at if not (suspect.is_in(each) or self._known.find(each))]
         plain = [each for each in others if not origin.is_rival(suspect, each)]
-        return _spread(plain or others * suspect.is_exact, ASKED)
+        return _spread(plain or others, ASKED)
 
     async def _ask_again(self, origin: Origin, suspect: Suspect, earlier: Sequence[Reply]) -> list[tuple[Reply, Reply]]:
         """Each earlier reply with its URL's new one, where that says something of the suspect."""
@@ -188,6 +186,18 @@ def _changes_anyway(suspect: Suspect, answers: Iterable[tuple[Reply, Reply]]) ->
     """Whether a URL has given two quite different pictures, neither of which is the suspect."""
     unrelated = (pair for pair in answers if not any(map(suspect.is_in, pair)))
     return any(before.picture != now.picture and not are_alike(before.sketch, now.sketch) for before, now in unrelated)
+
+
+def _copies_among(replies: Sequence[Reply], origin: Origin, suspect: Suspect) -> list[Reply]:
+    """Those of one URL's replies that show the suspect in the place of the URL's own picture.
+
+    Its own is one that it gave in two rounds and no other URL gave, or a first one that is like none that repeats.
+    """
+    times, first = Counter(each.picture for each in replies[1:]), replies[0]
+    own = {picture for picture, count in times.items() if count > 1 and picture not in origin.suspects}
+    if own or not (suspect.is_in(first) or origin.is_rival(suspect, first)):
+        return [each for each in replies if suspect.is_in(each) and each.picture not in own]
+    return []
 
 
 def _pattern_of(copies: Sequence[Reply]) -> str:

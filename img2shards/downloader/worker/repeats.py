@@ -12,6 +12,8 @@ ASKED = 4
 """So many URLs that gave a picture are asked again, and as many that gave others."""
 _FREE_INQUIRIES = 4
 """After so many that found nothing, each further one doubles the repeats that start another on that host."""
+_MANY_ALIKE = 64
+"""Where all of a host's pictures look alike, nothing else can prompt an inquiry."""
 _SAMPLES_PER_INQUIRY = 50
 """Where most of a host's pictures repeat, inquiries that find nothing must stay a small part of its requests."""
 
@@ -79,7 +81,11 @@ class Origin:
             return False
         least = max(suspect.due_at, 2 << max(0, self.fruitless - _FREE_INQUIRIES))
         candidates = self.pictures if suspect.is_exact else self.by_outline
-        return suspect.count >= least and not all(map(suspect.is_in, candidates.values()))
+        if suspect.count < least:
+            return False
+        return not all(map(suspect.is_in, candidates.values())) or (
+            suspect.count >= _MANY_ALIKE and not suspect.is_exact
+        )
 
     def is_rival(self, suspect: Suspect, reply: Reply) -> bool:
         """Whether it shows another picture that repeats. That may be a stand-in too, and then says nothing of this."""
