@@ -324,6 +324,19 @@ def test_a_stand_in_is_found_whose_stamp_moves_on_only_now_and_then(server, tmp_
     assert hashes(tmp_path / "out") == [None if n in missing else each for n, each in enumerate(own_hashes(120))]
 
 
+def test_a_host_is_not_taken_to_be_busy_because_the_stamp_on_its_missing_images_stands_still(server, tmp_path):
+    asked = Counter()
+
+    def answer(request, number):
+        asked[number] += 1
+        stand_in = card(f"Minute {number * 7919 if number is not None and asked[number] == 1 else 555_555}")
+        request.reply(stand_in if number is None or number % 4 == 0 else picture(number))
+
+    options = USUAL | {"output_folder": tmp_path / "out", "thread_count": 1}
+    img2shards.download(site(server, tmp_path, 60, answer), **options)
+    assert "when it is busy" not in (tmp_path / "out/_img2shards/run.log").read_text()
+
+
 def test_a_stamped_stand_in_is_found_although_the_hosts_real_pictures_all_come_after_it(server, tmp_path):
     turns = itertools.count()
 

@@ -135,7 +135,7 @@ class Inquiries:
             await asyncio.sleep(STAMP_SECONDS if turn else 0)
             for reply in await self._ask_all(given):
                 given[reply.url] += [reply] if reply.picture else []
-            copies = [copy for replies in given.values() for copy in _copies_among(replies, origin, suspect)]
+            copies = _copies_among(list(given.values()), origin, suspect)
             if len(copies) >= _ROUNDS and len({each.url for each in copies}) > 1:
                 return _Finding(True, copies)
             steady = [replies[0] for replies in given.values() if len({each.picture for each in replies}) == 1]
@@ -188,16 +188,19 @@ def _changes_anyway(suspect: Suspect, answers: Iterable[tuple[Reply, Reply]]) ->
     return any(before.picture != now.picture and not are_alike(before.sketch, now.sketch) for before, now in unrelated)
 
 
-def _copies_among(replies: Sequence[Reply], origin: Origin, suspect: Suspect) -> list[Reply]:
-    """Those of one URL's replies that show the suspect in the place of the URL's own picture.
+def _copies_among(by_url: Sequence[Sequence[Reply]], origin: Origin, suspect: Suspect) -> list[Reply]:
+    """The replies that show the suspect in the place of their URL's own picture.
 
     Its own is one that it gave in two rounds and no other URL gave, or a first one that is like none that repeats.
     """
-    times, first = Counter(each.picture for each in replies[1:]), replies[0]
-    own = {picture for picture, count in times.items() if count > 1 and picture not in origin.suspects}
-    if own or not (suspect.is_in(first) or origin.is_rival(suspect, first)):
-        return [each for each in replies if suspect.is_in(each) and each.picture not in own]
-    return []
+    urls = Counter(picture for replies in by_url for picture in {each.picture for each in replies})
+    copies = []
+    for first, *later in by_url:
+        twice = (picture for picture, count in Counter(each.picture for each in later).items() if count > 1)
+        own = {picture for picture in twice if urls[picture] == 1 and picture not in origin.suspects}
+        if own or not (suspect.is_in(first) or origin.is_rival(suspect, first)):
+            copies += [each for each in (first, *later) if suspect.is_in(each) and each.picture not in own]
+    return copies
 
 
 def _pattern_of(copies: Sequence[Reply]) -> str:

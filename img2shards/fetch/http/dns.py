@@ -22,7 +22,7 @@ FAILED = Failure("dns_timeout", "The resolver failed or refused")
 CACHE_SIZE, _CACHE_SECONDS = 4096, 300.0
 AT_ONCE, _REPEAT_SECONDS = 64, 1.0
 """A query that is dropped keeps its slot until it is repeated, which slows us down when the resolver is swamped."""
-_CHANNEL_DESCRIPTORS, _LOOKUPS_PER_CHANNEL = 6, 512
+_CHANNEL_DESCRIPTORS, _CHANNELS_PER_CACHE = 6, 8
 _ERRORS: dict[int, tuple[()] | Failure] = {
     ares.ARES_ENODATA: (),  # The name exists, and has no address of this family.
     **dict.fromkeys((ares.ARES_ENOTFOUND, ares.ARES_EBADNAME, ares.ARES_ENONAME), NOT_FOUND),
@@ -82,7 +82,7 @@ class Resolver:
         async with self._slots:
             self.waiting, self._asked, deadline = self.waiting - 1, self._asked + 1, time.monotonic() + self._timeout
             # c-ares keeps a cache of its own, which has no bound and can be cleared only by a new channel.
-            answer = await send(self._channel(self._asked // _LOOKUPS_PER_CHANNEL, timeout=0.5, tries=3))
+            answer = await send(self._channel(self._asked * _CHANNELS_PER_CACHE // CACHE_SIZE, timeout=0.5, tries=3))
         # After a few quick answers it waits only 0.25 s, and drops later ones. A new channel waits in full.
         while answer is TIMED_OUT and time.monotonic() < deadline:
             answer = await send(self._channel(int(time.monotonic()), timeout=5.0, tries=1))

@@ -29,7 +29,6 @@ class Evidence(ctypes.Structure):
     """The recent second tries that would have succeeded if all their URLs were sound, and those that did."""
     tested: float
     """All second tries so far, counted like `expected`."""
-
     too_wide: float
     """The window's size when a sound URL was last refused. Bad URLs cannot bring it under half of this."""
 
