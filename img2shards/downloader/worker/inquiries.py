@@ -23,7 +23,7 @@ _AGAIN_AT = 8
 """A picture is looked into again once it has come this many times as often."""
 _LARGEST_REFUSAL = 2_000_000
 """A host that sheds load hardly sends more. A larger picture is not fetched again to see whether it stays."""
-_MOST_NOTED = 3000
+_MOST_NOTED = 2000
 """Hosts and pictures, which take about a kilobyte each."""
 _LOOKED_AT = 128
 """The URLs to compare with are chosen among so many."""

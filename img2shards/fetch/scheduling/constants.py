@@ -107,7 +107,7 @@ FIRST_REPLY_WAIT, LONGEST_FIRST_REPLY_WAIT = 2.0, 30.0
 
 BATCH = 100
 """Rows that are dealt with before the event loop gets a turn. Only then do their lookups show that DNS is behind."""
-READY_HOSTS, IDLE_HOSTS = 2048, 1024
+READY_HOSTS, IDLE_HOSTS = 2048, 512
 """The hosts with rows, and those without, of which there is a record. One is far larger than a row."""
 STUCK_SHARE, LOOK_AHEAD = 0.9, 1.0
 """If this share of a shard queues behind full hosts, the next would too. It is opened after so long all the same."""
