@@ -29,7 +29,8 @@ _BYTES_PER_ROW = 800
 _FILES_PER_SHARD = 2
 _OTHER_FILES = 40
 _MOST_SHARDS = 512
-_SEALS_BEHIND = 2
+_SEALS_BEHIND = 5
+"""So many shards may wait to be written, or as many as are being fetched, before no more are opened."""
 _SAMPLE_POLL_SECONDS = 0.25
 
 
@@ -107,7 +108,7 @@ class DownloadWorker:
         return sum(each.counted and not each.pending for each in self._owned.values())
 
     def _seals_behind(self) -> bool:
-        return self._sealing_count() > _SEALS_BEHIND + len(self._owned) // 2
+        return self._sealing_count() > max(_SEALS_BEHIND, len(self._owned) // 2)
 
     def _ask_for_shard(self) -> None:
         if not self._asked and (not self._owned or self._can_use_shard()):
