@@ -69,9 +69,9 @@ class Fetcher(Generic[T]):
         self.loop_busy = 0.0
         """The share of the time for which the event loop works, or waits for a core."""
 
-    def submit(self, url: str, ticket: T, *, is_inquiry: bool = False) -> None:
+    def submit(self, url: str, ticket: T, *, first: bool = False, is_inquiry: bool = False) -> None:
         """Exactly one `deliver(ticket, ...)` follows, never from inside this call."""
-        self.scheduler.queue.add(url, ticket, is_inquiry=is_inquiry)
+        self.scheduler.queue.add(url, ticket, first=first, is_inquiry=is_inquiry)
         self._woken.set()
 
     def release(self, body: Body) -> None:

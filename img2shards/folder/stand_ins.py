@@ -75,12 +75,15 @@ class StandIn(NamedTuple):
         """Whether a trace with the same look shows it for sure."""
         return not self.stored or alike.picture == self.picture or bool(alike.hash and alike.hash == self.trace.hash)
 
-    def may_be_stored_in(self, image: bytes) -> bool:
-        # Few runs need the decoders in the parent process.
-        from img2shards.images.decoding.sketch import are_alike
-        from img2shards.images.identity import picture_id, sketch_of
 
-        return are_alike(self.stored, sketch_of(image)) if self.stamped_size else self.stored == picture_id(image)
+def _may_show(image: bytes, stand_ins: Sequence[StandIn]) -> bool:
+    # Few runs need the decoders in the parent process.
+    from img2shards.images.decoding.sketch import are_alike
+    from img2shards.images.identity import picture_id, sketch_of
+
+    stamped = [each.stored for each in stand_ins if each.stamped_size]
+    sketch = sketch_of(image) if stamped else ""
+    return picture_id(image) in {each.stored for each in stand_ins} or any(are_alike(each, sketch) for each in stamped)
 
 
 @dataclass
@@ -109,7 +112,7 @@ class StandIns:
             elif alike := [each for each in alike if each.stamped_size or not trace.picture]:
                 unsure[at] = alike
         images = zip(unsure, read_images(list(unsure)) if unsure else (), strict=True)
-        return sure + [at for at, image in images if image and any(each.may_be_stored_in(image) for each in unsure[at])]
+        return sure + [at for at, image in images if image and _may_show(image, unsure[at])]
 
 
 def read_stand_ins(folder: Folder) -> StandIns:

@@ -264,11 +264,11 @@ def test_a_stand_in_with_time_stamps_is_found_under_each_rows_own_blurred_boxes(
     assert img2shards.download(listed, **options).reasons == {"placeholder": 4}
 
 
-def card(text, format="JPEG", size=(300, 200), headline=""):
+def card(text, format="JPEG", size=(300, 200), headline="", top=170):
     """A drawing with a line of small print."""
     image, buffer = Image.new("RGB", size, "lavender"), io.BytesIO()
     ImageDraw.Draw(image).ellipse((100, 20, 200, 120), "gray")
-    ImageDraw.Draw(image).text((5, 170), text, "black", ImageFont.load_default(12))
+    ImageDraw.Draw(image).text((5, top), text, "black", ImageFont.load_default(12))
     ImageDraw.Draw(image).text((5, 128), headline, "black", ImageFont.load_default(16))
     image.save(buffer, format)
     return buffer.getvalue()
@@ -281,6 +281,7 @@ STAMPS = {
     "in an AVIF's metadata": lambda turn: stamped(10_000, str(turn), "AVIF"),
     "in a TIFF's metadata": lambda turn: stamped(10_000, str(turn), "TIFF"),
     "after a BMP's end": lambda turn: picture(10_000, format="BMP") + b"%d" % turn,
+    "drawn at another height each time": lambda turn: card(f"Request {turn * 7919}", top=turn * 71 % 185),
 }
 
 
@@ -383,22 +384,20 @@ def test_pictures_of_one_template_are_kept_although_each_has_a_stamp_and_any_add
     assert not (tmp_path / "out/_img2shards/stand_ins.json").exists()
 
 
-@pytest.mark.parametrize("is_stamped", [True, False])
+@pytest.mark.parametrize("stamped_ones", ["stand-in", "real", "stand-in and real"])
 @pytest.mark.parametrize("stands_for", ["missing", "busy"])
-def test_a_stand_in_is_told_from_the_real_pictures_of_its_template(server, tmp_path, stands_for, is_stamped):
-    """Either the stand-in or the real ones change with each request."""
+def test_a_stand_in_is_told_from_the_real_pictures_of_its_template(server, tmp_path, stands_for, stamped_ones):
     turns, given, missing = itertools.count(), set(), range(0, 120, 4) if stands_for == "missing" else ()
 
     def stand_in(request):
-        given.add(
-            hashlib.sha256(body := card(f"Request {next(turns) * 7919}" * is_stamped, headline="Sorry")).hexdigest()
-        )
+        body = card(f"Request {next(turns) * 7919}" if "stand-in" in stamped_ones else "", headline="Sorry")
+        given.add(hashlib.sha256(body).hexdigest())
         request.reply(body)
 
     def answer(request, number):
         if number is None or number in missing:
             return stand_in(request) if missing else request.reply(b"", 404)
-        own = card("" if is_stamped else f"Request {next(turns) * 7919}", headline=headline(number))
+        own = card(f"Request {next(turns) * 7919}" if "real" in stamped_ones else "", headline=headline(number))
         return request.reply(picture(number) if number % 2 else own)
 
     listed = site(server, tmp_path, 120, answer if missing else when_crowded(3, stand_in, answer))
@@ -422,6 +421,35 @@ def test_a_stamped_stand_in_is_found_where_all_real_pictures_look_alike(server, 
     listed = site(server, tmp_path, 150, answer if missing else when_crowded(3, stand_in, answer))
     img2shards.download(listed, output_folder=tmp_path / "out", **USUAL)
     assert hashes(tmp_path / "out") == [each and hashlib.sha256(each).hexdigest() for each in own]
+
+
+@pytest.mark.parametrize("stands_for", ["missing", "busy"])
+def test_a_stamped_stand_in_is_found_where_every_real_picture_changes_with_each_request(server, tmp_path, stands_for):
+    turns, given, missing = itertools.count(), set(), range(0, 150, 5) if stands_for == "missing" else ()
+
+    def stand_in(request):
+        given.add(hashlib.sha256(body := card(f"Request {next(turns) * 7919}", size=(300, 210))).hexdigest())
+        request.reply(body)
+
+    def answer(request, number):
+        if number is None or number in missing:
+            return stand_in(request) if missing else request.reply(b"", 404)
+        return request.reply(card(f"Request {next(turns) * 7919}", headline=headline(number)))
+
+    listed = site(server, tmp_path, 150, answer if missing else when_crowded(3, stand_in, answer))
+    summary = img2shards.download(listed, output_folder=tmp_path / "out", **USUAL)
+    assert (summary.saved, given.intersection(hashes(tmp_path / "out"))) == (150 - len(missing), set())
+
+
+def test_no_row_is_lost_where_every_real_picture_differs_from_the_busy_one_only_under_its_stamp(server, tmp_path):
+    turns, own = itertools.count(), [card(headline(number)) for number in range(80)]
+    answer = when_crowded(
+        8,
+        lambda request: request.reply(card(f"Request {next(turns) * 7919}")),
+        lambda request, number: request.reply(b"", 404) if number is None else request.reply(own[number]),
+    )
+    img2shards.download(site(server, tmp_path, 80, answer), output_folder=tmp_path / "out", **USUAL)
+    assert hashes(tmp_path / "out") == [hashlib.sha256(each).hexdigest() for each in own]
 
 
 def test_missing_rows_fail_as_such_where_their_picture_is_first_found_to_stand_for_refusals(server, tmp_path):

@@ -4,7 +4,7 @@ import random
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from img2shards.images.decoding.sketch import are_alike, common_pattern, fits
+from img2shards.images.decoding.sketch import are_alike, common_pattern, fits, shares_a_mark
 from img2shards.images.identity import sketch_of
 from tests.running import picture
 
@@ -25,6 +25,19 @@ def test_a_pattern_fits_later_and_longer_stamps_but_no_other_headline(format, to
     assert all(fits(pattern, card(stamp, format, top=top)) for stamp in random.Random(0).sample(range(10**12), 20))
     assert not fits(pattern, card(500, format, "Storm hits town", top=top))
     assert not fits(pattern, card(500, format, size=(300, 201), top=top))
+
+
+def test_a_pattern_fits_a_stamp_that_moves_at_any_height_but_no_other_picture():
+    pattern = common_pattern([card(top, top=top) for top in (100, 130, 160, 185)])
+    assert all(fits(pattern, card(top, top=top)) for top in range(0, 190, 7))
+    assert not fits(pattern, sketch_of(picture(0, (300, 200))))
+
+
+def test_a_headline_is_a_mark_and_a_stamp_is_none():
+    first, second = card(1, headline="Storm hits town"), card(2, headline="Storm hits town")
+    assert shares_a_mark(first, [second], [card(1), card(2, headline="Mayor wins")])
+    assert not shares_a_mark(card(1), [card(2)], [card(3), first])
+    assert not shares_a_mark(card(1, top=100), [card(2, top=130)], [card(3, top=160), card(4, top=185)])
 
 
 def test_distinct_pictures_are_not_alike_and_have_no_pattern():

@@ -6,15 +6,15 @@ other pictures, and for a missing image if addresses that cannot exist give it t
 
 import asyncio
 import random
-from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from img2shards.downloader.worker.impossible_url import impossible_url
+from img2shards.downloader.worker.look_alikes import STAMP_SECONDS
 from img2shards.downloader.worker.repeats import ASKED, Origin, Suspect
-from img2shards.downloader.worker.stand_ins import STAMP_SECONDS, KnownStandIns, Reply
+from img2shards.downloader.worker.stand_ins import KnownStandIns, Reply
 from img2shards.folder.stand_ins import origin_of
-from img2shards.images.decoding.sketch import are_alike, common_pattern, fits
+from img2shards.images.decoding.sketch import are_alike, common_pattern, fits, shares_a_mark
 from img2shards.records import Outcome, Sample
 
 _ROUNDS, _MOST_ROUNDS = 3, 8
@@ -135,10 +135,16 @@ class Inquiries:
             await asyncio.sleep(STAMP_SECONDS if turn else 0)
             for reply in await self._ask_all(given):
                 given[reply.url] += [reply] if reply.picture else []
-            copies = _copies_among(list(given.values()), origin, suspect)
+            own, copies = _own_pictures(given, origin), []
+            for first, *later in given.values():
+                # A first reply that is like none that repeats was its URL's own too.
+                if own[first.url] or not (suspect.is_in(first) or origin.is_rival(suspect, first)):
+                    copies += [each for each in (first, *later) if suspect.is_in(each) and each not in own[first.url]]
             if len(copies) >= _ROUNDS and len({each.url for each in copies}) > 1:
                 return _Finding(True, copies)
-            steady = [replies[0] for replies in given.values() if len({each.picture for each in replies}) == 1]
+            steady = [
+                replies[0] for url, replies in given.items() if len(set(replies)) == 1 or own[url] == set(replies)
+            ]
             comes_and_goes = any(len(set(map(suspect.is_in, replies))) > 1 for replies in given.values())
             if len(steady) == len(given) or (turn and (others or steady) and not (copies or comes_and_goes)):
                 return await self._find_stamped_missing(suspect, others or steady)
@@ -188,19 +194,18 @@ def _changes_anyway(suspect: Suspect, answers: Iterable[tuple[Reply, Reply]]) ->
     return any(before.picture != now.picture and not are_alike(before.sketch, now.sketch) for before, now in unrelated)
 
 
-def _copies_among(by_url: Sequence[Sequence[Reply]], origin: Origin, suspect: Suspect) -> list[Reply]:
-    """The replies that show the suspect in the place of their URL's own picture.
-
-    Its own is one that it gave in two rounds and no other URL gave, or a first one that is like none that repeats.
-    """
-    urls = Counter(picture for replies in by_url for picture in {each.picture for each in replies})
-    copies = []
-    for first, *later in by_url:
-        twice = (picture for picture, count in Counter(each.picture for each in later).items() if count > 1)
-        own = {picture for picture in twice if urls[picture] == 1 and picture not in origin.suspects}
-        if own or not (suspect.is_in(first) or origin.is_rival(suspect, first)):
-            copies += [each for each in (first, *later) if suspect.is_in(each) and each.picture not in own]
-    return copies
+def _own_pictures(given: Mapping[str, Sequence[Reply]], origin: Origin) -> dict[str, set[Reply]]:
+    """A picture is its URL's own if that URL has given it, or a part of it, in two rounds, and no other URL has."""
+    own: dict[str, set[Reply]] = {url: set() for url in given}
+    for url, replies in given.items():
+        strangers = [each for other in given if other != url for each in given[other]]
+        for at, reply in enumerate(replies):
+            relatives = [*replies[:at], *replies[at + 1 :]]
+            is_shared = reply.picture in origin.suspects or any(reply.picture == each.picture for each in strangers)
+            sketches = [each.sketch for each in relatives], [each.sketch for each in strangers]
+            if not is_shared and (replies[1:].count(reply) > 1 or shares_a_mark(reply.sketch, *sketches)):
+                own[url].add(reply)
+    return own
 
 
 def _pattern_of(copies: Sequence[Reply]) -> str:

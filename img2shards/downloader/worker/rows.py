@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from img2shards.downloader.worker.decoders import Decoded, Decoders, FetchedImage, Processor
 from img2shards.downloader.worker.fallback import next_step
 from img2shards.downloader.worker.inquiries import Inquiries
-from img2shards.downloader.worker.stand_ins import MISSING, STAMP_SECONDS, KnownStandIns, Reply
+from img2shards.downloader.worker.look_alikes import STAMP_SECONDS
+from img2shards.downloader.worker.stand_ins import MISSING, UNSURE, KnownStandIns, Reply
 from img2shards.downloader.worker.work import WorkerSettings
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import Parent
@@ -149,10 +150,10 @@ class RowFlow:
         if isinstance(owned, asyncio.Future):
             owned.set_result(result)
             return
-        if result is MISSING and url not in owned.missing:
-            owned.missing.add(url)
-            # Not in the same burst, nor with the same stamp.
-            self._loop.call_later(STAMP_SECONDS + random.random(), self.fetcher.submit, url, ticket)
+        if result is UNSURE or (result is MISSING and url not in owned.missing):
+            owned.missing.update([url] if result is MISSING else [])
+            again = partial(self.fetcher.submit, url, ticket, first=True)
+            self._loop.call_later(STAMP_SECONDS + random.random(), again)  # In another burst, and with another stamp.
             return
         if url in owned.missing:
             picture, size = (picture_id(result.read()), result.size) if isinstance(result, Body) else ("", 0)
@@ -164,7 +165,7 @@ class RowFlow:
 
     async def _inquire(self, url: str) -> Reply:
         async def read() -> Reply:
-            self.fetcher.submit(url, (result := self._loop.create_future(), url), is_inquiry=True)
+            self.fetcher.submit(url, (result := self._loop.create_future(), url), first=True, is_inquiry=True)
             if isinstance(body := await result, Failure):
                 return Reply(url)
             reply = Reply(url, picture_id(body.read()), body.size, await self._make_sketch(url, body))

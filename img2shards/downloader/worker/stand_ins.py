@@ -1,13 +1,13 @@
 """Recognise the stand-in pictures that are known, and keep the folder's record of them."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from cachetools import LRUCache, TTLCache
+from cachetools import TTLCache
 
+from img2shards.downloader.worker.look_alikes import LookAlikes
 from img2shards.fetch.body import Body
 from img2shards.folder.folder import Folder
 from img2shards.folder.stand_ins import StandIn, Trace, host_of, read_stand_ins, updating_stand_ins
@@ -21,11 +21,13 @@ _MOST_RECENT, _ADDRESS_SECONDS = 1024, 2.0
 _COMEBACK_SHARE, _COMEBACK_SECONDS = 0.05, 10.0
 """A few missing images appear a moment later, as when they are made on demand. More in so long are no chance."""
 
-STAMP_SECONDS, _STAMP_BYTES, _STAMP_SHARE = 1.0, 200, 0.25
-"""A stamp is taken to change after so long, and to change its file's size by no more than the sum of the others."""
+_STAMP_BYTES, _STAMP_SHARE = 200, 0.25
+"""A stamp is taken to change its file's size by no more than the sum of these."""
 
 _BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy", False, "placeholder")
 MISSING = Failure("placeholder", "The host gave the picture that it gives for an address that does not exist")
+UNSURE = Failure("placeholder", "The picture looks like a stand-in")
+"""No row ends with it. Its URL must be asked for again."""
 
 
 class Reply(NamedTuple):
@@ -45,8 +47,7 @@ class KnownStandIns:
         self, folder: Folder, notify: Callable[[str], None], make_sketch: Callable[[str, Body], Awaitable[str]]
     ) -> None:
         self._folder, self._notify, self._make_sketch = folder, notify, make_sketch
-        self._first_seen: LRUCache[str, tuple[str, float]] = LRUCache(_MOST_RECENT)
-        """The URL and time of each picture that looks like a stand-in with a stamp."""
+        self._look_alikes = LookAlikes()
         self._by_host: dict[str, dict[str, StandIn]] = {}
         self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_RECENT, _ADDRESS_SECONDS)
         """Whether an address to which a host redirects has given nothing but its busy picture of late."""
@@ -66,23 +67,20 @@ class KnownStandIns:
         address = host, target.partition("?")[0]
         if body is None:
             return _BUSY if self._only_busy.get(address) else None
-        if (known := await self._recognise(host, url, body)) and known.busy:
-            self._only_busy.setdefault(address, True)
-            return _BUSY
-        self._only_busy[address] = False
-        return MISSING if known else None
+        if (failure := await self._recognise(host, url, body)) is _BUSY:
+            self._only_busy.setdefault(address, True)  # Not renewed, so that the address is looked at again.
+        else:
+            self._only_busy[address] = False
+        return failure
 
-    async def _recognise(self, host: str, url: str, body: Body) -> StandIn | None:
-        """A picture that only looks like one is its URL's own, once that URL has given the very same again."""
+    async def _recognise(self, host: str, url: str, body: Body) -> Failure | None:
         reply = Reply(url, picture_id(body.read()))
-        if not self._may_have_stamp(host, body.size):
-            return self.find(reply)
-        if not ((known := self.find(reply._replace(sketch=await self._make_sketch(url, body)))) and known.stamped_size):
-            return known
-        first_url, first_time = self._first_seen.setdefault(reply.picture, (url, time.monotonic()))
-        if first_url != url:
-            self._first_seen[reply.picture] = "", first_time
-        return None if first_url == url and time.monotonic() > first_time + STAMP_SECONDS else known
+        if not self.find(reply) and self._may_have_stamp(host, body.size):
+            reply = reply._replace(sketch=await self._make_sketch(url, body))
+        if (known := self.find(reply)) is None:
+            return None
+        verdict = self._look_alikes.judge(host, url, reply.picture) if known.stamped_size else "stand-in"
+        return {"own": None, "unsure": UNSURE, "stand-in": _BUSY if known.busy else MISSING}[verdict]
 
     def _may_have_stamp(self, host: str, size: int) -> bool:
         sizes = filter(None, (each.stamped_size for each in self._by_host[host].values()))

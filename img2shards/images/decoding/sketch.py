@@ -1,7 +1,7 @@
 """A picture in a few colours, by which it is known again when a time stamp that is drawn on it has changed.
 
 A sketch is a text: the picture's size, and then the levels of each band from top to bottom, in hex. A pattern is a
-sketch in which the bands of a stamp are empty.
+sketch in which the bands of a stamp are empty, after the number of other bands that a moving stamp may cover.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,7 @@ def make_sketch(image: Image.Image, size: tuple[int, int]) -> str:
     """`size` is the file's own. Averaging every pixel would cost several times as much as these samples."""
     across, down = _SAMPLES_PER_CELL
     samples = image.resize((_CELLS_PER_BAND * across, _BANDS * down), Image.Resampling.NEAREST)
-    levels = samples.reduce(_SAMPLES_PER_CELL).convert("RGB").tobytes()
-    return f"{size[0]}x{size[1]} {levels.hex(' ', 3 * _CELLS_PER_BAND)}"
+    return " ".join([f"{size[0]}x{size[1]}", *_bands(samples.reduce(_SAMPLES_PER_CELL).convert("RGB").tobytes())])
 
 
 def outline(sketch: str) -> str:
@@ -34,7 +33,7 @@ def outline(sketch: str) -> str:
 
 def are_alike(first: str, second: str) -> bool:
     """Whether they differ by no more than a stamp might. An empty sketch, or one of a single colour, is like none."""
-    if not first or first.partition(" ")[0] != second.partition(" ")[0]:
+    if not first or _size(first) != _size(second):
         return False
     levels = _levels(first)
     changes, contrast = np.abs(levels - _levels(second)), np.abs(levels - levels.mean(axis=(0, 1))).sum()
@@ -43,19 +42,49 @@ def are_alike(first: str, second: str) -> bool:
 
 def common_pattern(sketches: Sequence[str]) -> str:
     """Of sketches of one size. It is empty if too little is left."""
-    size, *bands = sketches[0].split(" ")
-    changes = np.ptp([_levels(each) for each in sketches], axis=0).max(axis=(1, 2))
+    size, levels = _size(sketches[0]), np.array([_levels(each) for each in set(sketches)])
+    usual = np.median(levels, axis=0).astype(np.uint8)
+    bands, covered = _bands(usual.tobytes()), _changes(levels, usual) > _NOISE
+    # A stamp may reach one band further than it has so far. If it has covered even more in all, it moves.
+    if covered.any(axis=0).sum() > (height := covered.sum(axis=1).max() + 1):
+        return " ".join([str(height), size, *bands]) if height <= _MOST_BANDS else ""
+    changes = _changes(levels.max(axis=0), levels.min(axis=0))
     # A stamp's edge may hardly have changed so far, so only as much counts as noise as must.
     noise = np.sort(changes)[-1 - _MOST_BANDS]
     kept = ("" if change > noise else band for band, change in zip(bands, changes, strict=True))
-    return " ".join([size, *kept]) if noise <= _NOISE else ""
+    return " ".join(["0", size, *kept]) if noise <= _NOISE else ""
 
 
 def fits(pattern: str, sketch: str) -> bool:
-    (size, *bands), (own_size, *own) = pattern.split(" "), sketch.split(" ")
-    filled = " ".join([size, *(band or mine for band, mine in zip(bands, own, strict=False))])
-    return size == own_size and bool(np.abs(_levels(filled) - _levels(sketch)).max() <= _NOISE)
+    if not pattern or pattern.split(" ")[1] != _size(sketch):
+        return False
+    spare, size, *bands = pattern.split(" ")
+    filled = " ".join([size, *(band or own for band, own in zip(bands, sketch.split(" ")[1:], strict=True))])
+    return bool((_changes(_levels(filled), _levels(sketch)) > _NOISE).sum() <= int(spare))
+
+
+def shares_a_mark(sketch: str, relatives: Sequence[str], strangers: Sequence[str]) -> bool:
+    """Whether one of its bands is the same in a relative, and different in every stranger."""
+
+    def changes(others: Sequence[str]) -> NDArray[np.int_]:
+        levels = [_levels(each) for each in others if _size(each) == _size(sketch)]
+        return _changes(np.reshape(levels, (-1, _BANDS, _CELLS_PER_BAND, 3)), _levels(sketch))
+
+    return bool(sketch and ((changes(relatives) == 0).any(axis=0) & (changes(strangers) > _NOISE).all(axis=0)).any())
+
+
+def _size(sketch: str) -> str:
+    return sketch.partition(" ")[0]
+
+
+def _bands(levels: bytes) -> list[str]:
+    return levels.hex(" ", 3 * _CELLS_PER_BAND).split(" ")
 
 
 def _levels(sketch: str) -> NDArray[np.int_]:
     return np.frombuffer(bytes.fromhex(sketch.partition(" ")[2]), np.uint8).reshape(_BANDS, -1, 3).astype(int)
+
+
+def _changes(first: NDArray[np.int_], second: NDArray[np.integer]) -> NDArray[np.int_]:
+    """The largest difference in each band."""
+    return np.asarray(np.abs(first - second).max(axis=(-2, -1)))
