@@ -1,7 +1,6 @@
-"""Decide whose fault each refusal was: that of its URL, of our load, or of the host's mood.
+"""Rule 2: decide whose fault each refusal was: that of its URL, of our load, or of the host's mood.
 
-A refusal is any failure that a host may give a sound URL when it has had enough of us. After a backoff, the first line
-that applies decides what becomes of it:
+After a backoff, the first line that applies decides what becomes of it:
 
     We hindered the request, or our network was down        excused: the row is tried again, and spends no retry
     The host is busy with another request of ours           waits
@@ -22,18 +21,18 @@ import math
 import random
 
 from img2shards.fetch.scheduling import constants
-from img2shards.fetch.scheduling.hosts import Refusal
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
 from img2shards.fetch.scheduling.queue import HostQueue
 from img2shards.fetch.scheduling.records import Driver, QueuedRow
+from img2shards.fetch.scheduling.refusal import Refusal
 from img2shards.fetch.scheduling.rest import Rests
 from img2shards.options.fetch import FetchOptions
 from img2shards.reasons import UNANSWERED
 
 
 class Judge:
-    """Holds each refusal, with no place in any window, until the table above decides it."""
+    """Holds each refusal, with no place in any window. A method that gives True has dealt with its row."""
 
     def __init__(
         self,
@@ -51,17 +50,13 @@ class Judge:
         self._order, self._longest_wait = itertools.count(), min(options.outage_patience, constants.MINOR_HOST_PATIENCE)
 
     def add(self, refusal: Refusal) -> None:
-        row, host, _, failure, now, evidence, _ = refusal
-        row.refusals += 1
-        if row.trial_of:  # Its URL is sound, so it shows as much as a second try that succeeds.
-            evidence.learn(mended=True, window=row.window)
+        refusal.row.refusals += 1
+        refusal.host.undecided += 1
+        if refusal.row.trial_of:  # Its URL is sound, so it shows as much as a second try that succeeds.
+            refusal.evidence.learn(mended=True, window=refusal.row.window)
         self._rests.note(refusal)
-        doublings = min(row.failures, constants.MOST_DOUBLINGS) if row.failures < self._options.retries else 0
-        if not failure.transient:
-            # The window learns from a second try, so it comes soon. Without one, this verdict is the last.
-            doublings = min(0, row.failures - 2) if host.has_served() else 1
-        host.undecided += 1
-        self._look_again(refusal, now + constants.FIRST_BACKOFF * 2**doublings * self._chance.uniform(0.5, 1))
+        backoff = constants.FIRST_BACKOFF * 2 ** self._doublings(refusal)
+        self._look_again(refusal, refusal.ended + backoff * self._chance.uniform(0.5, 1))
 
     def tick(self, now: float) -> None:
         while self.waiting and self.waiting[0][0] <= now:
@@ -73,80 +68,58 @@ class Judge:
                 poll = min(constants.LONGEST_POLL, (now - refusal.ended) * constants.WAIT_GROWTH)
                 self._look_again(refusal, now + max(constants.SHORTEST_POLL, poll))
 
+    def _doublings(self, refusal: Refusal) -> int:
+        failures = refusal.row.failures
+        if refusal.failure.transient:
+            return min(failures, constants.MOST_DOUBLINGS) if failures < self._options.retries else 0
+        # The window learns from a second try, so it comes soon. Without one, this verdict is the last.
+        return min(0, failures - 2) if refusal.host.has_served() else 1
+
     def _look_again(self, refusal: Refusal, when: float) -> None:
         heapq.heappush(self.waiting, (when, next(self._order), refusal))
 
     def _decide(self, refusal: Refusal, now: float) -> bool:
-        """Deal with the row and give True, unless the evidence is still to come."""
+        """The table above, line by line."""
         row, host, attempt, failure, ended, *_ = refusal
-        state, unanswered = host.state, failure.reason in UNANSWERED
-        if attempt.hindered or (unanswered and attempt.started < self._outage.ended_at):
+        if attempt.hindered or (failure.reason in UNANSWERED and attempt.started < self._outage.ended_at):
             return bool(row.trial_of) or self._excuse(refusal, now)
-        # The request that keeps the host too busy for this one may be about to get its reply.
-        busy = now - state.busy_at < constants.FIRST_BACKOFF and now < ended + self._options.timeout
-        if busy and state.served_at < ended and failure.reason != "timeout":
+        if refusal.awaits_other_reply(now, self._options.timeout):
             return False
-        # A host that has just served, and now closes connections, has answered as much as with a 503.
-        closes = (
-            failure.reason == "disconnected" and ended - state.served_at < self._options.timeout and state.served_at
-        )
-        if unanswered and not closes and not self._outage.was_up(ended, failure.reason, host):
+        if refusal.was_unanswered(self._options.timeout) and not self._outage.was_up(ended, failure.reason, host):
             if not self._outage.unknowable:
                 return False
             refusal = refusal._replace(failure=dataclasses.replace(failure, unconfirmed=True))
-        if attempt.status == 503 and attempt.retry_after and state.served_at < attempt.started:
-            self._rests.obey(refusal, ended + attempt.retry_after - now, now)
-        if is_gone := self._rests.is_gone(host):
-            self._rests.give_up(refusal, now)
-        if is_gone or row.trial_of:
+        if self._rests.gives_up(refusal, now) or row.trial_of:
             return True
-        if state.answered > ended:
-            return self._excuse(refusal, now) if state.rested_at > attempt.started else self._count(refusal, now)
-        if host.failed_trial or state.told_until > now + 2 * constants.FIRST_BACKOFF:
+        if host.health.answered > ended:
+            return self._excuse(refusal, now) if host.health.rested_at > attempt.started else self._count(refusal, now)
+        if host.health.failed_trial or host.health.told_until > now + 2 * constants.FIRST_BACKOFF:
             return self._requeue(row, now, first=False)
-        # A bad URL may have held the only place of a host that has not served, while it forbade the others for that.
-        was_crowded = attempt.load > 1 and attempt.status and not failure.transient
-        if not host.has_served() and (
-            not was_crowded or host.lone_tries > constants.LONE_TRIES or now > ended + constants.NEW_HOST_PATIENCE
-        ):
-            return self._count(refusal, now)
-        host.lone_tries += (goes_alone := not (host.good_url or host.rows or host.load))
+        if not host.has_served():
+            return self._decide_at_new_host(refusal, now)
         if not host.rows:
             self._rests.send_trial(host, now)
-        return goes_alone and self._requeue(row, now)
+        return False
 
-    def _risk(self, refusal: Refusal, failures: int, chance: float) -> float:
-        """The chance that our load would make a sound URL fail so often. One error among successes shows none."""
-        _, host, attempt, failure, _, evidence, crowding = refusal
-        by_load = chance * evidence.blame**failures
-        if evidence is self._link.silences:
-            # TCP has tried several times, and our router would have had to drop them all.
-            return max(
-                math.pow(self._link.dropping, 2 * constants.CLUSTERING * failures), by_load * (evidence.mended > 1)
-            )
-        may_be_load = host.has_served() and (
-            not failure.transient  # A 403 or the like.
-            or failure.reason == "rate_limited"
-            or attempt.retry_after
-            or not (attempt.status or failure.reason == "timeout")  # It closed or refused the connection.
-            or evidence.mended
-            or max(crowding, evidence.refused) > constants.CROWDED
-        )
-        return by_load if may_be_load else 0
+    def _decide_at_new_host(self, refusal: Refusal, now: float) -> bool:
+        """A bad URL may have held the host's only place, while it forbade the others for that."""
+        row, host, attempt, failure, ended, *_ = refusal
+        was_crowded = attempt.load > 1 and attempt.status and not failure.transient
+        if not was_crowded or host.lone_tries > constants.LONE_TRIES or now > ended + constants.NEW_HOST_PATIENCE:
+            return self._count(refusal, now)
+        host.lone_tries += (is_idle := not (host.rows or host.load))
+        return is_idle and self._requeue(row, now)
 
     def _count(self, refusal: Refusal, now: float) -> bool:
         """Count the refusal against the row, which is tried again while our load may explain all of them."""
         row, host, attempt, failure, ended, evidence, crowding = refusal
-        failures, state = row.failures + 1, host.state
+        failures, tries = row.failures + 1, 1 + (self._options.retries if failure.transient else host.has_served())
         chance = row.chance * max(crowding, evidence.refused, constants.SMOOTHING) ** constants.CLUSTERING
-        tries = 1 + self._options.retries if failure.transient else 1 + host.has_served()
         in_doubt = failures < constants.MOST_TRIES and self._risk(refusal, failures, chance) > constants.NEGLIGIBLE
         again = (failures < tries or in_doubt) and attempt.retry_after <= self._longest_wait
         # A trial may take the one request that a slow host allows. So the wait counts from that, and varies.
-        wait = attempt.retry_after or (
-            row.failures % constants.MOST_GAPS * state.turn / state.size if state.size < 1 else 0
-        )
-        if again and now < min(max(ended, state.served_at), ended + constants.LONGEST_GAP) + wait:
+        wait = attempt.retry_after or row.failures % constants.MOST_GAPS * host.window.gap
+        if again and now < min(max(ended, host.health.served_at), ended + constants.LONGEST_GAP) + wait:
             return False
         if row.doubted and failures == 2:  # Only now, since the second tries that succeed take longer to show it.
             row.doubted.learn(mended=False)
@@ -155,6 +128,15 @@ class Judge:
             return self._requeue(row, now)
         self._driver.fail(row, failure.lasting if host.has_served() else failure)
         return True
+
+    def _risk(self, refusal: Refusal, failures: int, chance: float) -> float:
+        """The chance that our load would make a sound URL fail so often."""
+        by_load = chance * refusal.evidence.blame**failures
+        if refusal.evidence is not self._link.silences:
+            return by_load if refusal.may_be_due_to_load() else 0
+        # TCP has tried several times, and our router would have had to drop them all.
+        by_router = math.pow(self._link.dropping, 2 * constants.CLUSTERING * failures)
+        return max(by_router, by_load if refusal.evidence.mended > 1 else 0)
 
     def _excuse(self, refusal: Refusal, now: float) -> bool:
         """Hold the refusal against nobody, unless that has happened so often that the run might never end."""

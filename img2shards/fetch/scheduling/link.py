@@ -1,10 +1,11 @@
-"""The process's own window, which holds the requests under way and the bodies that wait for the CPU."""
+"""Rules 4 and 5: the process's own window, which holds the requests under way and the bodies that wait for the CPU."""
 
 import math
 
 from img2shards.fetch.scheduling import constants
+from img2shards.fetch.scheduling.evidence import Evidence
 from img2shards.fetch.scheduling.records import Attempt
-from img2shards.fetch.scheduling.window import Evidence, Window
+from img2shards.fetch.scheduling.window import Window
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 

@@ -1,4 +1,4 @@
-"""Tell dead links from an outage of our own network."""
+"""Rule 4: tell dead links from an outage of our own network."""
 
 import zlib
 
@@ -44,7 +44,7 @@ class Outage:
     @property
     def has_reply(self) -> bool:
         """Whether anything has answered this machine in this run."""
-        return bool(self._network.served_at)
+        return bool(self._network.replied_at)
 
     def add_earlier(self, host: str, url: str) -> None:
         """Take a URL that gave a sample in an earlier run. It can also show that its host has blocked us."""
@@ -57,7 +57,7 @@ class Outage:
         if attempt.looked_up:
             self._resolved_at = max(self._resolved_at, attempt.started)
         if attempt.status:
-            self._network.served_at, self.unknowable = now, False
+            self._network.replied_at, self.unknowable = now, False
         if attempt.status and not attempt.reused:
             self._network.answered = max(self._network.answered, attempt.started)
             # A URL that failed is not asked for again. Any reply from its host will do.
@@ -69,7 +69,7 @@ class Outage:
         """Whether our network is known to have worked after this failure. If not, probes will find out."""
         # The resolver alone may be down, but that can be told only if it has worked.
         resolver_in_doubt = reason == "dns_timeout" and self._looked_up and self._resolved_at < failed_at
-        if host.state.served_at > failed_at or (self._network.answered >= failed_at and not resolver_in_doubt):
+        if host.health.served_at > failed_at or (self._network.answered >= failed_at and not resolver_in_doubt):
             return True
         self._suspect = self._suspect or (failed_at, reason, host)
         if len(self._failed_hosts) < constants.MANY_HOSTS:
@@ -108,7 +108,7 @@ class Outage:
     def _conclude(self, now: float, age: float, reason: str, *, idle: bool) -> None:
         """Every probe has failed."""
         if self.has_reply:
-            if not self.paused_at and (reason == "dns_timeout" or now - self._network.served_at > constants.PROBE_GAP):
+            if not self.paused_at and (reason == "dns_timeout" or now - self._network.replied_at > constants.PROBE_GAP):
                 self.paused_at = now
                 self._driver.forget_connections()
                 self._driver.notify(

@@ -55,8 +55,8 @@ class HostQueue:
             host = self.hosts[key] = Host(key, self._options, self._peers)
             until, seconds = self._peers.waits.get(key, (0, 0))
             host.was_waited_for = until < now and seconds > self._options.outage_patience
-            if until > now and not host.state.told_until:
-                host.state.failing_since, host.state.told_until, host.state.not_before = now, until, until
+            if until > now and not host.health.told_until:
+                host.health.failing_since, host.health.told_until, host.health.not_before = now, until, until
         return host
 
     def put(self, row: QueuedRow, now: float, *, first: bool = False) -> Host | None:
@@ -94,7 +94,7 @@ class HostQueue:
             heapq.heappush(self._ready, (host.rows[0].number, host.key, host))
         elif host.rows:
             self.blocked[host] = None
-            if now < (due := max(host.state.not_before, host.not_before)):
+            if now < (due := max(host.health.not_before, host.share.not_before)):
                 self.next_due = min(self.next_due, due)
         elif not (host.active or host.undecided or host.on_trial):
             self._idle[host.key] = None

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from img2shards.fetch.scheduling.window import Evidence
+from img2shards.fetch.scheduling import constants
+from img2shards.fetch.scheduling.evidence import Evidence
 from img2shards.records import Failure
 
 
@@ -14,11 +15,12 @@ class QueuedRow:
 
     url: str
     ticket: Any
-    number: int
+    number: int = 0
+    """Its place among the rows that this process has been given."""
     trial_of: str = ""
     """The host that has served this URL, if it is asked for only to see whether that host still does."""
     is_inquiry: bool = False
-    """No row needs it, and it may be for an address that cannot exist. It goes ahead of the rows."""
+    """No row needs it, and it may be for an address that cannot exist."""
     route: Any = None
     """The driver's note of where redirects have led. A retry clears it, since a redirect's target may expire."""
     refusals: int = 0
@@ -71,6 +73,14 @@ class Attempt:
     """It has been silent for so long that it probably uses nothing but a socket."""
     succeeded: bool = False
     """The windows have been widened for it."""
+
+    def speed(self, now: float) -> float:
+        """Bytes a second since the reply began."""
+        return max(self.received, 1) / max(now - self.replied, constants.SHORTEST_POLL / 2)
+
+    def lasts(self, now: float) -> float:
+        """The seconds that it will have taken in all, at that speed."""
+        return now - self.started + max(0, self.expected - self.received) / self.speed(now)
 
 
 class Wait(NamedTuple):

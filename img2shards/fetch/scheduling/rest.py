@@ -1,15 +1,16 @@
-"""Leave a host alone that has stopped serving or has asked us to wait, and give its rows up if that lasts too long."""
+"""Rule 3: leave a host alone that has stopped serving or has asked us to wait, and in the end give its rows up."""
 
 import dataclasses
 import json
 import random
 
 from img2shards.fetch.scheduling import constants
-from img2shards.fetch.scheduling.hosts import Host, Refusal
+from img2shards.fetch.scheduling.hosts import Host
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
 from img2shards.fetch.scheduling.queue import HostQueue
 from img2shards.fetch.scheduling.records import Driver, QueuedRow
+from img2shards.fetch.scheduling.refusal import Refusal
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.reasons import BUSY
@@ -36,31 +37,33 @@ class Rests:
 
     def note(self, refusal: Refusal) -> None:
         row, host, attempt, failure, now, evidence, _ = refusal
-        state, seconds = host.state, attempt.retry_after
+        health, seconds = host.health, attempt.retry_after
         if failure.reason in BUSY:
             # A 429 speaks of us. A 503 may speak of its URL alone, so after a long one we first see how others fare.
             is_plausible = seconds <= self._options.outage_patience and evidence.blame > constants.MOST_BLAME
             believed = attempt.status == 429 or is_plausible
-            self.obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
-            state.costs_no_wait = now - self._peers.network.success_at < constants.NEW_HOST_PATIENCE
-        if (row.trial_of or host.resting) and state.served_at <= attempt.started:
+            self._obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
+            health.costs_no_wait = now - self._peers.network.served_at < constants.NEW_HOST_PATIENCE
+        if (row.trial_of or health.resting) and health.served_at <= attempt.started:
             self._rest(refusal)
         # A trial downloads an image again, so a host that is known for bad URLs gets fewer.
-        is_due = host.resting or state.dry_spell * max(evidence.blame, constants.LITTLE_BLAME) >= constants.SHORT_STREAK
-        if (host.resting and not host.failed_trial) or (is_due and self._chance.random() < constants.TRIAL_SHARE):
+        is_due = (
+            health.resting or health.dry_spell * max(evidence.blame, constants.LITTLE_BLAME) >= constants.SHORT_STREAK
+        )
+        if (health.resting and not health.failed_trial) or (is_due and self._chance.random() < constants.TRIAL_SHARE):
             self.send_trial(host, now)
-        if state.streak >= constants.SHORT_STREAK and host.rows and not host.good_url:
+        if health.stumbling and host.rows and not host.good_url:
             # Bad URLs come in runs. Only a sample of all its rows can tell that the host itself is bad.
             host.rows.rotate(self._chance.randrange(len(host.rows)))
 
     def tick(self, now: float, *, idle: bool) -> None:
         for host in list(self._queue.blocked):
-            if host.state.told_until > now:
+            if host.health.told_until > now:
                 self._review_wait(host, now, idle=idle)
             # One failed trial speaks for the rows that waited in any process, or each would need a turn of its own.
             elif (
-                host.waiting_since < host.state.rested_at
-                and self.is_gone(host)
+                host.waiting_since < host.health.rested_at
+                and self._is_gone(host)
                 and (note := self._peers.get(f"gone {host.key}"))
             ):
                 self._fail_rows(host, Failure(*json.loads(note)), now)
@@ -74,51 +77,56 @@ class Rests:
         """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
         host = self._queue.host(row.trial_of, now)
         if refused_by != host.key:
-            host.state.answered, host.state.streak = max(host.state.answered, began or now), 0
+            host.health.answered, host.health.streak = max(host.health.answered, began or now), 0
         else:  # The URL may have turned bad, or have given a stand-in all along, so the next trial takes another.
             host.good_url = self._peers.get(host.key) or host.good_url
-        host.on_trial = host.state.in_trial = False
+        host.on_trial = host.health.in_trial = False
         self._queue.review(host, now)
 
-    def obey(self, refusal: Refusal, seconds: float, now: float) -> None:
+    def _obey(self, refusal: Refusal, seconds: float, now: float) -> None:
         """Send the host nothing for so long, from any process."""
-        host, state = refusal.host, refusal.host.state
-        if seconds > 0 and now + seconds > state.told_until:
+        host, health = refusal.host, refusal.host.health
+        if seconds > 0 and now + seconds > health.told_until:
             self._peers.put_wait(host.key, seconds)
-            host.told_with, state.told_until = refusal.failure, now + seconds
-            state.not_before = max(state.not_before, state.told_until)
-            host.share(now)
+            host.told_with, health.told_until = refusal.failure, now + seconds
+            health.not_before = max(health.not_before, health.told_until)
+            host.share.lease(now)
 
-    def is_gone(self, host: Host) -> bool:
-        return host.resting and self._age(host, host.state.rested_at) >= self._patience(host) - 1e-6
-
-    def give_up(self, refusal: Refusal, now: float) -> None:
-        """Fail this row and those that wait for its host, in such a way that `retry` asks for them again."""
-        row, host, _, failure, *_ = refusal
+    def gives_up(self, refusal: Refusal, now: float) -> bool:
+        """If the host is gone, fail this row and those that wait for it, in such a way that `retry` asks again."""
+        row, host, attempt, failure, ended, *_ = refusal
+        if attempt.status == 503 and attempt.retry_after and host.health.served_at < attempt.started:
+            self._obey(refusal, ended + attempt.retry_after - now, now)  # Nothing has been served since.
+        if not self._is_gone(host):
+            return False
         verdict = failure if failure.transient or not host.good_url else _BLOCKED
         self._peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
         host.rows.append(row)
         self._fail_rows(host, verdict, now)
+        return True
+
+    def _is_gone(self, host: Host) -> bool:
+        return host.health.resting and self._age(host, host.health.rested_at) >= self._patience(host) - 1e-6
 
     def _rest(self, refusal: Refusal) -> None:
         """Leave the host alone until its next trial."""
         row, host, _, failure, now, *_ = refusal
-        state, patience = host.state, self._patience(host)
+        health, patience = host.health, self._patience(host)
         # Our router may have dropped all that it was sent, which counts against no host.
-        state.failing_since = state.failing_since if state.streak else now
+        health.failing_since = health.failing_since if health.streak else now
         age = self._age(host, now)
         gap = min(constants.LONGEST_REST, max(constants.SHORTEST_REST, age * constants.WAIT_GROWTH))
-        state.not_before = max(state.not_before, now + (min(gap, patience - age) if age < patience else gap))
-        state.streak = max(state.streak, constants.STREAK)
-        if row.trial_of or host.failed_trial or not host.has_served():
-            state.rested_at = now
-        if age > constants.NOTABLE_REST and host.good_url and state.streak > constants.STREAK:
+        health.not_before = max(health.not_before, now + (min(gap, patience - age) if age < patience else gap))
+        health.streak = max(health.streak, constants.STREAK)
+        if row.trial_of or health.failed_trial or not host.has_served():
+            health.rested_at = now
+        if age > constants.NOTABLE_REST and host.good_url and health.streak > constants.STREAK:
             self._announce(host, f"has stopped serving ({failure.message}). Its rows wait for up to {patience:g} s")
 
     def _review_wait(self, host: Host, now: float, *, idle: bool) -> None:
         """If only this wait is left, the run ends for now. Otherwise its rows must not hold their shards for ever."""
-        left, patience = host.state.told_until - now, self._patience(host) - self._age(host, now)
-        hopeless = not self._is_major(host) or (host.was_waited_for and not host.state.served_at)
+        left, patience = host.health.told_until - now, self._patience(host) - self._age(host, now)
+        hopeless = not self._is_major(host) or (host.was_waited_for and not host.health.served_at)
         if (hopeless and left > patience) or (patience < 0 and not (idle and left > self._options.outage_patience)):
             self._fail_rows(host, host.told_with, now)
         elif left > constants.NOTABLE_REST:
@@ -137,13 +145,13 @@ class Rests:
             self._driver.notify(f"{host.key} {news}, and others go on.")
 
     def _age(self, host: Host, now: float) -> float:
-        return now - max(host.state.failing_since, self._outage.ended_at)
+        return now - max(host.health.failing_since, self._outage.ended_at)
 
     def _is_major(self, host: Host) -> bool:
         return host.seen >= constants.MINOR_SHARE * self._queue.added or len(host.rows) >= constants.MINOR_ROWS
 
     def _patience(self, host: Host) -> float:
-        if not (host.has_served() or host.state.told_until or host.state.costs_no_wait):
+        if not (host.has_served() or host.health.told_until or host.health.costs_no_wait):
             return min(self._options.outage_patience, constants.NEW_HOST_PATIENCE)
         # Behind a router that drops connections, it takes many trials to show that a host is gone.
         if self._is_major(host) or self._link.dropping > constants.DROPPING:

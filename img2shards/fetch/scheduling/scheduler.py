@@ -4,19 +4,17 @@ import random
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.doubt import Judge
-from img2shards.fetch.scheduling.hosts import Host, Refusal
+from img2shards.fetch.scheduling.hosts import Host
 from img2shards.fetch.scheduling.link import Link
 from img2shards.fetch.scheduling.outage import Outage
 from img2shards.fetch.scheduling.queue import HostQueue
 from img2shards.fetch.scheduling.records import Attempt, Driver, QueuedRow
+from img2shards.fetch.scheduling.refusal import REFUSALS, Refusal
 from img2shards.fetch.scheduling.rest import Rests
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
-from img2shards.reasons import BUSY, TRANSIENT, UNANSWERED
+from img2shards.reasons import BUSY
 from img2shards.records import Failure
-
-_REFUSALS = TRANSIENT | UNANSWERED | {"http_401", "http_403", "http_4xx", "tls"}
-"""The failures that a host may give any URL when it has had enough of us."""
 
 
 class Scheduler:
@@ -47,13 +45,13 @@ class Scheduler:
 
     def long_wait(self, now: float) -> tuple[str, float] | None:
         """Give a host and its seconds, if all that is left is to wait for longer than the patience, as hosts ask."""
-        first = min(((host.state.told_until - now, host.key) for host in self.queue.blocked), default=(0, ""))
+        first = min(((host.health.told_until - now, host.key) for host in self.queue.blocked), default=(0, ""))
         busy = self.in_flight or self.queue.any_ready or self.judge.waiting
         return None if busy or first[0] <= self._options.outage_patience else first[::-1]
 
     def is_told_to_wait(self, key: str, now: float) -> bool:
         self.queue.review(host := self.queue.host(key, now), now)
-        return host.state.told_until > now
+        return host.health.told_until > now
 
     def start_rows(self, now: float) -> bool:
         """Give True if it stopped only to give the driver a turn."""
@@ -79,7 +77,7 @@ class Scheduler:
         self.link.load -= not attempt.overdue
         self.link.received += attempt.received
         failure = None if row.trial_of and attempt.succeeded else failure  # Its beginning has shown enough.
-        refused = failure is not None and failure.reason in _REFUSALS and bool(host.key)
+        refused = failure is not None and failure.reason in REFUSALS and bool(host.key)
         # A redirect within the host, as from http to https, does not show that it serves.
         stays = again and self.queue.put(row, now, first=True) is host
         if not attempt.succeeded:
@@ -87,7 +85,7 @@ class Scheduler:
         if row.trial_of and not again:
             self._rests.end_trial(row, now, host.key if refused else None, attempt.started)
         # Many hosts refuse an address that cannot exist, as S3 does. That alone says nothing of our load.
-        is_strained = (failure and host.evidence(failure).mended) or host.state.streak >= constants.SHORT_STREAK
+        is_strained = (failure and host.evidence(failure).mended) or host.health.stumbling
         if failure and refused and (not row.is_inquiry or failure.reason in BUSY or is_strained):
             self._refused(attempt, row, host, failure, now)
         elif failure and not row.trial_of:
@@ -129,7 +127,7 @@ class Scheduler:
         attempt = Attempt(
             now,
             keep_alive=bool(len(host.rows) > 1 or host.active),
-            close=host.ends_turn(now),
+            close=host.share.should_hand_over(now, is_last_row=len(host.rows) == 1),
             heard=now,
             load=host.load + 1,
         )
@@ -138,20 +136,19 @@ class Scheduler:
             self.link.load += 1
             host.started(row, attempt)
         elif wait.limit == "max_per_host":
-            host.not_before, host.limit = now + wait.seconds, wait.limit
+            host.share.not_before, host.limit = now + wait.seconds, wait.limit
         else:
             self._capped_until, self.limited_by = now + wait.seconds, wait.limit
 
     def _refused(self, attempt: Attempt, row: QueuedRow, host: Host, failure: Failure, now: float) -> None:
         """Narrow the window that may be to blame, and leave the row to the judge."""
         if attempt.connected or host.has_served():
-            host.share(now)
-        row.window, dropped = host.state.size, failure.reason in ("timeout", "dns_timeout") and not attempt.connected
+            host.share.lease(now)
+        row.window, dropped = host.window.size, failure.reason in ("timeout", "dns_timeout") and not attempt.connected
         if not (dropped and self.link.dropping > constants.DROPPING):
             host.refused(row, failure, attempt.started, now)
-        speed = attempt.received / max(now - attempt.replied, constants.SHORTEST_POLL)
-        if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(speed):
-            host.state.size, attempt.hindered = min(host.state.size, max(1, host.load / 2)), True
+        if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(attempt, now):
+            host.window.size, attempt.hindered = min(host.window.size, max(1, host.load / 2)), True
         evidence = self.link.silences if dropped else host.evidence(failure)
         self.judge.add(Refusal(row, host, attempt, failure, now, evidence, evidence.refused))
 
@@ -160,35 +157,33 @@ class Scheduler:
         self.outage.heard(attempt, host.key, row.url, now)
         if not attempt.status:
             return
-        flowed = max(now - attempt.replied, constants.SHORTEST_POLL / 2)
-        speed = max(attempt.received, 1) / flowed
-        lasts = now - attempt.started + max(0, attempt.expected - attempt.received) / speed
-        slow = flowed >= constants.UNDER_WAY and (
-            speed < constants.STARVING_SPEED or lasts > constants.STRAIN * self._options.attempt_seconds
+        is_slow = now - attempt.replied >= constants.UNDER_WAY and (
+            attempt.speed(now) < constants.STARVING_SPEED
+            or attempt.lasts(now) > constants.STRAIN * self._options.attempt_seconds
         )
         # A body that is still coming frees no place, so it must gain one more for the windows to double.
-        share = 2 if attempt in self.in_flight and speed > constants.AMPLE_SPEED else 1
+        share = 2 if attempt in self.in_flight and attempt.speed(now) > constants.AMPLE_SPEED else 1
         # With most transfers at one host, the full link may be that host's own, and other hosts would have room.
-        fills_host = slow and self.link.full and 2 * host.active > len(self.in_flight) and bool(host.key)
+        fills_host = is_slow and self.link.full and 2 * host.active > len(self.in_flight) and bool(host.key)
         self.link.answered(
-            attempt, share, slow=slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.silences
+            attempt, share, slow=is_slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.silences
         )
         if not success:
             return
         if row.doubted and attempt.status // 100 != 3:
             row.doubted.learn(mended=True, window=row.window)
         attempt.succeeded = True
-        host.served(row, attempt, lasts, now)
+        host.served(row, attempt, now)
         if fills_host:
-            host.state.size = min(host.state.size, max(2, host.load - 1))
+            host.window.size = min(host.window.size, max(2, host.load - 1))
         else:
-            host.widen(row, attempt, speed, lasts, share)
+            host.widen(row, attempt, now, share)
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""
         respite = elapsed * (1 - constants.CLOCK_ON_FULL_LINK) * self.link.full
         for attempt, (row, host) in self.in_flight.items():
-            waited, has_failed = now - attempt.started, bool(row.refusals or host.state.streak)
+            waited, has_failed = now - attempt.started, bool(row.refusals or host.health.streak)
             if attempt.status:
                 attempt.hindered, attempt.deadline = attempt.hindered or self.link.full, attempt.deadline + respite
                 if attempt.status == 200 and now - attempt.replied > constants.UNDER_WAY and not attempt.succeeded:
@@ -196,7 +191,7 @@ class Scheduler:
             elif not (attempt.connected or attempt.holding):
                 self.link.watch_connecting(attempt, now, has_failed=has_failed)
             if attempt.connected and waited > constants.SHORTEST_POLL:
-                host.state.busy_at = now
+                host.health.busy_at = now
                 host.publish()
             overdue = attempt.silent > (constants.SILENT if has_failed else constants.OVERDUE) and not attempt.connected
             self.link.load, attempt.overdue = self.link.load + attempt.overdue - overdue, overdue
