@@ -9,7 +9,8 @@ from img2shards.downloader.worker.decoders import Processor
 from img2shards.execution.engine import Engine
 from img2shards.execution.messages import Done
 from img2shards.folder.folder import Folder
-from img2shards.folder.shard.open_shard import OpenShard, ShardResult
+from img2shards.folder.shard.open_shard import OpenShard
+from img2shards.folder.shard.task import ShardResult
 from img2shards.options.commands import VerifyOptions
 from img2shards.options.job import StorageOptions
 from img2shards.options.settings import Settings, pick

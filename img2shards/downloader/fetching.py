@@ -24,8 +24,8 @@ from img2shards.folder.inventory import Inventory
 from img2shards.folder.job.record import Job, read_job, update_job
 from img2shards.folder.locks import remove_progress, rewriting
 from img2shards.folder.names import SIZES
-from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.folder.shard.rows import unpack_rows
+from img2shards.folder.shard.task import ShardTask
 from img2shards.formats.parquet import read_metadata
 from img2shards.machine import affordable_workers, usable_cores
 from img2shards.options.fetch import FetchOptions

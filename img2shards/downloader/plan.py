@@ -13,8 +13,8 @@ from img2shards.folder.job.growth import check_digests, check_rows, shards_of
 from img2shards.folder.job.record import Job, Segment, update_job
 from img2shards.folder.job.sharding import ShardRows, list_stamps, split_list
 from img2shards.folder.names import FOLDER_INDEXES
-from img2shards.folder.shard.open_shard import ShardTask, another_list
 from img2shards.folder.shard.rows import has_digest
+from img2shards.folder.shard.task import ShardTask, another_list
 from img2shards.lists import UrlList
 from img2shards.reasons import UNANSWERED
 

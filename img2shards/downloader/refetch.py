@@ -19,8 +19,8 @@ from img2shards.folder.inventory import Inventory
 from img2shards.folder.job.growth import check_rows, own_segments, shards_of, with_new_versions
 from img2shards.folder.job.record import Segment
 from img2shards.folder.job.sharding import split_list
-from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.folder.shard.rows import rows_to_fetch, stored_rows
+from img2shards.folder.shard.task import ShardTask
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
 from img2shards.options.settings import Settings

@@ -24,9 +24,9 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.inventory import Inventory, Shard
 from img2shards.folder.job.record import Job
 from img2shards.folder.locks import reading
-from img2shards.folder.shard.open_shard import ShardTask
 from img2shards.folder.shard.rows import unpack_rows
 from img2shards.folder.shard.soundness import read_redirects
+from img2shards.folder.shard.task import ShardTask
 from img2shards.folder.takedowns import add_takedowns, read_takedowns
 from img2shards.formats.parquet import LOCATION_COLUMNS, read_metadata
 from img2shards.formats.samples import Entry, StoredSample, ignore_damage

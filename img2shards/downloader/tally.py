@@ -14,7 +14,7 @@ from img2shards.execution.engine import Engine, Observer
 from img2shards.execution.messages import Done, Event, Heartbeat
 from img2shards.folder.locks import LiveProgress, write_progress
 from img2shards.folder.shard.marker import Marker, Repeats
-from img2shards.folder.shard.open_shard import ShardResult
+from img2shards.folder.shard.task import ShardResult
 from img2shards.reasons import REASONS
 
 _LOG_SECONDS = 60.0

@@ -31,7 +31,7 @@ from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job, Segment, encode_schema
 from img2shards.folder.job.sharding import ShardRows
 from img2shards.folder.names import PRIVATE
-from img2shards.folder.shard.open_shard import ShardTask
+from img2shards.folder.shard.task import ShardTask
 from img2shards.formats.parquet import read_metadata
 from img2shards.formats.protocol import get_format
 from img2shards.lists import UrlList

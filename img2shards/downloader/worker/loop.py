@@ -18,7 +18,8 @@ from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import HEARTBEAT_SECONDS, Parent
 from img2shards.execution.messages import Assignment, CoreShare, Done, ShardError, WantsShard
 from img2shards.folder.folder import Folder
-from img2shards.folder.shard.open_shard import OpenShard, ShardResult, ShardTask
+from img2shards.folder.shard.open_shard import OpenShard
+from img2shards.folder.shard.task import ShardResult, ShardTask
 from img2shards.machine import MemoryBudget, raise_file_limit
 from img2shards.storage.disk import storage_errors
 

@@ -18,8 +18,9 @@ from img2shards.execution.function import run_fault
 from img2shards.fetch import urls
 from img2shards.fetch.policy.url_rules import UrlRules
 from img2shards.folder.shard.marker import read_marker
-from img2shards.folder.shard.open_shard import OpenShard, ShardResult
+from img2shards.folder.shard.open_shard import OpenShard
 from img2shards.folder.shard.soundness import as_sample, image_fault
+from img2shards.folder.shard.task import ShardResult
 from img2shards.formats.builtin.parquet import GROUP_ROWS
 from img2shards.formats.samples import StoredSample
 from img2shards.images.boxes import parse_boxes

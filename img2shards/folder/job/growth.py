@@ -15,9 +15,9 @@ from img2shards.folder.inventory import Inventory
 from img2shards.folder.job.record import Job, ListEntry, Segment
 from img2shards.folder.job.sharding import find_files, list_entries, list_stamps, read_differently, split_list
 from img2shards.folder.shard.marker import needs_upgrade
-from img2shards.folder.shard.open_shard import another_list
 from img2shards.folder.shard.rows import has_digest
 from img2shards.folder.shard.spool import read_header
+from img2shards.folder.shard.task import another_list
 from img2shards.lists import ListFile, UrlList
 
 

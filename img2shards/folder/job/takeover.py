@@ -14,8 +14,8 @@ from img2shards.folder.job.record import Job, Segment
 from img2shards.folder.job.sharding import ShardRows, split_list
 from img2shards.folder.names import MARKER_SUFFIX
 from img2shards.folder.shard.marker import read_marker
-from img2shards.folder.shard.open_shard import another_list
 from img2shards.folder.shard.soundness import read_recorded, sound_samples
+from img2shards.folder.shard.task import another_list
 from img2shards.formats.parquet import read_metadata
 from img2shards.lists import UrlList
 from img2shards.records import CAPTION, CLASS_INDEX, EXPECTED_HASH, HASH_NAMES, MEASURES, OUTPUT_COLUMNS, PROBLEM, URL

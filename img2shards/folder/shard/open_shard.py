@@ -4,22 +4,22 @@ import json
 import time
 from collections.abc import Sequence, Set
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from img2shards.errors import DamageError, MismatchError
+from img2shards.errors import DamageError
 from img2shards.folder.folder import Folder
 from img2shards.folder.job.record import Job
 from img2shards.folder.locks import shard_lock
 from img2shards.folder.names import ADOPTED, MARKER_SUFFIX
 from img2shards.folder.shard.marker import Marker, encode_marker, read_marker
-from img2shards.folder.shard.rows import digest_rows, has_digest, pack_rows, redact_rows, rows_to_fetch, unpack_rows
+from img2shards.folder.shard.rows import digest_rows, has_digest, redact_rows, rows_to_fetch, unpack_rows
 from img2shards.folder.shard.seal import count_outcomes, measure, metadata_table, seal, second_writer
 from img2shards.folder.shard.soundness import Depth, RecordedOutcomes, count_faults, read_recorded, sound_samples
 from img2shards.folder.shard.spool import Spool, SpoolHeader, read_header
+from img2shards.folder.shard.task import ShardResult, ShardTask, another_list
 from img2shards.folder.stand_ins import Trace, commonest_repeats, read_stand_ins
 from img2shards.folder.takedowns import MESSAGE, TAKEN_DOWN, read_takedowns
 from img2shards.reasons import UNANSWERED
@@ -27,74 +27,8 @@ from img2shards.records import DOWNLOAD_IDS, PROBLEM, REDIRECTS, URL, Failure, O
 from img2shards.redaction import is_redacted
 from img2shards.storage import disk
 
-if TYPE_CHECKING:
-    from img2shards.folder.job.sharding import ShardRows
-
 _MOST_DAMAGED_RECORDS = 20
 _TAKEN_DOWN = Failure(TAKEN_DOWN, MESSAGE)
-
-
-@dataclass(frozen=True)
-class ShardTask:
-    """One shard for a worker to download, retry or repair."""
-
-    number: int
-    count: int
-    rows: bytearray
-    """The input rows, packed."""
-    listed: bool = True
-    """The rows come from the list, and must match what is stored. Otherwise they come from the shard's own metadata."""
-    list_stamp: str | None = None
-    refetch: frozenset[str] = frozenset()
-    """Recorded failures with these reasons are fetched again."""
-    rebuild: bool = False
-    """The marker, if there is one, is not to be trusted."""
-    has_stand_ins: bool = False
-    """Some of its committed samples have turned out to be stand-ins."""
-
-    @property
-    def rewrites(self) -> bool:
-        """Whether it may replace a committed shard."""
-        return self.rebuild or self.has_stand_ins or bool(self.refetch)
-
-    @classmethod
-    def from_list(
-        cls, part: "ShardRows", *, refetch: frozenset[str] = frozenset(), rebuild: bool = False
-    ) -> "ShardTask":
-        return cls(part.shard, part.rows.num_rows, pack_rows(part.rows), True, part.stamp, refetch, rebuild)
-
-    @classmethod
-    def from_metadata(cls, number: int, rows: pa.Table) -> "ShardTask":
-        return cls(number, rows.num_rows, pack_rows(rows), listed=False)
-
-
-@dataclass(frozen=True)
-class ShardResult:
-    """What a worker made of a task."""
-
-    number: int
-    marker: Marker
-    written: bool
-    """False if the shard's files were left as they were."""
-    damaged: bool = False
-    """It was left alone because some of its samples fail their check."""
-    recovered: int = 0
-    """Rows that were failures and now are samples."""
-    lost: tuple[tuple[str, str], ...] = ()
-    """The key of each sample that could not be had again, with the reason."""
-    short: int = 0
-    """Samples that were lost together with the record of which rows they were."""
-    altered: tuple[str, ...] = ()
-    """The keys of samples that were fetched again and came back different."""
-    withheld: int = 0
-    """Rows that were not asked for again, since only the list has their URL's password or signature."""
-
-
-def another_list(folder: Folder, stem: str) -> MismatchError:
-    return MismatchError(
-        f"{folder.name} was made from another list: the rows of shard {stem} differ. Use the first list, another "
-        "--output_folder, or --incremental_mode overwrite."
-    )
 
 
 class OpenShard:
