@@ -185,8 +185,9 @@ class Requester:
         return result
 
     async def _get_certificate(self, row: Hop, target: urls.Target) -> bytes | Failure:
-        get_file = functools.partial(self._get_file, row, None, target, _CERTIFICATE_BYTES)
-        return await self._certificates.get((target.url, row.public_only or row.public), get_file)
+        return await self._certificates.get(
+            (target.url, row.public_only or row.public), lambda: self._get_file(row, None, target, _CERTIFICATE_BYTES)
+        )
 
     async def _get_file(self, row: Hop, listed: urls.Site | None, target: urls.Target, most: int) -> bytes | Failure:
         """The start of a robots.txt, or with no `listed` of a certificate, under the guards of a redirect."""

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from img2shards.fetch.scheduling.constants import NOTABLE_REST
-from img2shards.fetch.scheduling.state import HostState, NetworkState
+from img2shards.fetch.scheduling.state import Health, HostState
 from img2shards.storage.disk import storage_errors
 
 SHARED_HOSTS = 4096
@@ -28,7 +28,7 @@ _NOTE_BYTES, _NOTES = 2048, 8192
 
 class _Table(ctypes.Structure):
     _fields_ = (
-        ("network", NetworkState),
+        ("network", Health),
         ("hosts", HostState * SHARED_HOSTS),
         ("reports", ctypes.c_double * 3 * _MOST_WORKERS),  # Each worker's time, bytes a second and transfers.
         ("loads", ctypes.c_uint8 * SHARED_HOSTS * _MOST_WORKERS),
@@ -65,7 +65,7 @@ class SharedState:
             self._notes = self.open("notes")
             self._table = _Table.from_buffer(self._join())
             self._worker = lock_first_free(self._notes, range(_MOST_WORKERS)) or 0
-        self.network: NetworkState = self._table.network
+        self.network: Health = self._table.network
         self._hosts = self._table.hosts  # Each access would make a view, which every host would then keep.
         self._loads, self._others = self._table.loads[self._worker], list[ctypes.Array[ctypes.c_uint8]]()
         ctypes.memset(self._loads, 0, SHARED_HOSTS)

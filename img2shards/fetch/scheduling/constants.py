@@ -4,12 +4,13 @@
 
 FIRST_PER_HOST, MOST_PER_HOST = 6, 256
 """In each process: as many as a browser opens, and as many as img2dataset would send. --thread_count sets the most."""
-LEAST_GAIN = 0.15
-"""A success gains one place at first, so a window doubles with each round trip. At this gain, an eighth is refused."""
+LEAST_GAIN, GAIN_DOWN, GAIN_UP = 0.15, 0.5, 2.5
+"""A success gains one place at first, so a window doubles with each round trip. At the least, an eighth is refused.
+
+The gain rises faster than it falls, so that refusals which come at random cannot wear a window down.
+"""
 ROUND, STILL = 3, 1.3
 """The gain is set anew after so many refusals and half a window's worth. A smaller change than this is no movement."""
-GAIN_DOWN, GAIN_UP = 0.5, 2.5
-"""It rises faster than it falls, so that refusals which come at random cannot wear a window down."""
 SMALL_WINDOW = 4.0
 """Below this size a window moves by shares of itself, and the processes take turns at its host."""
 TURN_SECONDS, HANDOVER = 3.0, 0.15
@@ -27,7 +28,7 @@ UNDER_WAY = 0.25
 STRAIN, STRAIN_LOSS = 0.25, 0.5
 """A reply that takes this share of a time limit, and twice as long as it has, was in a queue. It loses some place."""
 LEASE = 15.0
-"""A host keeps its place in the shared memory for this long after its last request, which outlasts a rest."""
+"""A host keeps its place in the shared memory for this long after its last refusal, which outlasts a rest."""
 
 # Doubt
 
@@ -79,14 +80,10 @@ DROPPING = 0.1
 """If more connections than this get through late, a timeout says nothing of its host."""
 STARVING_SPEED, AMPLE_SPEED = 30_000, 250_000
 """Bytes a second at which TCP begins to stall on a full link, and at which there is room for twice the transfers."""
-SETTLED_GAIN = 0.5
-"""Once the CPU, the link or a router has been full. Long bodies would otherwise keep overshooting."""
 LOAD_STEP, FEWEST_TRANSFERS = 1.4, 8
 """The link is judged whenever the transfers have changed by this factor, unless they are too few to fill one."""
-RATE_MEMORY = 0.5
-"""Servers send in bursts, so bytes are averaged over this long."""
-FULL_SHARE = 0.1
-"""The link is full if more transfers bring no more bytes, and this share of them is slow."""
+RATE_MEMORY, FULL_SHARE = 0.5, 0.1
+"""It is full if more of them bring no more bytes, over so long since servers send in bursts, and this share is slow."""
 CLOCK_ON_FULL_LINK = 1 / 8
 """Time spent on a link that we have filled is not the server's slowness, but --total_timeout must still come."""
 AMPLE_BODIES, AMPLE_LARGE_BODIES, AMPLE_BYTES = 48, 12, 8_000_000

@@ -55,8 +55,7 @@ class Judge:
         if refusal.row.trial_of:  # Its URL is sound, so it shows as much as a second try that succeeds.
             refusal.evidence.learn(mended=True, window=refusal.row.window)
         self._rests.note(refusal)
-        backoff = constants.FIRST_BACKOFF * 2 ** self._doublings(refusal)
-        self._look_again(refusal, refusal.ended + backoff * self._chance.uniform(0.5, 1))
+        self._look_again(refusal, refusal.ended + self._backoff(refusal) * self._chance.uniform(0.5, 1))
 
     def tick(self, now: float) -> None:
         while self.waiting and self.waiting[0][0] <= now:
@@ -68,12 +67,13 @@ class Judge:
                 poll = min(constants.LONGEST_POLL, (now - refusal.ended) * constants.WAIT_GROWTH)
                 self._look_again(refusal, now + max(constants.SHORTEST_POLL, poll))
 
-    def _doublings(self, refusal: Refusal) -> int:
+    def _backoff(self, refusal: Refusal) -> float:
         failures = refusal.row.failures
         if refusal.failure.transient:
-            return min(failures, constants.MOST_DOUBLINGS) if failures < self._options.retries else 0
-        # The window learns from a second try, so it comes soon. Without one, this verdict is the last.
-        return min(0, failures - 2) if refusal.host.has_served() else 1
+            doublings = min(failures, constants.MOST_DOUBLINGS) if failures < self._options.retries else 0
+        else:  # The window learns from a second try, so it comes soon. Without one, this verdict is the last.
+            doublings = min(0, failures - 2) if refusal.host.has_served() else 1
+        return math.ldexp(constants.FIRST_BACKOFF, doublings)
 
     def _look_again(self, refusal: Refusal, when: float) -> None:
         heapq.heappush(self.waiting, (when, next(self._order), refusal))

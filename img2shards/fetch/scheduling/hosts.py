@@ -1,29 +1,23 @@
 """One host: whether it has room for a request, and what each answer does to its window and its health.
 
-A request goes through `can_start` and `started`, then through `served` and `widen` or through `refused`, then `ended`.
+A request goes through `can_start` and `started`, then `served` and `widen` or else `refused`, and then `release`.
 """
-
-from collections import deque
 
 from img2shards.fetch.scheduling import constants
 from img2shards.fetch.scheduling.evidence import Evidence
 from img2shards.fetch.scheduling.records import Attempt, QueuedRow
-from img2shards.fetch.scheduling.sharing import Share
-from img2shards.fetch.scheduling.state import Health
-from img2shards.fetch.scheduling.window import HostWindow
+from img2shards.fetch.scheduling.sharing import SharedHost
 from img2shards.fetch.shared_state import SharedState
 from img2shards.options.fetch import FetchOptions
 from img2shards.records import Failure
 
 
-class Host:
+class Host(SharedHost):
     """A name, with its port unless that is the scheme's own."""
 
     # Most hosts have a row or two and no trouble, so they never set most of these.
-    seen = active = 0
-    """Its rows so far, and its requests from this process."""
-    undecided = lone_tries = 0
-    """Its refusals that wait to be judged, and the rows that were sent alone to see whether it serves at all."""
+    seen = undecided = lone_tries = 0
+    """Its rows so far, its refusals that wait to be judged, and the rows sent alone to see whether it serves at all."""
     queued = on_trial = announced = False
     """It is among the hosts that are ready; a trial waits or is under way; the user has been told of its rest."""
     was_waited_for = False
@@ -33,38 +27,18 @@ class Host:
     told_with = Failure("rate_limited", "The host has asked us to wait")
     limit = "host"
     """What last kept it from starting a row."""
-    waiting_since = 0.0
-    _quickest, _best_speed = float("inf"), 0.0
+    waiting_since, _quickest, _best_speed = 0.0, float("inf"), 0.0
 
     def __init__(self, key: str, options: FetchOptions, peers: SharedState) -> None:
-        self.key, self._options, self._peers = key, options, peers
-        self.rows: deque[QueuedRow] = deque()
-        self._most = options.thread_count or constants.MOST_PER_HOST
-        self.share = Share(key, constants.FIRST_PER_HOST if key else self._most, peers)
-
-    @property
-    def window(self) -> HostWindow:
-        return self.share.state.window
-
-    @property
-    def health(self) -> Health:
-        return self.share.state.health
-
-    @property
-    def load(self) -> int:
-        """The requests that count against its window."""
-        return self.active + self.share.load_of_others
+        self._options, self._most = options, options.thread_count or constants.MOST_PER_HOST
+        super().__init__(key, constants.FIRST_PER_HOST if key else self._most, peers)
 
     def evidence(self, failure: Failure) -> Evidence:
-        return self.share.state.of_transient if failure.transient else self.share.state.of_others
+        return self.state.of_transient if failure.transient else self.state.of_others
 
     def has_served(self) -> bool:
         self.good_url = self.good_url or self._peers.get(self.key)
         return bool(self.good_url)
-
-    def publish(self) -> None:
-        """Tell the other processes of our load. An idle connection counts too, since the host may count it."""
-        self.share.publish(self.active or (self.share.holds_connection and bool(self.rows)))
 
     def can_start(self, now: float) -> bool:
         health, load = self.health, self.load
@@ -75,10 +49,10 @@ class Host:
         )
         has_room = (
             not load
-            or (self.share.holds_connection and not self.active)
+            or (self.holds_connection and not self.active)
             or (load + 1 <= self.window.size and not goes_singly)
         )
-        return has_room and self.active < self._most and now >= max(health.not_before, self.share.not_before)
+        return has_room and self.active < self._most and now >= max(health.not_before, self.not_before)
 
     def started(self, row: QueuedRow, attempt: Attempt) -> None:
         self.active, self.limit, self.health.in_trial = self.active + 1, "host", bool(row.trial_of)
@@ -86,20 +60,12 @@ class Host:
         if (gap := self.window.gap) and not self.health.resting:
             self.health.not_before = attempt.started + gap
 
-    def ended(self, attempt: Attempt, now: float, *, refused: bool) -> None:
-        self.active -= 1
-        if attempt.load == 1 and not self.health.stumbling:
-            self.window.note_lone_request(refused=refused)
-        self.share.ended(attempt, now, has_rows=bool(self.rows))
-        self.publish()
-
     # Successes
 
     def served(self, row: QueuedRow, attempt: Attempt, now: float) -> None:
-        health = self.health
         if not self.good_url:
             self._peers.put(self.key, row.url)
-        if attempt.replied >= health.failing_since:  # A long body may have begun before the refusals did.
+        if attempt.replied >= (health := self.health).failing_since:  # A long body may be older than the refusals.
             health.not_before = health.told_until if health.resting else health.not_before
             health.streak = 0
         health.dry_spell = health.dry_spell if row.trial_of else 0
@@ -109,7 +75,7 @@ class Host:
 
     def widen(self, row: QueuedRow, attempt: Attempt, now: float, places: float) -> None:
         """Let a success gain so many places, unless it shows that the host is strained."""
-        state, window, waited = self.share.state, self.window, attempt.replied - attempt.started
+        state, window, waited = self.state, self.window, attempt.replied - attempt.started
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, attempt.speed(now))
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
         if waited > max(constants.STRAIN * self._options.timeout, 2 * self._quickest) or self.is_choked(attempt, now):

@@ -11,7 +11,7 @@ from img2shards.options.fetch import FetchOptions
 
 
 class Link:
-    """The window widens with each reply while the CPU is short of work.
+    """The window widens with each reply while the CPU is short of work, and less so while connections are dropped.
 
     It narrows with each body that the CPU is not ready for, with each slow one if more transfers bring no more bytes,
     and with each connection that stays silent, as far as those get through later: a full router drops them unsaid.
@@ -28,7 +28,7 @@ class Link:
         """The bodies that wait for the CPU, where 1 is ample to keep it busy."""
         self.dropping = 0.0
         """The share of recent replies whose connection got through only at a later try."""
-        self._slow_share = self._total = self._rate = self._transfers = self._pace = 0.0
+        self._slow_share = self._total = self._rate = self._transfers = 0.0
         self._mark, self._saturated = (0.0, 0.0), False
 
     @property
@@ -41,22 +41,21 @@ class Link:
         by_size = min(self._bytes / constants.AMPLE_BYTES, self._bodies / constants.AMPLE_LARGE_BODIES)
         self.backlog = max(self._bodies / constants.AMPLE_BODIES, by_size)
         if bodies > 0 and self.backlog > 1:
-            self._narrow(constants.BACKLOG_LOSS)
+            self.window.narrow(constants.BACKLOG_LOSS, self._least)
 
-    def answered(self, attempt: Attempt, share: float, *, slow: bool, loss: float, was_dropped: bool = False) -> None:
+    def answered(self, attempt: Attempt, places: float, *, slow: bool, loss: float, was_dropped: bool = False) -> None:
         """`was_dropped` says that the same row's last connection never got through."""
         self._slow_share += (slow - self._slow_share) * constants.SMOOTHING
         is_late = was_dropped or attempt.silent > constants.SECOND_SYN
         self.dropping += (is_late - self.dropping) * constants.SMOOTHING / 2
         if attempt.silent > constants.SILENT:
             self.silences.learn(mended=is_late)
-        self._pace = constants.SETTLED_GAIN if is_late else self._pace
         if self.full:
-            self._narrow(loss * slow)
+            self.window.narrow(loss * slow, self._least)
         else:
-            load = self.load + 1 if self.backlog < constants.SHORT_OF_WORK else 0
             self.silences.count(refused=False)
-            self.window.widen(self._pace or share, load, self._most)
+            if self.backlog < constants.SHORT_OF_WORK and not is_late:
+                self.window.widen(places / (1 + self.dropping / constants.DROPPING), self.load + 1, self._most)
 
     def watch_connecting(self, attempt: Attempt, now: float, *, has_failed: bool) -> None:
         was_silent, attempt.silent = attempt.silent > constants.SILENT, now - attempt.heard
@@ -66,12 +65,8 @@ class Link:
 
     def tick(self, elapsed: float, transfers: list[int]) -> None:
         """Take the bytes so far of each transfer. A machine's processes share the link, so their sum is judged."""
-        weight, before, self._total = (
-            min(1, elapsed / constants.RATE_MEMORY),
-            self._total,
-            self.received + sum(transfers),
-        )
-        self._rate += ((self._total - before) / elapsed - self._rate) * weight
+        weight, total = min(1, elapsed / constants.RATE_MEMORY), self.received + sum(transfers)
+        self._rate, self._total = self._rate + ((total - self._total) / elapsed - self._rate) * weight, total
         self._transfers += (len(transfers) - self._transfers) * weight
         rate, count = self._peers.add_up(self._rate, self._transfers)
         if count < constants.FEWEST_TRANSFERS or not self._mark[0]:
@@ -79,7 +74,3 @@ class Link:
         elif abs(more_load := math.log(count / self._mark[1])) > math.log(constants.LOAD_STEP):
             more_bytes = math.log(max(rate, 1) / self._mark[0])
             self._mark, self._saturated = (rate, count), more_bytes / more_load < 0.5
-
-    def _narrow(self, places: float) -> None:
-        self.window.narrow(places, self._least)
-        self._pace = constants.SETTLED_GAIN

@@ -21,8 +21,6 @@ class HostQueue:
         self.hosts: dict[str, Host] = {}
         self.blocked: dict[Host, None] = {}
         """The hosts whose rows cannot start now."""
-        self.warm: deque[Host] = deque()
-        """Hosts with an idle connection. They go first, since a new one costs as much CPU time as an image."""
         self.next_due = float("inf")
         """When the first of those that are only pausing can go on."""
         self._options, self._peers, self._route = options, peers, route
@@ -73,9 +71,6 @@ class HostQueue:
 
     def next_host(self, now: float) -> Host | None:
         """Give a host that has a row and room for it. The caller must `review` it afterwards."""
-        while self.warm:
-            if (host := self.warm.popleft()).rows and host.can_start(now):
-                return host
         while self._ready:
             host = heapq.heappop(self._ready)[2]
             host.queued = False
@@ -94,7 +89,7 @@ class HostQueue:
             heapq.heappush(self._ready, (host.rows[0].number, host.key, host))
         elif host.rows:
             self.blocked[host] = None
-            if now < (due := max(host.health.not_before, host.share.not_before)):
+            if now < (due := max(host.health.not_before, host.not_before)):
                 self.next_due = min(self.next_due, due)
         elif not (host.active or host.undecided or host.on_trial):
             self._idle[host.key] = None

@@ -46,5 +46,6 @@ class Refusal(NamedTuple):
 
     def was_unanswered(self, timeout: float) -> bool:
         """A host that has just served, and now closes connections, has answered as much as with a 503."""
-        has_just_served = self.ended - timeout < self.host.health.served_at != 0
-        return self.failure.reason in UNANSWERED and not (self.failure.reason == "disconnected" and has_just_served)
+        return self.failure.reason in UNANSWERED and not (
+            self.failure.reason == "disconnected" and 0 < self.host.health.served_at > self.ended - timeout
+        )

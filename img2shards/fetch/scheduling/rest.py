@@ -42,10 +42,10 @@ class Rests:
             # A 429 speaks of us. A 503 may speak of its URL alone, so after a long one we first see how others fare.
             is_plausible = seconds <= self._options.outage_patience and evidence.blame > constants.MOST_BLAME
             believed = attempt.status == 429 or is_plausible
-            self._obey(refusal, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
+            self._obey(host, failure, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
             health.costs_no_wait = now - self._peers.network.served_at < constants.NEW_HOST_PATIENCE
         if (row.trial_of or health.resting) and health.served_at <= attempt.started:
-            self._rest(refusal)
+            self._rest(row, host, failure, now)
         # A trial downloads an image again, so a host that is known for bad URLs gets fewer.
         is_due = (
             health.resting or health.dry_spell * max(evidence.blame, constants.LITTLE_BLAME) >= constants.SHORT_STREAK
@@ -71,7 +71,7 @@ class Rests:
     def send_trial(self, host: Host, now: float) -> None:
         if host.good_url and not host.on_trial:
             host.on_trial = True
-            self._queue.put(QueuedRow(host.good_url, None, 0, host.key), now, first=True)
+            self._queue.put(QueuedRow(host.good_url, None, trial_of=host.key), now, first=True)
 
     def end_trial(self, row: QueuedRow, now: float, refused_by: str | None = None, began: float = 0) -> None:
         """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
@@ -83,38 +83,35 @@ class Rests:
         host.on_trial = host.health.in_trial = False
         self._queue.review(host, now)
 
-    def _obey(self, refusal: Refusal, seconds: float, now: float) -> None:
+    def _obey(self, host: Host, failure: Failure, seconds: float, now: float) -> None:
         """Send the host nothing for so long, from any process."""
-        host, health = refusal.host, refusal.host.health
-        if seconds > 0 and now + seconds > health.told_until:
+        if seconds > 0 and now + seconds > host.health.told_until:
             self._peers.put_wait(host.key, seconds)
-            host.told_with, health.told_until = refusal.failure, now + seconds
-            health.not_before = max(health.not_before, health.told_until)
-            host.share.lease(now)
+            host.told_with, host.health.told_until = failure, now + seconds
+            host.health.not_before = max(host.health.not_before, now + seconds)
+            host.share(now)
 
     def gives_up(self, refusal: Refusal, now: float) -> bool:
         """If the host is gone, fail this row and those that wait for it, in such a way that `retry` asks again."""
         row, host, attempt, failure, ended, *_ = refusal
         if attempt.status == 503 and attempt.retry_after and host.health.served_at < attempt.started:
-            self._obey(refusal, ended + attempt.retry_after - now, now)  # Nothing has been served since.
-        if not self._is_gone(host):
-            return False
-        verdict = failure if failure.transient or not host.good_url else _BLOCKED
-        self._peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
-        host.rows.append(row)
-        self._fail_rows(host, verdict, now)
-        return True
+            self._obey(host, failure, ended + attempt.retry_after - now, now)  # Nothing has been served since.
+        if is_gone := self._is_gone(host):
+            verdict = failure if failure.transient or not host.good_url else _BLOCKED
+            self._peers.put(f"gone {host.key}", json.dumps(dataclasses.astuple(verdict)))
+            host.rows.append(row)
+            self._fail_rows(host, verdict, now)
+        return is_gone
 
     def _is_gone(self, host: Host) -> bool:
         return host.health.resting and self._age(host, host.health.rested_at) >= self._patience(host) - 1e-6
 
-    def _rest(self, refusal: Refusal) -> None:
+    def _rest(self, row: QueuedRow, host: Host, failure: Failure, now: float) -> None:
         """Leave the host alone until its next trial."""
-        row, host, _, failure, now, *_ = refusal
-        health, patience = host.health, self._patience(host)
+        health = host.health
         # Our router may have dropped all that it was sent, which counts against no host.
         health.failing_since = health.failing_since if health.streak else now
-        age = self._age(host, now)
+        age, patience = self._age(host, now), self._patience(host)
         gap = min(constants.LONGEST_REST, max(constants.SHORTEST_REST, age * constants.WAIT_GROWTH))
         health.not_before = max(health.not_before, now + (min(gap, patience - age) if age < patience else gap))
         health.streak = max(health.streak, constants.STREAK)

@@ -30,6 +30,8 @@ class Scheduler:
         """Why no more rows started, or None if there were none."""
         self._now = self._capped_until = self._started_at = self._spare_since = 0.0
 
+    # Questions from the driver
+
     def next_wakeup(self, now: float) -> float:
         """When `start_rows` is next worth calling, if no event comes first."""
         return self._capped_until if self._capped_until > now else self.queue.next_due
@@ -52,6 +54,8 @@ class Scheduler:
     def is_told_to_wait(self, key: str, now: float) -> bool:
         self.queue.review(host := self.queue.host(key, now), now)
         return host.health.told_until > now
+
+    # Events
 
     def start_rows(self, now: float) -> bool:
         """Give True if it stopped only to give the driver a turn."""
@@ -90,10 +94,9 @@ class Scheduler:
             self._refused(attempt, row, host, failure, now)
         elif failure and not row.trial_of:
             self._driver.fail(row, failure)
-        host.ended(attempt, now, refused=refused)
+        host.window.count(refused=refused, was_alone=attempt.load == 1 and not host.health.stumbling)
+        host.release(attempt, now)
         self.queue.review(host, now)
-        if host.rows and not refused and self.limited_by == "window":
-            self.queue.warm.append(host)
 
     def tick(self, now: float) -> None:
         """Call this about ten times a second. It raises NetworkError if our own network stays down."""
@@ -108,6 +111,8 @@ class Scheduler:
             self.judge.tick(now)
             self._rests.tick(now, idle=idle)
         self.queue.review_blocked(now)
+
+    # Starting a row
 
     def _route(self, row: QueuedRow) -> str | None:
         if not isinstance(key := self._driver.route(row), Failure):
@@ -127,7 +132,7 @@ class Scheduler:
         attempt = Attempt(
             now,
             keep_alive=bool(len(host.rows) > 1 or host.active),
-            close=host.share.should_hand_over(now, is_last_row=len(host.rows) == 1),
+            close=host.should_hand_over(now),
             heard=now,
             load=host.load + 1,
         )
@@ -136,14 +141,16 @@ class Scheduler:
             self.link.load += 1
             host.started(row, attempt)
         elif wait.limit == "max_per_host":
-            host.share.not_before, host.limit = now + wait.seconds, wait.limit
+            host.not_before, host.limit = now + wait.seconds, wait.limit
         else:
             self._capped_until, self.limited_by = now + wait.seconds, wait.limit
+
+    # Learning from a request
 
     def _refused(self, attempt: Attempt, row: QueuedRow, host: Host, failure: Failure, now: float) -> None:
         """Narrow the window that may be to blame, and leave the row to the judge."""
         if attempt.connected or host.has_served():
-            host.share.lease(now)
+            host.share(now)
         row.window, dropped = host.window.size, failure.reason in ("timeout", "dns_timeout") and not attempt.connected
         if not (dropped and self.link.dropping > constants.DROPPING):
             host.refused(row, failure, attempt.started, now)
@@ -162,11 +169,11 @@ class Scheduler:
             or attempt.lasts(now) > constants.STRAIN * self._options.attempt_seconds
         )
         # A body that is still coming frees no place, so it must gain one more for the windows to double.
-        share = 2 if attempt in self.in_flight and attempt.speed(now) > constants.AMPLE_SPEED else 1
+        places = 2 if attempt in self.in_flight and attempt.speed(now) > constants.AMPLE_SPEED else 1
         # With most transfers at one host, the full link may be that host's own, and other hosts would have room.
         fills_host = is_slow and self.link.full and 2 * host.active > len(self.in_flight) and bool(host.key)
         self.link.answered(
-            attempt, share, slow=is_slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.silences
+            attempt, places, slow=is_slow, loss=0 if fills_host else 1, was_dropped=row.doubted is self.link.silences
         )
         if not success:
             return
@@ -177,7 +184,7 @@ class Scheduler:
         if fills_host:
             host.window.size = min(host.window.size, max(2, host.load - 1))
         else:
-            host.widen(row, attempt, now, share)
+            host.widen(row, attempt, now, places)
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""

@@ -9,10 +9,12 @@ from img2shards.fetch.scheduling.window import HostWindow, shareable
 
 @shareable
 class Health(ctypes.Structure):
-    """Rule 3: whether a host is serving."""
+    """Rule 3: whether a host is serving. By rule 4, our own network has one too, which all hosts feed."""
 
     answered: float
-    """When the latest request began that had a success."""
+    """When the latest request began that had a success. For the network, the latest new connection with any reply."""
+    replied_at: float
+    """When any reply last came over the network."""
     served_at: float
     busy_at: float
     """When a success last came, and when a request was last seen waiting for its reply."""
@@ -56,14 +58,3 @@ class HostState(ctypes.Structure):
     owner: float
     leased_until: float
     """A number for the host's name, and until when no other host may have this place in the shared memory."""
-
-
-@shareable
-class NetworkState(ctypes.Structure):
-    """Rule 4: all hosts taken as one."""
-
-    answered: float
-    """When the latest new connection was opened that got any reply."""
-    replied_at: float
-    served_at: float
-    """When any reply last came, and when a success did."""

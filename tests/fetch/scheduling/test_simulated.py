@@ -191,6 +191,15 @@ def test_a_host_that_forbids_a_third_does_not_slow_the_start_even_if_each_403_ta
     assert picky.saved_at[-1] < sound.saved_at[-1] + 3 * delay
 
 
+@pytest.mark.parametrize("rows", [400, 4000])
+@pytest.mark.parametrize("delay", [0.05, 0.5])
+def test_the_last_verdicts_at_a_host_that_forbids_a_third_add_no_more_to_a_long_job_than_to_a_short_one(delay, rows):
+    sites = (Site("a.test", delay, forbidden=share) for share in (0, 1 / 3))
+    sound, picky = (run(World(urls_of(site, rows, 1000), cpu=1000, shard=rows)) for site in sites)
+    # A trial, a second try and another trial, with their backoffs.
+    assert picky.seconds < sound.seconds + 3 * delay + 1
+
+
 @pytest.mark.parametrize("limit", [{"capacity": 8}, {"rate": 20}], ids=str)
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_host_that_forbids_some_urls_and_also_too_many_requests_keeps_its_pace_and_loses_no_row(limit, processes):
@@ -379,9 +388,11 @@ def test_the_largest_files_get_through_a_link_that_is_always_full():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_small_host_is_given_up_because_the_router_dropped_its_trials(seed):
+def test_no_small_host_is_given_up_because_the_router_dropped_its_trials_and_few_requests_are_wasted(seed):
     urls = over_hosts(2000, hosts=400, delay=0.4, size=2_000_000, speed=400_000)
-    assert outcomes(run(World(urls, 2, router=60, seed=seed))) == {"ok": 2000}
+    result = run(World(urls, 2, router=60, seed=seed, patience=180))
+    assert outcomes(result) == {"ok": 2000}
+    assert sum(site.requests for site in result.sites.values()) < 2 * 2000
 
 
 def test_a_host_with_a_thin_link_of_its_own_loses_no_row_among_quick_hosts():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from img2shards.fetch.scheduling.constants import FIRST_PER_HOST, MOST_PER_HOST
 from img2shards.fetch.scheduling.records import Attempt
 from img2shards.fetch.scheduling.scheduler import Scheduler
-from img2shards.fetch.scheduling.state import HostState, NetworkState
+from img2shards.fetch.scheduling.state import Health, HostState
 from img2shards.fetch.shared_state import SHARED_HOSTS
 from img2shards.options.fetch import FetchOptions
 from tests.fetch.simulator.network import TIMEOUT, TOTAL_TIMEOUT, Network
@@ -92,7 +92,7 @@ class _Machine:
             {},
             _Manners(run.result.rudeness, run.world.processes),
         )
-        self.all_hosts, self.hosts, self.loads = NetworkState(), defaultdict(HostState), defaultdict(dict)
+        self.all_hosts, self.hosts, self.loads = Health(), defaultdict(HostState), defaultdict(dict)
 
 
 class _Peers:
