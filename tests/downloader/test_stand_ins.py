@@ -325,6 +325,20 @@ def test_a_stand_in_is_found_whose_stamp_moves_on_only_now_and_then(server, tmp_
     assert hashes(tmp_path / "out") == [None if n in missing else each for n, each in enumerate(own_hashes(120))]
 
 
+def test_a_slow_stamp_is_waited_for_once_it_has_moved_on_in_the_middle_of_an_inquiry(server, tmp_path):
+    asked, missing = Counter(), range(0, 60, 4)
+
+    def answer(request, number):
+        if number is not None and number not in missing:
+            return request.reply(picture(number))
+        asked[request.path] += 1
+        most = max(asked.values())
+        return request.reply(card(f"Minute {7919 * ((most > 1) + (most > 12))}"))
+
+    summary = img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL)
+    assert summary.reasons == {"placeholder": len(missing)}
+
+
 def test_a_host_is_not_taken_to_be_busy_because_the_stamp_on_its_missing_images_stands_still(server, tmp_path):
     asked = Counter()
 

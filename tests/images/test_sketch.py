@@ -4,7 +4,7 @@ import random
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from img2shards.images.decoding.sketch import are_alike, common_pattern, fits, shares_a_mark
+from img2shards.images.decoding.sketch import are_alike, closest_group, common_pattern, fits, shares_a_mark
 from img2shards.images.identity import sketch_of
 from tests.running import picture
 
@@ -27,6 +27,12 @@ def test_a_pattern_fits_later_and_longer_stamps_but_no_other_headline(format, to
     assert not fits(pattern, card(500, format, size=(300, 201), top=top))
 
 
+@pytest.mark.parametrize("top", range(160, 176))
+def test_a_pattern_of_only_three_copies_fits_longer_stamps(top):
+    pattern = common_pattern([card(stamp, top=top) for stamp in (1111, 4444, 8888)])
+    assert fits(pattern, card(10**15 - 1, top=top))
+
+
 def test_a_pattern_fits_a_stamp_that_moves_at_any_height_but_no_other_picture():
     pattern = common_pattern([card(top, top=top) for top in (100, 130, 160, 185)])
     assert all(fits(pattern, card(top, top=top)) for top in range(0, 190, 7))
@@ -38,6 +44,11 @@ def test_a_headline_is_a_mark_and_a_stamp_is_none():
     assert shares_a_mark(first, [second], [card(1), card(2, headline="Mayor wins")])
     assert not shares_a_mark(card(1), [card(2)], [card(3), first])
     assert not shares_a_mark(card(1, top=100), [card(2, top=130)], [card(3, top=160), card(4, top=185)])
+
+
+def test_the_copies_of_a_stand_in_are_closer_to_one_another_than_real_pictures_of_its_template():
+    real = [card(1, headline=headline) for headline in ("Storm hits town", "Mayor wins", "Rain", "The bank falls")]
+    assert sorted(closest_group([*real[:2], card(1), card(22), *real[2:], card(333)], 3)) == [2, 3, 6]
 
 
 def test_distinct_pictures_are_not_alike_and_have_no_pattern():

@@ -7,6 +7,7 @@ other pictures, and for a missing image if addresses that cannot exist give it t
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from img2shards.downloader.worker.impossible_url import impossible_url
@@ -14,7 +15,7 @@ from img2shards.downloader.worker.look_alikes import STAMP_SECONDS
 from img2shards.downloader.worker.repeats import ASKED, Origin, Suspect
 from img2shards.downloader.worker.stand_ins import KnownStandIns, Reply
 from img2shards.folder.stand_ins import origin_of
-from img2shards.images.decoding.sketch import are_alike, common_pattern, fits, shares_a_mark
+from img2shards.images.decoding.sketch import are_alike, closest_group, common_pattern, fits, shares_a_mark
 from img2shards.records import Outcome, Sample
 
 _ROUNDS, _MOST_ROUNDS = 3, 8
@@ -89,7 +90,10 @@ class Inquiries:
         """A stamp that changes only every second or minute shows once two of its states have been found."""
         alike = [each for kind, each in origin.proven if kind == busy and are_alike(copies[0].sketch, each.sketch)]
         origin.proven += [(busy, each) for each in copies]
-        is_stamped = any(each.picture != suspect.name for each in copies + alike)
+        # An alike picture that repeats may be an earlier state. With a pattern, its rows are fetched again.
+        repeats = [each.replies[0] for each in origin.suspects.values() if each.is_exact]
+        states = copies + alike + [each for each in repeats if are_alike(copies[0].sketch, each.sketch)]
+        is_stamped = any(each.picture != suspect.name for each in states)
         pattern = _pattern_of(copies + alike) if is_stamped else ""
         for record in [each._replace(busy=busy) for each in suspect.records.values()]:
             if copies[0].picture == suspect.name:
@@ -130,7 +134,7 @@ class Inquiries:
         So what a stand-in's copies have in common is taken only from those that cannot be their URLs' own.
         """
         others, count = self._others(origin, suspect), suspect.count
-        given = {each.url: [each] for each in (*suspect.replies, *others)}
+        given = {each.url: [each] for each in (*_likeliest_copies(origin, suspect), *others)}
         for turn in range(_MOST_ROUNDS):
             await asyncio.sleep(STAMP_SECONDS if turn else 0)
             for reply in await self._ask_all(given):
@@ -153,14 +157,20 @@ class Inquiries:
 
     async def _find_stamped_missing(self, suspect: Suspect, others: Sequence[Reply]) -> _Finding | None:
         """A stamp is what changes while an impossible address stays the same. Another such must give the rest too."""
-        if not (copies := (await self._ask_impossible(suspect, others))[:1]):
+        ask_elsewhere = partial(self._ask_impossible, suspect, others)
+        if not (copies := (await ask_elsewhere())[:1]):
             return None
-        for _ in range(_ROUNDS):
+        for turn in range(_MOST_ROUNDS):
             await asyncio.sleep(STAMP_SECONDS)
             copies += filter(suspect.is_in, replies := await self._ask_all([copies[0].url] * ASKED))
-            if len({each.picture for each in copies}) == 1 or not all(each.picture for each in replies):
+            if not all(each.picture for each in replies):
                 return None
-        pattern, elsewhere = _pattern_of(copies), await self._ask_impossible(suspect, others)
+            if (has_changed := len({each.picture for each in copies}) > 1) and turn + 1 >= _ROUNDS:
+                break
+            # One that stands still has a slow stamp, unless it is drawn from the address.
+            if not (has_changed or turn) and copies[0].picture not in {each.picture for each in await ask_elsewhere()}:
+                return None
+        pattern, elsewhere = _pattern_of(copies), await ask_elsewhere()
         return _Finding(False, copies) if any(fits(pattern, each.sketch) for each in elsewhere) else None
 
     def _others(self, origin: Origin, suspect: Suspect) -> list[Reply]:
@@ -192,6 +202,13 @@ def _changes_anyway(suspect: Suspect, answers: Iterable[tuple[Reply, Reply]]) ->
     """Whether a URL has given two quite different pictures, neither of which is the suspect."""
     unrelated = (pair for pair in answers if not any(map(suspect.is_in, pair)))
     return any(before.picture != now.picture and not are_alike(before.sketch, now.sketch) for before, now in unrelated)
+
+
+def _likeliest_copies(origin: Origin, suspect: Suspect) -> list[Reply]:
+    """Among real pictures of one template, those of a stand-in are closest to one another. The latest fill up."""
+    alike = list(filter(suspect.is_in, _spread(list(origin.pictures.values()), _LOOKED_AT)))
+    closest = closest_group([each.sketch for each in alike], _ROUNDS) if len(alike) > ASKED else []
+    return [*(alike[at] for at in closest), *suspect.replies[::-1]][:ASKED]
 
 
 def _own_pictures(given: Mapping[str, Sequence[Reply]], origin: Origin) -> dict[str, set[Reply]]:

@@ -79,7 +79,7 @@ class KnownStandIns:
             reply = reply._replace(sketch=await self._make_sketch(url, body))
         if (known := self.find(reply)) is None:
             return None
-        verdict = self._look_alikes.judge(host, url, reply.picture) if known.stamped_size else "stand-in"
+        verdict = self._look_alikes.judge(known, url, reply.picture, reply.sketch) if known.stamped_size else "stand-in"
         return {"own": None, "unsure": UNSURE, "stand-in": _BUSY if known.busy else MISSING}[verdict]
 
     def _may_have_stamp(self, host: str, size: int) -> bool:

@@ -12,9 +12,9 @@ The gain rises faster than it falls, so that refusals which come at random canno
 ROUND, STILL = 3, 1.3
 """The gain is set anew after so many refusals and half a window's worth. A smaller change than this is no movement."""
 SMALL_WINDOW = 4.0
-"""Below this size a window moves by shares of itself, and the processes take turns at its host."""
-TURN_SECONDS, HANDOVER = 3.0, 0.15
-"""How long such a turn lasts, and the pause after it, in which every other process has a tick."""
+"""Below this size a window moves by shares of itself, and one process at a time has its host."""
+HOLD_SECONDS, HANDOVER = 3.0, 0.15
+"""How long a process keeps such a host, and the pause after it, in which every other process has a tick."""
 LONGEST_GAP, MOST_GAPS = 2.0, 4
 """A window under one place spaces its requests out, by at most this, and a row's tries by fewer than so many gaps."""
 FAR_APART, FLAKY_GAIN, MOST_GAIN = 1.5, 6.0, 2.0
@@ -64,7 +64,7 @@ TRIAL_SHARE = 0.3
 NEW_HOST_PATIENCE, MINOR_HOST_PATIENCE = 5.0, 120.0
 """Lists are full of hosts that never serve. Among millions some are always resting, which would hold every shard."""
 MINOR_SHARE, MINOR_ROWS = 0.005, 50
-"""A host is minor if it has less than this share of the rows, and of one usual shard is waiting for it."""
+"""A host is minor if it has less than this share of all rows, and fewer than so many are waiting for it."""
 NOTABLE_REST = 3.0
 """The user is told of a rest that lasts longer than this, and a Retry-After that does is kept for later runs."""
 
@@ -83,7 +83,7 @@ STARVING_SPEED, AMPLE_SPEED = 30_000, 250_000
 LOAD_STEP, FEWEST_TRANSFERS = 1.4, 8
 """The link is judged whenever the transfers have changed by this factor, unless they are too few to fill one."""
 RATE_MEMORY, FULL_SHARE = 0.5, 0.1
-"""It is full if more of them bring no more bytes, over so long since servers send in bursts, and this share is slow."""
+"""Bytes are averaged over so long, since servers send in bursts. On a full link, this share of transfers is slow."""
 CLOCK_ON_FULL_LINK = 1 / 8
 """Time spent on a link that we have filled is not the server's slowness, but --total_timeout must still come."""
 AMPLE_BODIES, AMPLE_LARGE_BODIES, AMPLE_BYTES = 48, 12, 8_000_000

@@ -7,7 +7,7 @@ After a backoff, the first line that applies decides what becomes of it:
     It got no answer, and our network may be down           waits, while `outage.py` finds out
     The host has rested for longer than the patience        given up, with all the host's rows
     The host answered a later request                       counted, or excused if the host had a rest in between
-    The host is resting, or has sent Retry-After            the row goes back to its queue
+    The host has refused a trial, or sent Retry-After       the row goes back to its queue
     The host has never served                               counted, but after a 403 a few rows first go alone
     Otherwise                                               waits for a later answer, to a row or else to a trial
 
@@ -91,7 +91,7 @@ class Judge:
             refusal = refusal._replace(failure=dataclasses.replace(failure, unconfirmed=True))
         if self._rests.gives_up(refusal, now) or row.trial_of:
             return True
-        if host.health.answered > ended:
+        if host.health.last_success_began > ended:
             return self._excuse(refusal, now) if host.health.rested_at > attempt.started else self._count(refusal, now)
         if host.health.failed_trial or host.health.told_until > now + 2 * constants.FIRST_BACKOFF:
             return self._requeue(row, now, first=False)

@@ -9,7 +9,7 @@ from img2shards.fetch.scheduling.window import shareable
 
 @shareable
 class Evidence(ctypes.Structure):
-    """A second try mends the first kind, and not the second."""
+    """A second try mends a refusal that was due to load, but not one that was due to its URL."""
 
     refused: float
     """The share of requests that have been refused of late."""

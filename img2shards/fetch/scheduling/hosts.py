@@ -44,7 +44,7 @@ class Host(SharedHost):
         health, load = self.health, self.load
         goes_singly = (
             health.resting
-            or health.answered < health.told_until  # One request goes first after a Retry-After.
+            or health.last_success_began < health.told_until  # One request goes first after a Retry-After.
             or (health.in_trial and load < constants.SMALL_WINDOW)  # The trial may have a narrow host's one place.
         )
         has_room = (
@@ -70,15 +70,15 @@ class Host(SharedHost):
             health.streak = 0
         health.dry_spell = health.dry_spell if row.trial_of else 0
         self.good_url, health.served_at, self._peers.network.served_at = row.url, now, now
-        health.answered = max(health.answered, attempt.started)
+        health.last_success_began = max(health.last_success_began, attempt.started)
         self.window.time_turn(attempt.lasts(now))
 
-    def widen(self, row: QueuedRow, attempt: Attempt, now: float, places: float) -> None:
+    def widen(self, row: QueuedRow, attempt: Attempt, speed: float, lasts: float, places: float) -> None:
         """Let a success gain so many places, unless it shows that the host is strained."""
         state, window, waited = self.state, self.window, attempt.replied - attempt.started
-        self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, attempt.speed(now))
+        self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
-        if waited > max(constants.STRAIN * self._options.timeout, 2 * self._quickest) or self.is_choked(attempt, now):
+        if waited > max(constants.STRAIN * self._options.timeout, 2 * self._quickest) or self.is_choked(speed, lasts):
             window.narrow(constants.STRAIN_LOSS, least=1)
         elif attempt.replied >= state.health.told_until:  # Replies to what it objected to are no reason to send more.
             state.of_transient.count(refused=False)
@@ -88,16 +88,16 @@ class Host(SharedHost):
             gain = max(places * window.gain / sound_share, 0 if row.trial_of else constants.FLAKY_GAIN * window.flaky)
             window.widen(min(gain, constants.MOST_GAIN), self.load, self._most * self._peers.workers)
 
-    def is_choked(self, attempt: Attempt, now: float) -> bool:
+    def is_choked(self, speed: float, lasts: float = 0) -> bool:
         """Whether this transfer or its usual one takes long, at half the speed that the host has shown it can give."""
-        is_long = max(attempt.lasts(now), self.window.turn) > constants.STRAIN * self._options.attempt_seconds
-        return is_long and 2 * attempt.speed(now) < self._best_speed
+        is_long = max(lasts, self.window.turn) > constants.STRAIN * self._options.attempt_seconds
+        return is_long and 2 * speed < self._best_speed
 
     # Refusals
 
     def refused(self, row: QueuedRow, failure: Failure, started: float, now: float) -> None:
         """Bring it nearer to a rest, and narrow its window, as far as the URL is likely to be sound."""
-        health, is_overtaken = self.health, started < self.health.answered
+        health, is_overtaken = self.health, started < self.health.last_success_began
         if failure.reason == "timeout" and is_overtaken:
             return  # It was in no queue, since a later request has been answered.
         soundness = 1 if row.trial_of else self.evidence(failure).soundness(row.refusals)

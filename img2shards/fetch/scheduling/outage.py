@@ -59,7 +59,7 @@ class Outage:
         if attempt.status:
             self._network.replied_at, self.unknowable = now, False
         if attempt.status and not attempt.reused:
-            self._network.answered = max(self._network.answered, attempt.started)
+            self._network.last_success_began = max(self._network.last_success_began, attempt.started)
             # A URL that failed is not asked for again. Any reply from its host will do.
             note = f"answered {zlib.crc32(host.encode()) % constants.KNOWN_HOSTS}"
             self._peers.put(note, url := url if attempt.status == 200 else self._peers.get(note) or _root(url))
@@ -69,7 +69,9 @@ class Outage:
         """Whether our network is known to have worked after this failure. If not, probes will find out."""
         # The resolver alone may be down, but that can be told only if it has worked.
         resolver_in_doubt = reason == "dns_timeout" and self._looked_up and self._resolved_at < failed_at
-        if host.health.served_at > failed_at or (self._network.answered >= failed_at and not resolver_in_doubt):
+        if host.health.served_at > failed_at or (
+            self._network.last_success_began >= failed_at and not resolver_in_doubt
+        ):
             return True
         self._suspect = self._suspect or (failed_at, reason, host)
         if len(self._failed_hosts) < constants.MANY_HOSTS:

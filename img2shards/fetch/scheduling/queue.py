@@ -24,25 +24,25 @@ class HostQueue:
         self.next_due = float("inf")
         """When the first of those that are only pausing can go on."""
         self._options, self._peers, self._route = options, peers, route
-        self._unsorted: deque[tuple[str, object, bool, bool]] = deque()
+        self._new: deque[tuple[str, object, bool, bool]] = deque()
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._ready: list[tuple[int, str, Host]] = []
 
     @property
     def any_ready(self) -> bool:
-        return bool(self._ready or self._unsorted)
+        return bool(self._ready or self._new)
 
     def add(self, url: str, ticket: object, *, first: bool = False, is_inquiry: bool = False) -> None:
-        if not self._unsorted:  # They come a shard at a time.
+        if not self._new:  # They come a shard at a time.
             self.shard_rows = self.stuck_rows = 0
         self.shard_rows += 1
-        self._unsorted.insert(0 if first else len(self._unsorted), (url, ticket, first, is_inquiry))
+        self._new.insert(0 if first else len(self._new), (url, ticket, first, is_inquiry))
 
-    def sort(self, now: float) -> int:
+    def hand_out(self, now: float) -> int:
         """Hand some new rows to their hosts, and give their number."""
-        for _ in range(count := min(constants.BATCH, len(self._unsorted), constants.READY_HOSTS - len(self._ready))):
+        for _ in range(count := min(constants.BATCH, len(self._new), constants.READY_HOSTS - len(self._ready))):
             self.added += 1
-            url, ticket, first, is_inquiry = self._unsorted.popleft()
+            url, ticket, first, is_inquiry = self._new.popleft()
             host = self.put(QueuedRow(url, ticket, self.added, is_inquiry=is_inquiry), now, first=first)
             self.stuck_rows += host is not None and len(host.rows) > 1
         return count

@@ -66,7 +66,7 @@ class Attempt:
     retry_after: float = 0.0
 
     load: int = 0
-    """The requests that its host had from this process when it began."""
+    """Its host's load when it began, itself included."""
     silent: float = 0.0
     """The seconds for which it was seen to wait for a connection."""
     overdue: bool = False

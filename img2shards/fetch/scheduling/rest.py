@@ -43,7 +43,7 @@ class Rests:
             is_plausible = seconds <= self._options.outage_patience and evidence.blame > constants.MOST_BLAME
             believed = attempt.status == 429 or is_plausible
             self._obey(host, failure, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
-            health.costs_no_wait = now - self._peers.network.served_at < constants.NEW_HOST_PATIENCE
+            health.busy_while_others_serve = now - self._peers.network.served_at < constants.NEW_HOST_PATIENCE
         if (row.trial_of or health.resting) and health.served_at <= attempt.started:
             self._rest(row, host, failure, now)
         # A trial downloads an image again, so a host that is known for bad URLs gets fewer.
@@ -77,7 +77,7 @@ class Rests:
         """One that ends elsewhere, as at a redirect that has gone, cannot be held against the host."""
         host = self._queue.host(row.trial_of, now)
         if refused_by != host.key:
-            host.health.answered, host.health.streak = max(host.health.answered, began or now), 0
+            host.health.last_success_began, host.health.streak = max(host.health.last_success_began, began or now), 0
         else:  # The URL may have turned bad, or have given a stand-in all along, so the next trial takes another.
             host.good_url = self._peers.get(host.key) or host.good_url
         host.on_trial = host.health.in_trial = False
@@ -148,7 +148,7 @@ class Rests:
         return host.seen >= constants.MINOR_SHARE * self._queue.added or len(host.rows) >= constants.MINOR_ROWS
 
     def _patience(self, host: Host) -> float:
-        if not (host.has_served() or host.health.told_until or host.health.costs_no_wait):
+        if not (host.has_served() or host.health.told_until or host.health.busy_while_others_serve):
             return min(self._options.outage_patience, constants.NEW_HOST_PATIENCE)
         # Behind a router that drops connections, it takes many trials to show that a host is gone.
         if self._is_major(host) or self._link.dropping > constants.DROPPING:

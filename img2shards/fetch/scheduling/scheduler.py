@@ -63,7 +63,7 @@ class Scheduler:
             return False
         if now >= self.queue.next_due:
             self.queue.review_blocked(now)
-        self._spare_since = now if self.queue.sort(now) else self._spare_since
+        self._spare_since = now if self.queue.hand_out(now) else self._spare_since
         room, self.limited_by = self._room(now)
         for _ in range(min(room, constants.BATCH)):
             if (host := self.queue.next_host(now)) is None:
@@ -94,7 +94,7 @@ class Scheduler:
             self._refused(attempt, row, host, failure, now)
         elif failure and not row.trial_of:
             self._driver.fail(row, failure)
-        host.window.count(refused=refused, was_alone=attempt.load == 1 and not host.health.stumbling)
+        host.window.note_flakiness(refused=refused, was_alone=attempt.load == 1 and not host.health.stumbling)
         host.release(attempt, now)
         self.queue.review(host, now)
 
@@ -154,7 +154,7 @@ class Scheduler:
         row.window, dropped = host.window.size, failure.reason in ("timeout", "dns_timeout") and not attempt.connected
         if not (dropped and self.link.dropping > constants.DROPPING):
             host.refused(row, failure, attempt.started, now)
-        if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(attempt, now):
+        if failure.reason == "timeout" and attempt.status and attempt.load > 1 and host.is_choked(attempt.speed(now)):
             host.window.size, attempt.hindered = min(host.window.size, max(1, host.load / 2)), True
         evidence = self.link.silences if dropped else host.evidence(failure)
         self.judge.add(Refusal(row, host, attempt, failure, now, evidence, evidence.refused))
@@ -184,7 +184,7 @@ class Scheduler:
         if fills_host:
             host.window.size = min(host.window.size, max(2, host.load - 1))
         else:
-            host.widen(row, attempt, now, places)
+            host.widen(row, attempt, attempt.speed(now), attempt.lasts(now), places)
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""

@@ -15,7 +15,7 @@ class SharedHost:
 
     active, holds_connection, _joined = 0, False, False
     """This process's requests, and whether it has an idle connection."""
-    not_before = _turn_began = 0.0
+    not_before = _held_since = 0.0
     """When this process may next ask the host, and since when it has had that connection."""
 
     def __init__(self, key: str, size: int, peers: SharedState) -> None:
@@ -61,13 +61,13 @@ class SharedHost:
 
     def should_hand_over(self, now: float) -> bool:
         """Whether the next request should close its connection, so that another process can have a narrow host."""
-        has_had_turn = self._peers.workers > 1 and 0 < self._turn_began < now - constants.TURN_SECONDS
-        return self.window.size < constants.SMALL_WINDOW and (has_had_turn or len(self.rows) == 1)
+        has_held_long = self._peers.workers > 1 and 0 < self._held_since < now - constants.HOLD_SECONDS
+        return self.window.size < constants.SMALL_WINDOW and (has_held_long or len(self.rows) == 1)
 
     def release(self, attempt: Attempt, now: float) -> None:
         """A request has ended."""
         self.active -= 1
         self.holds_connection = attempt.succeeded and bool(self.rows) and not attempt.close
-        self._turn_began = 0 if attempt.close else self._turn_began or now * attempt.succeeded
+        self._held_since = 0 if attempt.close else self._held_since or now * attempt.succeeded
         self.not_before = now + constants.HANDOVER if attempt.close and self._peers.workers > 1 else self.not_before
         self.publish()

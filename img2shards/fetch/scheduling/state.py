@@ -11,8 +11,8 @@ from img2shards.fetch.scheduling.window import HostWindow, shareable
 class Health(ctypes.Structure):
     """Rule 3: whether a host is serving. By rule 4, our own network has one too, which all hosts feed."""
 
-    answered: float
-    """When the latest request began that had a success. For the network, the latest new connection with any reply."""
+    last_success_began: float
+    """The start of the latest request with a success. For the network, of the latest new connection with any reply."""
     replied_at: float
     """When any reply last came over the network."""
     served_at: float
@@ -28,8 +28,8 @@ class Health(ctypes.Structure):
     """When a trial was last refused."""
     in_trial: float
     """True while the latest request to begin, in any process, is a trial that has not ended."""
-    costs_no_wait: float
-    """True if it says that it is busy while other hosts go on serving."""
+    busy_while_others_serve: float
+    """True if so. Waiting for it then costs the run nothing."""
     not_before: float
     told_until: float
     """When it may next be asked, and when its Retry-After ends."""

@@ -52,7 +52,7 @@ class HostWindow(Window):
         turn, step = self.turn or seconds, 1 + 2 * constants.SMOOTHING
         self.turn = max(constants.SHORTEST_TURN, min(max(seconds, turn / step), turn * step))
 
-    def count(self, *, refused: bool, was_alone: bool) -> None:
+    def note_flakiness(self, *, refused: bool, was_alone: bool) -> None:
         if was_alone and self.turn >= constants.FAR_APART * self.size:
             self.flaky += (refused - self.flaky) * 2 * constants.SMOOTHING
 

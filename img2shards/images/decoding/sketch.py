@@ -49,28 +49,41 @@ def common_pattern(sketches: Sequence[str]) -> str:
     if covered.any(axis=0).sum() > (height := covered.sum(axis=1).max() + 1):
         return " ".join([str(height), size, *bands]) if height <= _MOST_BANDS else ""
     changes = _changes(levels.max(axis=0), levels.min(axis=0))
-    # A stamp's edge may hardly have changed so far, so only as much counts as noise as must.
+    # A stamp's edge may hardly have changed so far. So the bands beside it go too, and little counts as noise.
     noise = np.sort(changes)[-1 - _MOST_BANDS]
-    kept = ("" if change > noise else band for band, change in zip(bands, changes, strict=True))
+    is_stamp = (changes > noise) | (np.convolve(changes > _NOISE, (1, 1, 1), "same") > 0)
+    kept = ("" if gone else band for band, gone in zip(bands, is_stamp, strict=True))
     return " ".join(["0", size, *kept]) if noise <= _NOISE else ""
 
 
 def fits(pattern: str, sketch: str) -> bool:
     if not pattern or pattern.split(" ")[1] != _size(sketch):
         return False
-    spare, size, *bands = pattern.split(" ")
-    filled = " ".join([size, *(band or own for band, own in zip(bands, sketch.split(" ")[1:], strict=True))])
-    return bool((_changes(_levels(filled), _levels(sketch)) > _NOISE).sum() <= int(spare))
+    differing = _changes(_levels(completed(pattern, sketch)), _levels(sketch)) > _NOISE
+    return bool(differing.sum() <= int(pattern.partition(" ")[0]))
+
+
+def completed(pattern: str, sketch: str) -> str:
+    """The pattern as a sketch, with its empty bands taken from this one."""
+    return " ".join(part or own for part, own in zip(pattern.split(" ")[1:], sketch.split(" "), strict=True))
 
 
 def shares_a_mark(sketch: str, relatives: Sequence[str], strangers: Sequence[str]) -> bool:
-    """Whether one of its bands is the same in a relative, and different in every stranger."""
+    """Whether one of its bands is the same in a relative, but for rounding, and different in every stranger."""
 
     def changes(others: Sequence[str]) -> NDArray[np.int_]:
         levels = [_levels(each) for each in others if _size(each) == _size(sketch)]
         return _changes(np.reshape(levels, (-1, _BANDS, _CELLS_PER_BAND, 3)), _levels(sketch))
 
-    return bool(sketch and ((changes(relatives) == 0).any(axis=0) & (changes(strangers) > _NOISE).all(axis=0)).any())
+    return bool(sketch and ((changes(relatives) <= 1).any(axis=0) & (changes(strangers) > _NOISE).all(axis=0)).any())
+
+
+def closest_group(sketches: Sequence[str], count: int) -> list[int]:
+    """The positions of so many of them that differ least from one another."""
+    levels = np.array([_levels(each) for each in sketches])
+    distances = np.array([np.abs(levels - each).sum(axis=(1, 2, 3)) for each in levels])
+    centre = np.sort(distances)[:, :count].sum(axis=1).argmin()
+    return [int(at) for at in distances[centre].argsort()[:count]]
 
 
 def _size(sketch: str) -> str:

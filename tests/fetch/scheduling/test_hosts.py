@@ -33,7 +33,7 @@ def test_a_host_that_serves_four_at_a_time_is_not_swamped(web, tmp_path, status,
 
 
 def test_a_worker_with_endless_rows_lets_another_have_its_turn_at_a_narrow_host(web, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "TURN_SECONDS", 0.3)
+    monkeypatch.setattr(constants, "HOLD_SECONDS", 0.3)
     url = web.route("/a", Crowded(BODY, 1, status=503))
 
     async def main():

@@ -53,6 +53,13 @@ def test_a_few_slow_bodies_hold_up_no_other():
     assert run(World(slow, 2)).goodput > 0.9 * run(World(quick, 2)).goodput
 
 
+def test_a_body_that_trickles_from_a_quick_host_gets_no_more_than_its_retries():
+    urls = urls_of(Site("a.test", 0.3), 3000)
+    urls[100] = dataclasses.replace(urls[100], speed=100)
+    result = scheduled(World(urls, cpu=10, retries=0))
+    assert (result.outcomes[100], result.sites["a.test"].requests) == ("timeout", 3000)
+
+
 def test_an_old_list_goes_nearly_as_fast_as_one_with_no_delay():
     sites = [Site(f"h{n}.test", 0.8, dead=None if n % 10 else "timeout") for n in range(6000)]
     old = World([url for site in sites for url in urls_of(site, 1)], 2, cpu=150)
