@@ -29,7 +29,7 @@ def test_a_pattern_fits_later_and_longer_stamps_but_no_other_headline(format, to
 
 @pytest.mark.parametrize("top", range(160, 176))
 def test_a_pattern_of_only_three_copies_fits_longer_stamps(top):
-    pattern = common_pattern([card(stamp, top=top) for stamp in (1111, 4444, 8888)])
+    pattern = common_pattern([card(stamp, top=top) for stamp in (3333, 3336, 3338)])
     assert fits(pattern, card(10**15 - 1, top=top))
 
 

@@ -162,7 +162,7 @@ class Inquiries:
             return None
         for turn in range(_MOST_ROUNDS):
             await asyncio.sleep(STAMP_SECONDS)
-            copies += filter(suspect.is_in, replies := await self._ask_all([copies[0].url] * ASKED))
+            copies += filter(suspect.is_in, replies := await self._ask_all([copies[0].url] * (ASKED if turn else 1)))
             if not all(each.picture for each in replies):
                 return None
             if (has_changed := len({each.picture for each in copies}) > 1) and turn + 1 >= _ROUNDS:

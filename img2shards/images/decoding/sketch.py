@@ -51,7 +51,8 @@ def common_pattern(sketches: Sequence[str]) -> str:
     changes = _changes(levels.max(axis=0), levels.min(axis=0))
     # A stamp's edge may hardly have changed so far. So the bands beside it go too, and little counts as noise.
     noise = np.sort(changes)[-1 - _MOST_BANDS]
-    is_stamp = (changes > noise) | (np.convolve(changes > _NOISE, (1, 1, 1), "same") > 0)
+    core = changes > np.clip(changes.max() - 1, 0, _NOISE)
+    is_stamp = (changes > noise) | (np.convolve(core, (1, 1, 1), "same") > 0)
     kept = ("" if gone else band for band, gone in zip(bands, is_stamp, strict=True))
     return " ".join(["0", size, *kept]) if noise <= _NOISE else ""
 
