@@ -383,6 +383,18 @@ def test_alike_pictures_that_a_host_draws_for_any_address_are_kept_since_each_ur
     assert server.count() < 60 + 25
 
 
+def test_real_pictures_are_fetched_once_where_only_impossible_addresses_give_a_picture_of_their_template(
+    server, tmp_path
+):
+    def answer(request, number):
+        request.reply(picture(number) if number and number % 2 else card("", headline=headline(number)))
+
+    assert (
+        img2shards.download(site(server, tmp_path, 200, answer), output_folder=tmp_path / "out", **USUAL).saved == 200
+    )
+    assert not (tmp_path / "out/_img2shards/stand_ins.json").exists()
+
+
 def headline(text):
     return hashlib.sha256(str(text).encode()).hexdigest()[:24]
 

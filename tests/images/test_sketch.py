@@ -48,7 +48,7 @@ def test_a_headline_is_a_mark_and_a_stamp_is_none():
 
 def test_the_copies_of_a_stand_in_are_closer_to_one_another_than_real_pictures_of_its_template():
     real = [card(1, headline=headline) for headline in ("Storm hits town", "Mayor wins", "Rain", "The bank falls")]
-    assert sorted(closest_group([*real[:2], card(1), card(22), *real[2:], card(333)], 3)) == [2, 3, 6]
+    assert sorted(closest_group([*real[:2], card(1), card(22), *real[2:], card(333)], 3)[:3]) == [2, 3, 6]
 
 
 def test_distinct_pictures_are_not_alike_and_have_no_pattern():

@@ -134,7 +134,7 @@ class Inquiries:
         So what a stand-in's copies have in common is taken only from those that cannot be their URLs' own.
         """
         others, count = self._others(origin, suspect), suspect.count
-        given = {each.url: [each] for each in (*_likeliest_copies(origin, suspect), *others)}
+        given = {each.url: [each] for each in (*_worth_asking(origin, suspect), *others)}
         for turn in range(_MOST_ROUNDS):
             await asyncio.sleep(STAMP_SECONDS if turn else 0)
             for reply in await self._ask_all(given):
@@ -146,9 +146,7 @@ class Inquiries:
                     copies += [each for each in (first, *later) if suspect.is_in(each) and each not in own[first.url]]
             if len(copies) >= _ROUNDS and len({each.url for each in copies}) > 1:
                 return _Finding(True, copies)
-            steady = [
-                replies[0] for url, replies in given.items() if len(set(replies)) == 1 or own[url] == set(replies)
-            ]
+            steady = [each[0] for url, each in given.items() if len(set(each)) == 1 or own[url] == set(each)]
             comes_and_goes = any(len(set(map(suspect.is_in, replies))) > 1 for replies in given.values())
             if len(steady) == len(given) or (turn and (others or steady) and not (copies or comes_and_goes)):
                 return await self._find_stamped_missing(suspect, others or steady)
@@ -170,6 +168,8 @@ class Inquiries:
             # One that stands still has a slow stamp, unless it is drawn from the address.
             if not (has_changed or turn) and copies[0].picture not in {each.picture for each in await ask_elsewhere()}:
                 return None
+        else:
+            return None  # It has no stamp. Rows that get it repeat it exactly, which starts an inquiry of its own.
         pattern, elsewhere = _pattern_of(copies), await ask_elsewhere()
         return _Finding(False, copies) if any(fits(pattern, each.sketch) for each in elsewhere) else None
 
@@ -189,7 +189,7 @@ class Inquiries:
         """The replies that show the suspect. The host may ignore a word, so one alone changes only in another's URL."""
         own_urls, other_urls = [each.url for each in suspect.replies], [each.url for each in others]
         made = (
-            impossible_url(random.choice(own_urls), other_urls),
+            impossible_url(random.choice([url for url in own_urls if url not in other_urls] or own_urls), other_urls),
             impossible_url(other_urls[0], [*other_urls, *own_urls], one_word=True),
         )
         return list(filter(suspect.is_in, await self._ask_all(filter(None, made))))
@@ -204,11 +204,12 @@ def _changes_anyway(suspect: Suspect, answers: Iterable[tuple[Reply, Reply]]) ->
     return any(before.picture != now.picture and not are_alike(before.sketch, now.sketch) for before, now in unrelated)
 
 
-def _likeliest_copies(origin: Origin, suspect: Suspect) -> list[Reply]:
-    """Among real pictures of one template, those of a stand-in are closest to one another. The latest fill up."""
+def _worth_asking(origin: Origin, suspect: Suspect) -> list[Reply]:
+    """Among real pictures of one template, those of a stand-in are closest to one another. One other is a control."""
     alike = list(filter(suspect.is_in, _spread(list(origin.pictures.values()), _LOOKED_AT)))
-    closest = closest_group([each.sketch for each in alike], _ROUNDS) if len(alike) > ASKED else []
-    return [*(alike[at] for at in closest), *suspect.replies[::-1]][:ASKED]
+    if len(alike) <= ASKED:
+        return suspect.replies
+    return [alike[at] for at in closest_group([each.sketch for each in alike], ASKED - 1)]
 
 
 def _own_pictures(given: Mapping[str, Sequence[Reply]], origin: Origin) -> dict[str, set[Reply]]:
