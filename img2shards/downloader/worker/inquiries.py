@@ -133,7 +133,7 @@ class Inquiries:
 
         So what a stand-in's copies have in common is taken only from those that cannot be their URLs' own.
         """
-        others, count = self._others(origin, suspect), suspect.count
+        others, count, may_be_missing = self._others(origin, suspect), suspect.count, True
         given = {each.url: [each] for each in (*_worth_asking(origin, suspect), *others)}
         for turn in range(_MOST_ROUNDS):
             await asyncio.sleep(STAMP_SECONDS if turn else 0)
@@ -147,10 +147,15 @@ class Inquiries:
             if len(copies) >= _ROUNDS and len({each.url for each in copies}) > 1:
                 return _Finding(True, copies)
             steady = [each[0] for url, each in given.items() if len(set(each)) == 1 or own[url] == set(each)]
-            comes_and_goes = any(len(set(map(suspect.is_in, replies))) > 1 for replies in given.values())
-            if len(steady) == len(given) or (turn and (others or steady) and not (copies or comes_and_goes)):
-                return await self._find_stamped_missing(suspect, others or steady)
-        suspect.due_at = count + 1  # There is a sign, and later URLs, or a calmer host, may show more.
+            has_sign = bool(copies) or any(len(set(map(suspect.is_in, each))) > 1 for each in given.values())
+            if len(steady) == len(given):
+                return await self._find_stamped_missing(suspect, others or steady) if may_be_missing else None
+            if may_be_missing and turn and (others or steady) and not has_sign:
+                if finding := await self._find_stamped_missing(suspect, others or steady):
+                    return finding
+                may_be_missing = False  # The URLs that keep changing may have found the host busy each time so far.
+        if has_sign or may_be_missing:
+            suspect.due_at = count + 1  # Later URLs, or a calmer host, may show more.
         return None
 
     async def _find_stamped_missing(self, suspect: Suspect, others: Sequence[Reply]) -> _Finding | None:
