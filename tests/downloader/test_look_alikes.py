@@ -47,3 +47,11 @@ def test_pictures_that_are_given_side_by_side_are_no_states_of_a_slow_stamp(judg
     pictures = {"a": card(1), "b": card(1), "c": card(88888), "d": card(88888)}
     verdicts = [judge(seconds, url, sketch) for seconds in (0, 2, 4) for url, sketch in pictures.items()]
     assert verdicts[-4:] == ["own"] * 4
+
+
+def test_the_newest_picture_of_two_urls_is_not_condemned_twice_before_older_ones_have_come_again(judge):
+    judge(0, "old", card(88888))
+    early = [judge(seconds, url, card(1)) for seconds in (0, 1.1) for url in "ab"]
+    assert early[1::2] == ["unsure", "stand-in"]
+    judge(1.9, "old", card(88888))
+    assert [judge(seconds, "b", card(1)) for seconds in (2.2, 3.3)] == ["unsure", "own"]

@@ -35,9 +35,10 @@ class LookAlikes:
 
     def judge(self, known: StandIn, url: str, picture: str, sketch: str) -> Literal["own", "stand-in", "unsure"]:
         """Take a picture that fits the pattern of a stand-in."""
-        now, given = time.monotonic(), self._given.setdefault(url, {})
+        now, is_first, given = time.monotonic(), url not in self._given, self._given.setdefault(url, {})
         if self._is_latest_stamp(known.host, url, picture, now):
-            return "stand-in"
+            # A missing row's next try is its last, and other URLs' second tries must come first to show what this is.
+            return "unsure" if is_first and not known.busy else "stand-in"
         stand_ins = [completed(known.picture, sketch), *(each for other, each in self._passing if other != url)]
         seen_at = [
             at for name, (at, each) in given.items() if name == picture or shares_a_mark(sketch, [each], stand_ins)
