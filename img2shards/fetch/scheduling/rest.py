@@ -40,8 +40,9 @@ class Rests:
         health, seconds = host.health, attempt.retry_after
         if failure.reason in BUSY:
             # A 429 speaks of us. A 503 may speak of its URL alone, so after a long one we first see how others fare.
-            is_plausible = seconds <= self._options.outage_patience and evidence.blame > constants.MOST_BLAME
-            believed = attempt.status == 429 or is_plausible
+            believed = attempt.status == 429 or (
+                seconds <= self._options.outage_patience and evidence.blame > constants.MOST_BLAME
+            )
             self._obey(host, failure, seconds if believed else min(seconds, 2 * constants.FIRST_BACKOFF), now)
             health.busy_while_others_serve = now - self._peers.network.served_at < constants.NEW_HOST_PATIENCE
         if (row.trial_of or health.resting) and health.served_at <= attempt.started:
@@ -78,8 +79,9 @@ class Rests:
         host = self._queue.host(row.trial_of, now)
         if refused_by != host.key:
             host.health.last_success_began, host.health.streak = max(host.health.last_success_began, began or now), 0
-        else:  # The URL may have turned bad, or have given a stand-in all along, so the next trial takes another.
+        else:  # The URL may have turned bad, or have given a stand-in all along, so two URLs take turns.
             host.good_url = self._peers.get(host.key) or host.good_url
+            self._peers.put(host.key, row.url)
         host.on_trial = host.health.in_trial = False
         self._queue.review(host, now)
 

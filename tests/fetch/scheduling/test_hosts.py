@@ -136,6 +136,19 @@ def test_a_host_is_not_taken_to_be_gone_because_the_last_url_that_it_served_has_
     assert reasons(run(main())) == ["http_403"]
 
 
+def test_a_host_is_not_taken_to_be_gone_because_its_first_url_has_turned_bad_and_one_trial_was_refused(web):
+    turns = itertools.count()
+
+    async def main():
+        async with Driver(outage_patience=10) as driver:
+            await driver.fetch([web.add("/once", BODY)])
+            await driver.fetch([web.route("/a", lambda request: request.reply(BODY, 503 if next(turns) == 1 else 200))])
+            web.add("/once", b"", 403)
+            return await driver.fetch([web.add("/private", b"", 403)])
+
+    assert reasons(run(main())) == ["http_403"]
+
+
 def test_a_forbidden_url_that_holds_a_new_hosts_only_place_does_not_condemn_the_rows_that_it_keeps_out(web):
     urls, kept_out = [web.url("/private"), *numbered(web.url("/a"), 60)], threading.Semaphore(0)
     has_ended = threading.Event()
