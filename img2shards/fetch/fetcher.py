@@ -3,14 +3,14 @@
 import asyncio
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
 from img2shards.fetch import failures
-from img2shards.fetch.body import Body, BodyStore, ReplyCheck
+from img2shards.fetch.body import Body, BodyStore
 from img2shards.fetch.buckets import BucketReader
 from img2shards.fetch.caps import Caps
 from img2shards.fetch.descriptors import Descriptors
@@ -41,7 +41,9 @@ class Fetcher(Generic[T]):
         notify: Callable[[str], None],
         changed: Callable[[], None],
         check_start: Callable[[T, bytes], Failure | bool] | None = None,
-        check_reply: ReplyCheck = lambda url, target, body: asyncio.sleep(0),
+        check_reply: Callable[[T | None, str, str, Body | None], Awaitable[Failure | None]] = lambda *_: asyncio.sleep(
+            0
+        ),
         storage_options: Mapping[str, Any] | None = None,
         shared_dir: Path | None = None,
         spill_dir: Path | None = None,
@@ -51,10 +53,11 @@ class Fetcher(Generic[T]):
     ) -> None:
         """`workers` run on this machine, and meet in `shared_dir`.
 
-        `changed` is called whenever `scheduler.wants_rows` may have. `check_start` is a `StartCheck` with a ticket.
+        `changed` is called whenever `scheduler.wants_rows` may have. The checks are a `StartCheck` and a
+        `ReplyCheck` that are given the ticket first. The trial of a resting host has none.
         """
-        self._options, self._deliver, self._changed, self._check_start = options, deliver, changed, check_start
-        self._loop = asyncio.get_running_loop()
+        self._options, self._deliver, self._changed = options, deliver, changed
+        self._check_start, self._check_reply = check_start, check_reply
         self._budget = MemoryBudget.of(options.max_memory, workers)
         self.bodies = BodyStore(self._budget.bodies, spill_dir, workers)
         self._shared = SharedState(workers, shared_dir, rests_file)
@@ -62,7 +65,7 @@ class Fetcher(Generic[T]):
         self._descriptors = Descriptors(reserved_files, options.outage_patience)
         self._client = Client(options, caps.bandwidth, self._descriptors)
         self._buckets = BucketReader(options, storage_options, caps.bandwidth)
-        self._requester = Requester(options, self._client, self.bodies, caps, self._buckets, check_reply)
+        self._requester = Requester(options, self._client, self.bodies, caps, self._buckets)
         self.notify, self.forget_connections = notify, self._client.reset
         self.scheduler = Scheduler(options, self, self._shared, random.Random())
         self._tasks, self._woken = asyncio.TaskGroup(), asyncio.Event()
@@ -128,14 +131,14 @@ class Fetcher(Generic[T]):
     # The event loop
 
     async def _keep_starting(self) -> None:
-        timer = self._loop.call_soon(self._woken.set)
+        timer = (loop := asyncio.get_running_loop()).call_soon(self._woken.set)
         while await self._woken.wait():
             self._woken.clear()
             if self.scheduler.start_rows(now := monotonic()):
-                self._loop.call_soon(self._woken.set)
+                loop.call_soon(self._woken.set)
             if (due := self.scheduler.next_wakeup(now)) < now + _TICK:
                 timer.cancel()
-                timer = self._loop.call_later(max(due - now, 0.001), self._woken.set)
+                timer = loop.call_later(max(due - now, 0.001), self._woken.set)
             self._changed()
 
     async def _keep_ticking(self) -> None:
@@ -152,9 +155,9 @@ class Fetcher(Generic[T]):
             self._woken.set()
 
     async def _request(self, row: QueuedRow, attempt: Attempt, place: int | None) -> None:
-        route, scheduler, is_row = row.route, self.scheduler, not row.trial_of
-        check_start = partial(self._check_start, row.ticket) if self._check_start and is_row else None
-        result, now = await self._requester.request(route, attempt, check_start), monotonic()
+        route, scheduler, check_reply = row.route, self.scheduler, partial(self._check_reply, row.ticket)
+        check_start = partial(self._check_start, row.ticket) if self._check_start and not row.trial_of else None
+        result, now = await self._requester.request(route, attempt, check_start, check_reply), monotonic()
         self._caps.give_back(place)
         if result is failures.SHORT:
             self._descriptors.ran_short(len(scheduler.in_flight) - 1 + self.bodies.files, now)
@@ -164,7 +167,7 @@ class Fetcher(Generic[T]):
             self._descriptors.short_since = None
         row.route = result if isinstance(result, Route) else route
         scheduler.finished(attempt, result if isinstance(result, Failure) else None, now, again=row.route is result)
-        if isinstance(result, Body) and is_row:
+        if isinstance(result, Body) and not row.trial_of:
             scheduler.link.hold(1, result.size)
             self._deliver(row.ticket, result)
         elif isinstance(result, Body):
@@ -175,6 +178,6 @@ class Fetcher(Generic[T]):
         route, attempt, host = self._requester.route(url), Attempt(monotonic(), probe=True), ""
         if isinstance(route, Route) and route.host and not self.scheduler.is_told_to_wait(route.host, monotonic()):
             host, place, attempt.started = route.host, await self._caps.wait_place(route.host), monotonic()
-            await self._requester.request(route, attempt, None)
+            await self._requester.request(route, attempt, None, partial(self._check_reply, None))
             self._caps.give_back(place)
         self.scheduler.outage.heard(attempt, host, url, monotonic())

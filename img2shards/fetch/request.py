@@ -70,11 +70,10 @@ class Requester:
         bodies: BodyStore,
         caps: Caps,
         buckets: BucketReader,
-        check_reply: ReplyCheck,
     ) -> None:
         self._options, self._client, self._bodies, self._caps, self._buckets = options, client, bodies, caps, buckets
         self._rules, self._headers, self._opt_out = UrlRules(options), Headers(options), OptOut(options)
-        self._robots, self._check_reply = Robots(options.user_agent_token), check_reply
+        self._robots = Robots(options.user_agent_token)
         self._certificates = SharedCache[bytes | Failure](
             _CERTIFICATES_KEPT, lambda data: 0 if isinstance(data, Failure) and data.transient else _CERTIFICATE_SECONDS
         )
@@ -99,13 +98,15 @@ class Requester:
             else failures.INVALID_URL
         )
 
-    async def request(self, route: Route, attempt: Attempt, check_start: StartCheck | None) -> Body | Failure | Route:
+    async def request(
+        self, route: Route, attempt: Attempt, check_start: StartCheck | None, check_reply: ReplyCheck
+    ) -> Body | Failure | Route:
         """Make one hop. A route as the result is the hop to make next, and stands for no failure."""
         body, attempt.connected = Body(self._bodies, route.hosts), route.target is None
         with ExitStack() as unless_filled:
             unless_filled.callback(body.close)
             if route.target:
-                result = await self._ask_host(route, route.target, body, attempt, check_start)
+                result = await self._ask_host(route, route.target, body, attempt, check_start, check_reply)
             elif route.host:
                 result = await self._buckets.read(route.url, body, attempt)
             else:
@@ -118,7 +119,13 @@ class Requester:
         return self._respell(route, attempt, result) or route.passing or result
 
     async def _ask_host(
-        self, route: Route, target: urls.Target, body: Body, attempt: Attempt, check_start: StartCheck | None
+        self,
+        route: Route,
+        target: urls.Target,
+        body: Body,
+        attempt: Attempt,
+        check_start: StartCheck | None,
+        check_reply: ReplyCheck,
     ) -> Failure | Route | None:
         headers = self._headers.to_send(target, None if attempt.probe else route.listed, route.cookies)
         hop = Hop(target, headers, body, attempt, route.public_only, route.seconds, route.fresh or attempt.probe)
@@ -132,13 +139,13 @@ class Requester:
         attempt.keep_alive |= bool(route.hosts)
         hop.check_headers, hop.check_start = self._opt_out.objection, check_start
         if isinstance(result := await self._get(hop), urls.Target):
-            return await self._check_reply(route.url, result.url, None) or self._follow(route, hop, result)
+            return await check_reply(route.url, result.url, None) or self._follow(route, hop, result)
         if result is failures.NO_REPLY and attempt.reused and not attempt.received:
             # Servers close idle connections whenever they like.
             return replace(route, fresh=True)
-        if stand_in := not result and await self._check_reply(route.url, target.url, body):
+        if stand_in := not result and await check_reply(route.url, target.url, body):
             # Where the redirect itself was the refusal, the row starts once more, so that the right host is blamed.
-            by_redirect = route.hosts and not route.passing and await self._check_reply(route.url, target.url, None)
+            by_redirect = route.hosts and not route.passing and await check_reply(route.url, target.url, None)
             return self.route(route.url, passing=stand_in) if by_redirect else stand_in
         return result
 

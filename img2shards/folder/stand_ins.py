@@ -62,7 +62,7 @@ class Trace(NamedTuple):
 class StandIn(NamedTuple):
     host: str
     picture: str
-    """The `picture_id` of the reply. If it has a stamp that changes, the pattern of its sketches."""
+    """The `picture_id` of the reply. If it has a stamp that changes, the sketch of one."""
     busy: bool
     """It stands for a refusal. Otherwise it stands for a missing image."""
     trace: Trace
@@ -70,6 +70,8 @@ class StandIn(NamedTuple):
     """The `picture_id`, or else the sketch, of the image that a sample made of it has. A failure has none."""
     stamped_size: int = 0
     """The bytes of one reply, if it has such a stamp."""
+    sketches: tuple[str, ...] = ("",)
+    """Those of a few replies."""
 
     def is_in(self, alike: Trace) -> bool:
         """Whether a trace with the same look shows it for sure."""
@@ -120,9 +122,9 @@ def read_stand_ins(folder: Folder) -> StandIns:
         return StandIns()
     try:
         document = json.loads(data)
-        found = [StandIn(*each)._replace(trace=Trace(*each[3])) for each in document["found"]]
+        found = [StandIn(*each)._replace(trace=Trace(*each[3]), sketches=tuple(each[6])) for each in document["found"]]
         return StandIns(found, document["corrected"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, LookupError, TypeError) as error:
         raise DamageError(f"{folder.name}/{STAND_INS} is damaged. Delete it, and run the command again.") from error
 
 

@@ -1,57 +1,69 @@
-"""Which of the pictures that fit a stand-in's pattern are real."""
+"""Which of the pictures that look like a stand-in with a stamp are real."""
 
-import pytest
+from collections import defaultdict
 
-from img2shards.downloader.worker import look_alikes
+from img2shards.downloader.worker.stand_ins.look_alikes import LookAlikes, Reply, Tries
 from img2shards.folder.stand_ins import StandIn, Trace
-from img2shards.images.decoding.sketch import fits
 from tests.images.test_sketch import card
 
-MOVING = "6 " + card(0, top=200)
-"""The pattern of a stamp that moves, and is so tall that all these cards fit."""
+HEADLINE = "Storm hits town"
+COPIES = tuple(card(7919 * turn) for turn in range(8))
 
 
-@pytest.fixture
-def judge(monkeypatch):
-    judged = look_alikes.LookAlikes()
+class Host:
+    def __init__(self, *, busy=False, copies=COPIES):
+        self.known = StandIn("h", copies[0], busy, Trace(""), sketches=copies)
+        self.look_alikes, self.tries = LookAlikes(), defaultdict(Tries)
 
-    def judge(seconds, url, sketch):
-        assert fits(MOVING, sketch)
-        monkeypatch.setattr(look_alikes, "time", type("Clock", (), {"monotonic": lambda: seconds}))
-        return judged.judge(StandIn("h", MOVING, False, Trace("")), url, sketch, sketch)
-
-    return judge
+    def gives(self, url, *sketches):
+        return [self.look_alikes.judge(self.known, Reply(url, each, 0, each), self.tries[url]) for each in sketches]
 
 
-def test_a_picture_is_its_urls_own_once_it_has_outlasted_a_stamp(judge):
-    assert [judge(seconds, "a", card(1)) for seconds in (0, 0.5, 1.5)] == ["unsure", "unsure", "own"]
+def test_a_picture_is_its_urls_own_once_it_has_come_three_times():
+    assert Host().gives("a", *[card(1, headline=HEADLINE)] * 3) == ["unsure", "unsure", "own"]
 
 
-def test_once_a_url_has_given_two_pictures_a_first_one_needs_no_second_look(judge):
-    tries = ((0, "a", 100), (2, "a", 130), (2, "b", 160))
-    assert [judge(at, url, card(top, top=top)) for at, url, top in tries] == ["unsure", "stand-in", "stand-in"]
+def test_a_picture_with_a_clock_is_known_by_the_rest_of_it():
+    assert Host().gives("a", *(card(stamp, headline=HEADLINE) for stamp in (1, 888, 88888)))[-1] == "own"
 
 
-def test_a_picture_with_a_clock_is_known_by_the_rest_of_it(judge):
-    first, second = (card(stamp, headline="Storm hits town") for stamp in (1, 88888))
-    assert first != second
-    assert (judge(0, "a", first), judge(2, "a", second)) == ("unsure", "own")
+def test_a_picture_that_differs_only_under_the_stamp_is_kept_though_each_reply_is_encoded_anew():
+    assert Host().gives("a", *(card("x" * 30, quality=quality) for quality in (70, 80, 89)))[-1] == "own"
 
 
-def test_a_picture_that_two_urls_keep_giving_is_a_stand_in_with_a_slow_stamp(judge):
-    verdicts = [judge(seconds, url, card(1)) for seconds in (0, 2) for url in "ab"]
-    assert verdicts[2:] == ["stand-in"] * 2
+def test_a_picture_with_nothing_that_the_copies_lack_needs_no_second_look():
+    assert Host().gives("a", card(7919)) == ["stand-in"]
 
 
-def test_pictures_that_are_given_side_by_side_are_no_states_of_a_slow_stamp(judge):
-    pictures = {"a": card(1), "b": card(1), "c": card(88888), "d": card(88888)}
-    verdicts = [judge(seconds, url, sketch) for seconds in (0, 2, 4) for url, sketch in pictures.items()]
-    assert verdicts[-4:] == ["own"] * 4
+def test_a_stamp_that_stands_still_is_known_once_an_impossible_address_has_had_it():
+    host, state = Host(), card(10**15)
+    assert host.gives("a", state) == ["unsure"]
+    host.look_alikes.add_copies([Reply("impossible", state, 0, state)])
+    assert host.gives("a", state, state) == ["stand-in"] * 2
 
 
-def test_the_newest_picture_of_two_urls_is_not_condemned_twice_before_older_ones_have_come_again(judge):
-    judge(0, "old", card(88888))
-    early = [judge(seconds, url, card(1)) for seconds in (0, 1.1) for url in "ab"]
-    assert early[1::2] == ["unsure", "stand-in"]
-    judge(1.9, "old", card(88888))
-    assert [judge(seconds, "b", card(1)) for seconds in (2.2, 3.3)] == ["unsure", "own"]
+def test_a_busy_hosts_stamp_that_stands_still_is_known_once_another_url_has_gone_on_to_its_own():
+    host, state = Host(busy=True), card(10**15)
+    host.gives("a", state)
+    assert "own" not in host.gives("b", *[state] * 4)
+    host.gives("a", *[card(1, headline=HEADLINE)] * 3)
+    assert host.gives("b", state) == ["stand-in"]
+
+
+def test_a_picture_that_two_urls_keep_giving_is_their_own_in_the_end():
+    host, shared = Host(), card(1, headline=HEADLINE)
+    verdicts = [host.gives(url, shared)[0] for _ in range(7) for url in "ab"]
+    assert set(verdicts[:-2]) == {"unsure"}
+    assert verdicts[-2:] == ["own"] * 2
+
+
+def test_a_moving_stamp_does_not_pass_for_a_mark_while_few_copies_are_known():
+    host = Host(copies=(card(10**15, top=185),))
+    assert "own" not in host.gives("a", *(card(top, top=top) for top in (100, 120, 140, 160)))
+
+
+def test_a_busy_host_is_slowed_at_the_first_sight_of_a_look_alike_unless_it_has_real_ones():
+    host = Host(busy=True)
+    assert host.gives("a", card(7919), card(2 * 7919), card(3 * 7919)) == ["unsure", "unsure", "stand-in"]
+    assert host.gives("b", *[card(1, headline=HEADLINE)] * 2) == ["stand-in", "unsure"]
+    assert host.gives("c", card(1, headline="Mayor wins")) == ["unsure"]

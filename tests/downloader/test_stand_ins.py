@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 import img2shards
-from img2shards.downloader.worker.impossible_url import impossible_url
+from img2shards.downloader.worker.stand_ins.impossible_url import impossible_url
 from tests.inline import Inline
 from tests.running import assert_whole, fingerprints, metadata, picture, run, stamped, write_list
 from tests.servers.web import WebServer

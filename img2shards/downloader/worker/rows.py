@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-import random
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,9 +11,9 @@ from typing import Any, TypeVar
 
 from img2shards.downloader.worker.decoders import Decoded, Decoders, FetchedImage, Processor
 from img2shards.downloader.worker.fallback import next_step
-from img2shards.downloader.worker.inquiries import Inquiries
-from img2shards.downloader.worker.look_alikes import STAMP_SECONDS
-from img2shards.downloader.worker.stand_ins import MISSING, UNSURE, KnownStandIns, Reply
+from img2shards.downloader.worker.stand_ins.known import KnownStandIns, needs_another_try
+from img2shards.downloader.worker.stand_ins.look_alikes import Reply, Tries
+from img2shards.downloader.worker.stand_ins.search import StandInSearch
 from img2shards.downloader.worker.work import WorkerSettings
 from img2shards.errors import Img2ShardsError
 from img2shards.execution.child import Parent
@@ -54,8 +53,8 @@ class ShardProgress:
     requested: dict[str, list[Row]] = field(default_factory=dict)
     """The rows that wait for each URL."""
     drained: asyncio.Event = field(default_factory=asyncio.Event)
-    missing: set[str] = field(default_factory=set)
-    """The URLs that have given the stand-in for a missing image. Each is asked for once more."""
+    tries: defaultdict[str, Tries] = field(default_factory=lambda: defaultdict(Tries))
+    """By URL, while it is asked for at a host that has a stand-in."""
     inquiries: list[asyncio.Task[None]] = field(default_factory=list)
     """Into pictures that repeat. The shard is not sealed before they end."""
 
@@ -80,7 +79,7 @@ class RowFlow:
         self._work, self._folder, self._process, self._shards = work, folder, process, shards
         self._loop = asyncio.get_running_loop()
         self.stand_ins = KnownStandIns(folder, notify := lambda text: parent.send(Notice(text)), self._make_sketch)
-        self._inquiries = Inquiries(self.stand_ins, self._inquire)
+        self._search = StandInSearch(self.stand_ins, self._inquire)
         self.fetcher: Fetcher[_Ticket] = Fetcher(
             work.fetch,
             deliver=self._fetched,
@@ -136,32 +135,44 @@ class RowFlow:
         waiting, url = ticket
         return isinstance(waiting, asyncio.Future) or self._process.check_start(waiting.requested[url], start)
 
-    async def _check_reply(self, url: str, target: str, body: Body | None) -> Failure | None:
+    async def _check_reply(self, ticket: _Ticket | None, url: str, target: str, body: Body | None) -> Failure | None:
         try:
             # The fetcher has another spelling of such a URL, so it must hear of an error page.
             if body and HTML_AMPERSAND.search(url):
                 identify(body.read())
         except Rejection as rejection:
             return Failure(rejection.reason, rejection.message)
-        return await self.stand_ins.failure_for(url, target, body)
+        if not self.stand_ins.any_at(url):
+            return None
+        match ticket:
+            case (ShardProgress() as owned, listed):
+                return await self.stand_ins.failure_for(url, target, body, owned.tries[listed])
+        # The trial of a resting host has no ticket, and is judged like a row's first try.
+        return await self.stand_ins.failure_for(url, target, body, None if ticket else Tries())
 
     def _fetched(self, ticket: _Ticket, result: Body | Failure) -> None:
         owned, url = ticket
         if isinstance(owned, asyncio.Future):
             owned.set_result(result)
             return
-        if result is UNSURE or (result is MISSING and url not in owned.missing):
-            owned.missing.update([url] if result is MISSING else [])
-            again = partial(self.fetcher.submit, url, ticket, first=True)
-            self._loop.call_later(STAMP_SECONDS + random.random(), again)  # In another burst, and with another stamp.
-            return
-        if url in owned.missing:
-            picture, size = (picture_id(result.read()), result.size) if isinstance(result, Body) else ("", 0)
-            owned.inquiries.append(self.spawn(self.stand_ins.note_second_try(url, picture, size)))
+        if tries := owned.tries.get(url):
+            if needs_another_try(tries, result):
+                self.spawn(self._try_again(ticket, tries))
+                return
+            del owned.tries[url]
+            if tries.look_alikes and isinstance(result, Body):
+                owned.shard.note_checked(row.index for row in owned.requested[url])
+            if tries.was_missing:
+                picture = picture_id(result.read()) if isinstance(result, Body) else ""
+                owned.inquiries.append(self.spawn(self.stand_ins.note_second_try(url, picture)))
         if isinstance(result, Failure):
             self.fail(owned, owned.requested.pop(url), result)
         else:
             self.decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
+
+    async def _try_again(self, ticket: _Ticket, tries: Tries) -> None:
+        await self._search.wait_for_next_try(ticket[1], is_look_alike=bool(tries.look_alikes))
+        self.fetcher.submit(ticket[1], ticket, first=True)
 
     async def _inquire(self, url: str) -> Reply:
         async def read() -> Reply:
@@ -225,7 +236,7 @@ class RowFlow:
         while self._spooled:
             fetched, picture, outcome, steps = self._spooled.popleft()
             owned = self._shards[fetched.shard]
-            if inquiry := self._inquiries.note(fetched.rows[0].url, picture, fetched.body.size, outcome):
+            if inquiry := self._search.note(fetched.rows[0].url, picture, fetched.body.size, outcome):
                 owned.inquiries.append(self.spawn(inquiry))
             if fetched.later:
                 self.decoders.submit(fetched._replace(rows=fetched.later.pop()))

@@ -73,12 +73,14 @@ class Host(SharedHost):
         health.last_success_began = max(health.last_success_began, attempt.started)
         self.window.time_turn(attempt.lasts(now))
 
-    def widen(self, row: QueuedRow, attempt: Attempt, speed: float, lasts: float, places: float) -> None:
+    def widen(self, row: QueuedRow, attempt: Attempt, now: float, places: float) -> None:
         """Let a success gain so many places, unless it shows that the host is strained."""
-        state, window, waited = self.state, self.window, attempt.replied - attempt.started
+        state, window, waited, speed = self.state, self.window, attempt.replied - attempt.started, attempt.speed(now)
         self._quickest, self._best_speed = min(self._quickest, waited), max(self._best_speed, speed)
         # A host that queues requests, or shares one thin link among them, shows it long before any times out.
-        if waited > max(constants.STRAIN * self._options.timeout, 2 * self._quickest) or self.is_choked(speed, lasts):
+        if waited > max(constants.STRAIN * self._options.timeout, 2 * self._quickest) or self.is_choked(
+            speed, attempt.lasts(now)
+        ):
             window.narrow(constants.STRAIN_LOSS, least=1)
         elif attempt.replied >= state.health.told_until:  # Replies to what it objected to are no reason to send more.
             state.of_transient.count(refused=False)

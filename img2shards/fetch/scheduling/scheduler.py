@@ -184,7 +184,7 @@ class Scheduler:
         if fills_host:
             host.window.size = min(host.window.size, max(2, host.load - 1))
         else:
-            host.widen(row, attempt, attempt.speed(now), attempt.lasts(now), places)
+            host.widen(row, attempt, now, places)
 
     def _watch(self, now: float, elapsed: float) -> None:
         """Look at the requests that take a while."""

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
@@ -38,8 +38,8 @@ class OpenShard:
         self._folder, self._job, self._task = folder, job, task
         self._stem = job.naming.stem(task.number)
         self._rows = unpack_rows(task.rows)
-        self._replaced: set[int] = set()
-        """The rows whose sample was a stand-in, and that were fetched again for it."""
+        self._checked: set[int] = set()
+        """The rows that look like a stand-in, and that have been fetched again for it."""
         self._withheld: set[int] = set()
         self._resources = ExitStack()
         self._spool: Spool | None = None
@@ -88,6 +88,9 @@ class OpenShard:
         else:
             url = self._rows[URL][index].as_py()
             self._open_spool.append(index, outcome, url and stored_url(url.strip()))
+
+    def note_checked(self, indexes: Iterable[int]) -> None:
+        self._checked.update(indexes)
 
     def forget_unconfirmed(self) -> None:
         self._unconfirmed.clear()
@@ -221,8 +224,8 @@ class OpenShard:
         served = {index: each.served_url or urls[index] for index, each in samples.items()}
         traces = ((served.get(index) or urls[index] or "", Trace.of(each)) for index, each in enumerate(outcomes))
         got_one = read_stand_ins(self._folder).among(traces, partial(map, spool.image))
-        if stand_ins := set(got_one) - self._replaced:
-            self._replaced |= stand_ins
+        if stand_ins := set(got_one) - self._checked:
+            self._checked |= stand_ins
             for index in stand_ins:
                 spool.forget(index)
             return None

@@ -1,17 +1,16 @@
 """Recognise the stand-in pictures that are known, and keep the folder's record of them."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 
 from cachetools import TTLCache
 
-from img2shards.downloader.worker.look_alikes import LookAlikes
+from img2shards.downloader.worker.stand_ins.look_alikes import LookAlikes, Reply, Tries
 from img2shards.fetch.body import Body
 from img2shards.folder.folder import Folder
 from img2shards.folder.stand_ins import StandIn, Trace, host_of, read_stand_ins, updating_stand_ins
-from img2shards.images.decoding.sketch import fits
+from img2shards.images.decoding.sketch import are_alike
 from img2shards.images.identity import picture_id
 from img2shards.records import Failure
 from img2shards.storage.disk import storage_errors
@@ -21,8 +20,8 @@ _MOST_RECENT, _ADDRESS_SECONDS = 1024, 2.0
 _COMEBACK_SHARE, _COMEBACK_SECONDS = 0.05, 10.0
 """A few missing images appear a moment later, as when they are made on demand. More in so long are no chance."""
 
-_STAMP_BYTES, _STAMP_SHARE = 200, 0.25
-"""A stamp is taken to change its file's size by no more than the sum of these."""
+_STAMP_GROWTH = 2
+"""A stamp is taken to change its file's size by less than this factor. Other replies are not decoded twice."""
 
 _BUSY = Failure("rate_limited", "The host kept giving the picture that it gives when it is busy", False, "placeholder")
 MISSING = Failure("placeholder", "The host gave the picture that it gives for an address that does not exist")
@@ -30,14 +29,11 @@ UNSURE = Failure("placeholder", "The picture looks like a stand-in")
 """No row ends with it. Its URL must be asked for again."""
 
 
-class Reply(NamedTuple):
-    """What a URL gave."""
-
-    url: str
-    picture: str = ""
-    """Its `picture_id`, which is empty if it gave none."""
-    size: int = 0
-    sketch: str = ""
+def needs_another_try(tries: Tries, result: Body | Failure) -> bool:
+    """An image may appear a moment later, so the picture for missing ones must come twice."""
+    is_first = result is MISSING and not tries.was_missing
+    tries.was_missing |= is_first
+    return is_first or result is UNSURE
 
 
 class KnownStandIns:
@@ -47,49 +43,66 @@ class KnownStandIns:
         self, folder: Folder, notify: Callable[[str], None], make_sketch: Callable[[str, Body], Awaitable[str]]
     ) -> None:
         self._folder, self._notify, self._make_sketch = folder, notify, make_sketch
-        self._look_alikes = LookAlikes()
+        self.look_alikes = defaultdict[str, LookAlikes](LookAlikes)
+        """By host."""
         self._by_host: dict[str, dict[str, StandIn]] = {}
-        self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_RECENT, _ADDRESS_SECONDS)
+        clock = asyncio.get_running_loop().time
+        self._only_busy: TTLCache[tuple[str, str], bool] = TTLCache(_MOST_RECENT, _ADDRESS_SECONDS, clock)
         """Whether an address to which a host redirects has given nothing but its busy picture of late."""
-        self._second_tries: TTLCache[str, Counter[str]] = TTLCache(_MOST_RECENT, _COMEBACK_SECONDS)
+        self._second_tries: TTLCache[str, Counter[str]] = TTLCache(_MOST_RECENT, _COMEBACK_SECONDS, clock)
         """The pictures that each host's URLs have lately given after that for a missing image. "" is no new one."""
 
-    def find(self, reply: Reply) -> StandIn | None:
-        if not (known := self._by_host and self._by_host.get(host_of(reply.url))):
-            return None
-        stamped = (each for each in known.values() if each.stamped_size and fits(each.picture, reply.sketch))
-        return known.get(reply.picture) or next(stamped, None)
+    def any_at(self, url: str) -> bool:
+        return bool(self._of(url))
 
-    async def failure_for(self, url: str, target: str, body: Body | None) -> Failure | None:
-        """What a known stand-in stands for, or a redirect to one. The scheduler treats a busy host's like a 429."""
-        if not self._by_host or (host := host_of(url)) not in self._by_host:
-            return None
-        address = host, target.partition("?")[0]
+    def _of(self, url: str) -> dict[str, StandIn]:
+        return self._by_host.get(host_of(url), {}) if self._by_host else {}
+
+    def alike(self, reply: Reply) -> Iterator[StandIn]:
+        return (each for each in self._of(reply.url).values() if are_alike(each.sketches[0], reply.sketch))
+
+    def find(self, reply: Reply) -> StandIn | None:
+        """The stand-in that it is or, if that has a stamp, that it may be."""
+        stamped = (each for each in self.alike(reply) if each.stamped_size)
+        return self._of(reply.url).get(reply.picture) or next(stamped, None)
+
+    async def failure_for(self, url: str, target: str, body: Body | None, tries: Tries | None) -> Failure | None:
+        """What a known stand-in stands for, or a redirect to one. The scheduler treats a busy host's like a 429.
+
+        An inquiry has no `tries`. It is shown every picture but a certain refusal.
+        """
+        address = host_of(url), target.partition("?")[0]
         if body is None:
             return _BUSY if self._only_busy.get(address) else None
-        if (failure := await self._recognise(host, url, body)) is _BUSY:
+        reply = Reply(url, picture_id(body.read()), body.size)
+        if tries:
+            failure = await self._judge(reply, body, tries)
+        else:
+            failure = _BUSY if (known := self.find(reply)) and known.busy else None
+        if failure is _BUSY:
             self._only_busy.setdefault(address, True)  # Not renewed, so that the address is looked at again.
         else:
             self._only_busy[address] = False
         return failure
 
-    async def _recognise(self, host: str, url: str, body: Body) -> Failure | None:
-        reply = Reply(url, picture_id(body.read()))
-        if not self.find(reply) and self._may_have_stamp(host, body.size):
-            reply = reply._replace(sketch=await self._make_sketch(url, body))
+    async def _judge(self, reply: Reply, body: Body, tries: Tries) -> Failure | None:
+        if known := self.find(reply):
+            return _BUSY if known.busy else MISSING
+        look_alikes = self.look_alikes[host_of(reply.url)]
+        sizes = (each.stamped_size for each in self._of(reply.url).values())
+        if tries.look_alikes or any(each / _STAMP_GROWTH < body.size < each * _STAMP_GROWTH for each in sizes):
+            reply = reply._replace(sketch=await self._make_sketch(reply.url, body))
         if (known := self.find(reply)) is None:
+            look_alikes.note_displaced([each for each in tries.look_alikes if not each.is_like(reply)])
+            tries.look_alikes = []
             return None
-        verdict = self._look_alikes.judge(known, url, reply.picture, reply.sketch) if known.stamped_size else "stand-in"
+        verdict = look_alikes.judge(known, reply, tries)
         return {"own": None, "unsure": UNSURE, "stand-in": _BUSY if known.busy else MISSING}[verdict]
 
-    def _may_have_stamp(self, host: str, size: int) -> bool:
-        sizes = filter(None, (each.stamped_size for each in self._by_host[host].values()))
-        return any(abs(size - each) < _STAMP_BYTES + _STAMP_SHARE * each for each in sizes)
-
-    async def note_second_try(self, url: str, picture: str, size: int) -> None:
+    async def note_second_try(self, url: str, picture: str) -> None:
         """If some of the URLs that gave the picture for a missing image now give their own, the host was busy."""
         tries = self._second_tries.setdefault(host := host_of(url), Counter())
-        tries["" if self._may_have_stamp(host, size) else picture] += 1
+        tries[picture] += 1
         # One that several URLs give is no URL's own. It may be the stand-in with a later stamp.
         if sum(urls == 1 for each, urls in tries.items() if each) > max(1, _COMEBACK_SHARE * tries[""]):
             for each in [each for each in self._by_host[host].values() if not each.busy]:
