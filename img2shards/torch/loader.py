@@ -93,7 +93,7 @@ class ShardLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         self._leave_finished_epoch()
         stream._epoch_is_chosen = self._is_exhausted = False
         len(self)  # This chooses the shards. DataLoader would warn of a pass that is longer than the last length.
-        progress = PassProgress(stream._plan(), stream._start, stream._shape(self.num_workers))
+        progress = PassProgress(stream._plan(), stream._shared.start, stream._shape(self.num_workers))
         steps, samples = self._steps_after(progress.start), progress.plan.remaining(progress.start, progress.shape)
         batches = super().__iter__()
         stream._progress, progress.samples = progress, 0 if steps else samples

@@ -1,13 +1,10 @@
 """The training stream: an IterableDataset that knows its rank, its epoch and its place in it."""
 
-import os
-import pickle
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
 import torch.distributed
 import torch.utils.data
 
@@ -17,13 +14,12 @@ from img2shards.dataset.read.reader import open_for_reading
 from img2shards.errors import BusyError, UsageError
 from img2shards.folder.job.classes import merged_classes
 from img2shards.torch.accelerate import loader_reading
+from img2shards.torch.rank import RankLookup, place_in_group
+from img2shards.torch.shared_pass import SharedPass
 from img2shards.train import plan as plans
 from img2shards.train.epoch import ANY_SHAPE, LoaderShape, Position
 from img2shards.train.plan import Bucketing, Plan, whole
 from img2shards.train.source import SourceFolder
-
-_SHARED_BYTES = 1 << 19
-"""Room for a position that names two million shards."""
 
 
 class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -79,14 +75,11 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
     ) -> None:
         if leftover not in (None, "drop", "repeat"):
             raise UsageError(f'leftover must be "drop" or "repeat", not {leftover!r}.')
-        if (rank is None) != (world_size is None):
-            raise UsageError("Give both rank and world_size, or neither, to take them from torch.distributed.")
+        self._ranks = RankLookup.of(rank, world_size)
         if buckets is not None and batch_size is None:
             raise UsageError("To fill batches from buckets, ShardStream needs the loader's batch_size.")
         if resize_to_bucket and not (buckets and decode):
             raise UsageError("resize_to_bucket needs buckets and decode=True.")
-        self._given_place = None if rank is None else _checked_place(rank, world_size)
-        self._inherited_place: tuple[int, int] | None = None
         self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
         folders, weights = plans.weighted_folders(folder)
         conditions, cache = plans.conditions(where, folders), plans.open_cache(cache_dir, cache_size)
@@ -104,8 +97,7 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
             buckets=None if buckets is None else Bucketing(plans.sorted_buckets(buckets), self.batch_size or 1),
         )
         self._is_partial = self._grows = allow_partial
-        self._shared = torch.zeros(_SHARED_BYTES, dtype=torch.uint8, device="cpu").share_memory_()
-        """How many workers have begun a pass, and its start. Persistent workers keep their own copy of all else."""
+        self._shared = SharedPass()
         self._move(Position())
         self._before_loading = Position()
         self._epoch_is_chosen = False
@@ -138,7 +130,7 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 raise UsageError(
                     f"An epoch has {steps:,} steps here, so there is no step {step:,}. Count from its start."
                 )
-            self._move(self._planned.at_step(self._start, min(samples, len(self))))
+            self._move(self._planned.at_step(self._shared.start, min(samples, len(self))))
         self._epoch_is_chosen = self._moved_by_user = True
 
     def state_dict(self, *, step: int | None = None) -> dict[str, Any]:
@@ -148,9 +140,11 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         it last began to iterate.
         """
         plan = self._plan()
-        if step is not None and self._workers:
-            position = plan.advanced(self._start, self._shape(self._workers), self._samples_in(whole("step", step, 0)))
-        elif not self._workers or self._progress is not None or _in_worker():
+        if step is not None and self._shared.workers:
+            position = plan.advanced(
+                self._shared.start, self._shape(self._shared.workers), self._samples_in(whole("step", step, 0))
+            )
+        elif not self._shared.workers or self._progress is not None or _in_worker():
             position = self._position()
         else:
             raise UsageError(
@@ -163,19 +157,19 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         """Go on from a `state_dict`, on any number of ranks and workers, with no sample repeated or missed."""
         # Only torchdata calls it in a worker, and it then loads the state of that worker's pass.
         if not _in_worker():
-            self._before_loading = self._start
+            self._before_loading = self._shared.start
             self._move(Position.from_state(state, self._plan_over(Position.shards_in(state)).identity))
             self._epoch_is_chosen, self._moved_by_user = False, True
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
-        return self._plan().per_rank(self._place()[1])
+        return self._plan().per_rank(self._ranks.place()[1])
 
     def __iter__(self) -> Iterator[Any]:
         info, wrapper, plan = torch.utils.data.get_worker_info(), self._accelerates_loader(), self._plan()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        progress = PassProgress(plan, self._start, self._shape(workers))
-        self._shared[:4].view(torch.int32)[0] = workers
+        progress = PassProgress(plan, self._shared.start, self._shape(workers))
+        self._shared.begin(workers)
         # Accelerate's loaders are a batch ahead of the loop, even with no workers.
         self._progress: PassProgress | None = progress if info is None and wrapper is None else None
         """Of the latest pass, where this process can tell what the training loop has had."""
@@ -184,49 +178,27 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         # A spawned loader worker has neither Accelerate's state nor the process group.
         self._accelerates_loader()
-        return vars(self) | {"_inherited_place": _place_in_group() or self._inherited_place}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        if not self._shared.is_shared():
-            self._shared = self._shared.clone().share_memory_()
-
-    @property
-    def _workers(self) -> int:
-        return int(self._shared[:4].view(torch.int32))
-
-    @property
-    def _start(self) -> Position:
-        start: Position = pickle.loads(self._shared[4:].numpy())
-        return start
+        return vars(self) | {"_ranks": self._ranks.for_child()}
 
     def _move(self, position: Position) -> None:
-        data = bytearray(4) + pickle.dumps(position)
-        self._shared[: len(data)] = torch.frombuffer(data, dtype=torch.uint8)
+        self._shared.move(position)
         self._progress = None
 
     def _position(self) -> Position:
         if (progress := self._progress) is None or not progress.samples:
-            return self._start
+            return self._shared.start
         return progress.plan.advanced(progress.start, progress.shape, progress.samples)
 
-    def _place(self) -> tuple[int, int]:
-        """The rank and the number of ranks. They are looked up late, since a stream may be older than the group."""
-        words = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-        if place := self._given_place or _place_in_group() or self._inherited_place:
-            return place
-        return _checked_place(*map(int, words)) if all(map(str.isdecimal, words)) else (0, 1)
-
     def _shape(self, workers: int) -> LoaderShape:
-        return self._opened.shape(self._place()[1], workers, self.batch_size or 1)
+        return self._opened.shape(self._ranks.place()[1], workers, self.batch_size or 1)
 
     def _plan(self) -> Plan:
         """The plan of the epoch that the next pass reads. With `allow_partial`, the first call chooses its shards."""
-        start = self._start
+        start = self._shared.start
         if self._is_partial and start.shards is None and not start.phases:
             if not _in_worker():
                 self._move(start := replace(start, shards=self._choose_shards(start.epoch)))
-            elif self._place()[1] > 1:
+            elif self._ranks.place()[1] > 1:
                 raise UsageError("With allow_partial and a plain DataLoader, call set_epoch before each epoch.")
         if (plan := self._plan_over(start.shards)).shards != start.shards:
             raise BusyError(
@@ -245,9 +217,9 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if not self._grows and self._planned.shards:
             return self._planned.shards
         store = None
-        if self._place()[1] > 1 and _place_in_group():
+        if self._ranks.place()[1] > 1 and place_in_group():
             store = torch.distributed.group.WORLD.get_group_store()
-        elif self._place()[1] > 1:
+        elif self._ranks.place()[1] > 1:
             remedy = "call torch.distributed.init_process_group, through which the ranks agree on the finished shards"
             for folder in (source.manifest.folder for source in self._opened.sources):
                 open_manifest(folder, folder.options, remedy=remedy)
@@ -260,15 +232,15 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def _enter(self, epoch: int) -> None:
         """A checkpoint holds for as long as its epoch does, and a step until a pass has begun from it."""
-        start = self._start
-        used_up = self._workers and any(phase.shape == ANY_SHAPE for phase in start.phases)
+        start = self._shared.start
+        used_up = self._shared.workers and any(phase.shape == ANY_SHAPE for phase in start.phases)
         self._move(start if epoch == start.epoch and not used_up else Position(epoch))
         self._plan()
 
     def _follow_trainer(self, epoch: int) -> None:
         """Accelerate and Fabric count epochs from 0 again after a restart, so their count goes on from the user's."""
         if self._moved_by_user:
-            start = self._start
+            start = self._shared.start
             self._epochs_before_trainer = start.epoch + start.finished - epoch if start.epoch > epoch else 0
         self._enter(epoch + self._epochs_before_trainer)
         self._epoch_is_chosen, self._moved_by_user = True, False
@@ -303,7 +275,7 @@ class ShardStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return steps * (self.batch_size or 1)
 
     def _accelerates_loader(self) -> Any:
-        return loader_reading(self, self._place()[1], is_resumed=bool(self._start.phases))
+        return loader_reading(self, self._ranks.place()[1], is_resumed=bool(self._shared.start.phases))
 
 
 @dataclass
@@ -320,7 +292,7 @@ class _Pass:
     """One worker's samples. torchdata's StatefulDataLoader saves and loads its state."""
 
     def __init__(self, stream: ShardStream, progress: PassProgress, worker: int) -> None:
-        self._stream, self._progress, self._place = stream, progress, (stream._place()[0], worker)
+        self._stream, self._progress, self._place = stream, progress, (stream._ranks.place()[0], worker)
         self._samples = progress.plan.read(progress.start, progress.shape, *self._place)
 
     def __iter__(self) -> "_Pass":
@@ -367,15 +339,3 @@ class _Pass:
 
 def _in_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
-
-
-def _checked_place(rank: Any, world_size: Any) -> tuple[int, int]:
-    if whole("rank", rank, 0) >= whole("world_size", world_size, 1):
-        raise UsageError(f"rank {rank} needs a world_size above it: ranks count from 0 to world_size - 1.")
-    return int(rank), int(world_size)
-
-
-def _place_in_group() -> tuple[int, int] | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return None
