@@ -62,7 +62,7 @@ class Trace(NamedTuple):
 class StandIn(NamedTuple):
     host: str
     picture: str
-    """The `picture_id` of the reply. If it has a stamp that changes, the sketch of one."""
+    """The `picture_id` of the reply. If it has a stamp that changes, a name that is no such id."""
     busy: bool
     """It stands for a refusal. Otherwise it stands for a missing image."""
     trace: Trace
@@ -122,9 +122,10 @@ def read_stand_ins(folder: Folder) -> StandIns:
         return StandIns()
     try:
         document = json.loads(data)
-        found = [StandIn(*each)._replace(trace=Trace(*each[3]), sketches=tuple(each[6])) for each in document["found"]]
+        stored = (StandIn(*each) for each in document["found"])
+        found = [each._replace(trace=Trace(*each.trace), sketches=tuple(each.sketches)) for each in stored]
         return StandIns(found, document["corrected"])
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise DamageError(f"{folder.name}/{STAND_INS} is damaged. Delete it, and run the command again.") from error
 
 

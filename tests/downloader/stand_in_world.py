@@ -171,7 +171,7 @@ class _Worker:
         tries = Tries()
         result = await self._fetch(url, tries)
         while needs_another_try(tries, result):
-            await self._search.wait_for_next_try(url, is_look_alike=bool(tries.look_alikes))
+            await self._search.wait_for_next_try(url, tries)
             result = await self._fetch(url, tries, first=True)
         name = "" if isinstance(result, Failure) else picture_id(result)
         if tries.was_missing:

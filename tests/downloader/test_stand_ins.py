@@ -498,6 +498,67 @@ def test_a_busy_hosts_stand_in_costs_no_row_its_expected_hash(server, tmp_path):
     assert img2shards.download(listed, **options).saved == 120
 
 
+def test_pictures_that_a_host_chooses_from_a_few_alike_ones_by_the_address_are_kept(server, tmp_path):
+    def answer(request, number):
+        letter = int(hashlib.sha256(request.path.encode()).hexdigest(), 16) % 12
+        request.reply(picture(number) if number and number % 2 else card("", headline=headline(letter)[:3]))
+
+    assert (
+        img2shards.download(site(server, tmp_path, 200, answer), output_folder=tmp_path / "out", **USUAL).saved == 200
+    )
+    assert not (tmp_path / "out/_img2shards/stand_ins.json").exists()
+
+
+def test_a_busy_hosts_stand_in_is_found_where_neighbouring_urls_share_their_picture(server, tmp_path):
+    asked = Counter()
+
+    def answer(request, number):
+        asked[number] += 1
+        is_refused = number is not None and 96 <= number < 176 and asked[number] == 1
+        return request.reply(STAND_IN) if is_refused else own_picture(request, number and number // 8)
+
+    img2shards.download(site(server, tmp_path, 200, answer), output_folder=tmp_path / "out", **USUAL)
+    assert hashes(tmp_path / "out") == [each for each in own_hashes(25) for _ in range(8)]
+
+
+@pytest.mark.parametrize("has_stamp", [False, True])
+def test_the_picture_for_missing_images_is_found_among_large_ones(server, tmp_path, has_stamp):
+    turns = itertools.count()
+
+    def answer(request, number):
+        stand_in = card(f"Request {next(turns) * 7919 * has_stamp}")
+        request.reply(stand_in if number is None or number % 3 == 0 else picture(number) + bytes(2_000_000))
+
+    summary = img2shards.download(site(server, tmp_path, 18, answer), output_folder=tmp_path / "out", **USUAL)
+    assert summary.reasons == {"placeholder": 6}
+
+
+@pytest.mark.parametrize("has_stamp", [False, True])
+def test_the_picture_for_missing_images_is_found_in_each_format_that_urls_ask_for(server, tmp_path, has_stamp):
+    paths, turns = [f"/{number}.{('jpeg', 'bmp', 'webp')[number % 3]}" for number in range(90)], itertools.count()
+
+    def handle(request):
+        number = paths.index(request.path) if request.path in paths else 0
+        stand_in = card(f"Request {next(turns) * 7919 * has_stamp}", request.path.partition(".")[2])
+        request.reply(picture(number) if number % 4 else stand_in)
+
+    server.fallback = handle
+    img2shards.download(write_list(tmp_path / "l.tsv", map(server.url, paths)), output_folder=tmp_path / "out", **USUAL)
+    assert [row["reason"] for row in metadata(tmp_path / "out")] == [
+        None if n % 4 else "placeholder" for n in range(90)
+    ]
+
+
+def test_the_picture_for_missing_images_is_found_although_each_impossible_address_first_fails(server, tmp_path):
+    def answer(request, number):
+        if number is None and server.count(request.path) == 1:
+            return request.reply(b"", 500)
+        return request.reply(STAND_IN if number is None or number % 5 == 0 else picture(number))
+
+    summary = img2shards.download(site(server, tmp_path, 60, answer), output_folder=tmp_path / "out", **USUAL)
+    assert summary.reasons == {"placeholder": 12}
+
+
 def test_a_repeat_is_named_although_its_bytes_differ_each_time(server, tmp_path):
     listed = site(server, tmp_path, 12, lambda request, number: request.reply(STAND_IN + b"%d" % number))
     [repeat] = img2shards.download(listed, output_folder=tmp_path / "out", **USUAL).repeats

@@ -29,13 +29,14 @@ from img2shards.folder.stand_ins import host_of
 from img2shards.images.decoding.signatures import identify
 from img2shards.images.identity import picture_id
 from img2shards.images.rejection import Rejection
+from img2shards.reasons import BUSY
 from img2shards.records import Failure, Outcome, Row, Sample
 from img2shards.storage.disk import storage_errors
 
 T = TypeVar("T")
 
 _BATCH = 12
-_INQUIRY_SECONDS = 60.0
+_INQUIRY_SECONDS, _INQUIRY_TRIES = 60.0, 3
 
 
 @dataclass(eq=False)
@@ -171,13 +172,16 @@ class RowFlow:
             self.decoders.submit(FetchedImage.for_rows(owned.number, result, owned.requested.pop(url)))
 
     async def _try_again(self, ticket: _Ticket, tries: Tries) -> None:
-        await self._search.wait_for_next_try(ticket[1], is_look_alike=bool(tries.look_alikes))
+        await self._search.wait_for_next_try(ticket[1], tries)
         self.fetcher.submit(ticket[1], ticket, first=True)
 
     async def _inquire(self, url: str) -> Reply:
         async def read() -> Reply:
-            self.fetcher.submit(url, (result := self._loop.create_future(), url), first=True, is_inquiry=True)
-            if isinstance(body := await result, Failure):
+            for _ in range(_INQUIRY_TRIES):  # The scheduler tries again only where it is told that the host is busy.
+                self.fetcher.submit(url, (result := self._loop.create_future(), url), first=True, is_inquiry=True)
+                if not isinstance(body := await result, Failure) or not body.transient or body.reason in BUSY:
+                    break
+            if isinstance(body, Failure):
                 return Reply(url)
             reply = Reply(url, picture_id(body.read()), body.size, await self._make_sketch(url, body))
             self.fetcher.release(body)

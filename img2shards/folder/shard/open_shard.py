@@ -90,6 +90,7 @@ class OpenShard:
             self._open_spool.append(index, outcome, url and stored_url(url.strip()))
 
     def note_checked(self, indexes: Iterable[int]) -> None:
+        """These rows have proved to have their own picture, so sealing need not fetch them again."""
         self._checked.update(indexes)
 
     def forget_unconfirmed(self) -> None:

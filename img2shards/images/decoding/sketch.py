@@ -63,7 +63,7 @@ def shares_a_mark(sketch: str, relatives: Sequence[str], strangers: Sequence[str
 
 
 def closest_group(sketches: Sequence[str], count: int) -> list[int]:
-    """The positions of so many of them that differ least from one another, and then of the one most unlike those."""
+    """The positions of the `count` that are closest to one another, and then of the one farthest from them."""
     levels = np.array([_levels(each) for each in sketches])
     distances = np.array([np.abs(levels - each).sum(axis=(1, 2, 3)) for each in levels])
     centre = np.sort(distances)[:, :count].sum(axis=1).argmin()

@@ -58,7 +58,7 @@ class Evidence:
 
     def may_have_stamp(self) -> bool:
         """Whether the picture of an impossible address has changed, or has yet to show that it does not."""
-        return self._may_be_missing() and (self.rounds == 1 or len(set(self._impossible)) > 1)
+        return self._may_be_missing() and (self.rounds == 1 or len(set(self._at_first_address())) > 1)
 
     def has_sign_of_refusals(self) -> bool:
         sequences = (*self._given.values(), self._impossible)
@@ -72,11 +72,13 @@ class Evidence:
 
     def _copies_for_refusals(self) -> list[Reply]:
         """Those at URLs that have shown another picture to be their own."""
-        copies = []
+        copies, is_given_for_any = [], {each.is_like(self._example) for each in self._impossible} == {True}
         for url, (first, *later) in self._given.items():
             own = self._own[url]
             if not self._may_stand_in(first):
                 own = own | {each for each in (first, *later) if each.is_like(first)}
+            elif is_given_for_any and len({first, *later}) > len(later) and all(map(self._example.is_like, own)):
+                continue  # A URL that never gives the same twice is likelier to be missing than to have a mark.
             copies += [each for each in (first, *later) if own and each not in own and each.is_like(self._example)]
         return copies
 
@@ -88,21 +90,30 @@ class Evidence:
 
         There are none if the host draws a picture from each address, or has no other pictures.
         """
-        first, *later = self._impossible
-        again = [each for each in later if each.url == first.url]
-        elsewhere = [each for each in later if each.url != first.url]
-        is_drawn = first.picture not in {each.picture for each in elsewhere} and all(
-            each == first or shares_a_mark(first.sketch, [each.sketch], _sketches(elsewhere)) for each in again
+        first, *again = self._at_first_address()
+        elsewhere = _sketches(each for each in self._impossible if each.url != first.url)
+        # Among so many others, one may come near its mark by chance, but hardly one in each half.
+        has_mark = len({first, *again}) > 1 and any(
+            all(shares_a_mark(first.sketch, [each.sketch], half) for each in again)
+            for half in (elsewhere[::2], elsewhere[1::2])
         )
-        if is_drawn or not any(map(self._is_steady, self._given)):
+        if has_mark or self._is_drawn_from_address() or not any(map(self._is_steady, self._given)):
             return []
         return [*self._impossible, *(each for url in filter(self._is_absent, self._given) for each in self._given[url])]
+
+    def _at_first_address(self) -> list[Reply]:
+        return [each for each in self._impossible if each.url == self._impossible[0].url]
+
+    def _is_drawn_from_address(self) -> bool:
+        """Whether one impossible address has kept its picture while another gave a different one."""
+        return len(set(self._at_first_address())) == 1 < len({each.picture for each in self._impossible})
 
     def _may_stand_in(self, reply: Reply) -> bool:
         return reply.is_like(self._example) or self._origin.is_rival(self._suspect, reply)
 
     def _is_absent(self, url: str) -> bool:
-        return not {each.picture for each in self._impossible}.isdisjoint(each.picture for each in self._given[url])
+        proven = set() if self._is_drawn_from_address() else {each.picture for each in self._impossible}
+        return any(each.picture in proven for each in self._given[url])
 
     def _is_steady(self, url: str) -> bool:
         return not self._is_absent(url) and (len(replies := set(self._given[url])) == 1 or self._own[url] == replies)
@@ -118,7 +129,7 @@ class Evidence:
 
         for at, reply in enumerate(replies):
             is_kept = replies[1:].count(reply) > 1 or has_mark(reply, replies[:at] + replies[at + 1 :])
-            if is_kept and reply.picture not in shared and not self._origin.is_odd_repeat(reply):
+            if is_kept and reply.picture not in shared and not self._origin.is_odd_repeat(self._suspect, reply):
                 own.append(reply)
         # So is any other form of such a picture, though a second URL of it may have given that too.
         return {

@@ -12,15 +12,15 @@ from img2shards.downloader.worker.stand_ins.evidence import ROUNDS, Evidence, Fi
 from img2shards.downloader.worker.stand_ins.impossible_url import impossible_url
 from img2shards.downloader.worker.stand_ins.known import KnownStandIns
 from img2shards.downloader.worker.stand_ins.look_alikes import Reply
-from img2shards.downloader.worker.stand_ins.repeats import ASKED, Origin, Suspect, spread
+from img2shards.downloader.worker.stand_ins.repeats import ASKED, LARGEST_REFUSAL, Origin, Suspect, spread
 from img2shards.images.decoding.sketch import closest_group, distance
 
 STAMP_SECONDS = 1.0
 """Most stamps change within so long."""
-LARGEST_REFUSAL = 2_000_000
-"""A host that sheds load hardly sends more. A larger picture is not fetched again to see whether it stays."""
 _MOST_ROUNDS = 8
 """A busy host may take several to serve."""
+_IMPOSSIBLE_PER_ROUND = 6
+"""A host may choose among a few pictures by the address. So many addresses hardly all get the same."""
 
 Ask = Callable[[str], Awaitable[Reply]]
 """Requests a URL ahead of the waiting rows."""
@@ -32,9 +32,9 @@ async def inquire(origin: Origin, suspect: Suspect, known: KnownStandIns, ask: A
     others = _others(origin, suspect, unknown)
     make_impossible, impossible = await _first_impossible(suspect, others or suspect.replies, ask)
     busy_ones = [each.sketches[0] for each in known.alike(example) if each.busy]
-    rows = suspect.replies
+    rows = spread(suspect.replies, ASKED)
     if not suspect.is_exact:
-        alike = {each.url: each for each in (*unknown, *rows) if each.is_like(example)}
+        alike = {each.url: each for each in (*unknown, *suspect.replies) if each.is_like(example)}
         rows = _likeliest_copies(list(alike.values()), [*busy_ones, *(each.sketch for each in impossible)])
     evidence = Evidence(origin, suspect, [*rows, *others], is_known_busy=bool(busy_ones))
     urls = dict.fromkeys(each.url for each in (*rows, *others) if each.size < LARGEST_REFUSAL or each in others)
@@ -44,13 +44,14 @@ async def inquire(origin: Origin, suspect: Suspect, known: KnownStandIns, ask: A
         if (finding := evidence.finding()) or (evidence.is_settled() and not evidence.may_have_stamp()):
             return finding
         if evidence.rounds == _MOST_ROUNDS:
-            if evidence.has_sign_of_refusals():
-                suspect.due_at = count + 1  # Later URLs, or a calmer host, may show more.
+            if evidence.has_sign_of_refusals():  # Other URLs, or a calmer host, may show more.
+                unasked = [each for each in suspect.replies if suspect.is_exact and each not in rows]
+                suspect.replies, suspect.due_at = unasked or suspect.replies, 0 if unasked else count + 1
             break
         await asyncio.sleep(0 if suspect.is_exact and evidence.rounds < ROUNDS else STAMP_SECONDS)
-        # These come between two tries of each row, so a stamp that stands still cannot pass for the row's own.
-        fresh = [make_impossible(), make_impossible()] if evidence.rounds > 1 else []
-        replies = await ask_all(ask, [impossible[0].url, *fresh] if impossible else [])
+        # Each of these steps comes between two tries of the next, so a stamp that stands still shows as such.
+        fresh = [make_impossible() for _ in range(_IMPOSSIBLE_PER_ROUND) if impossible and evidence.rounds > 1]
+        replies = await ask_all(ask, fresh) + await ask_all(ask, (each.url for each in impossible))
         evidence.add_round(replies, [] if evidence.is_settled() else await ask_all(ask, urls))
     return None
 
@@ -63,7 +64,7 @@ def _others(origin: Origin, suspect: Suspect, replies: Iterable[Reply]) -> list[
     """A few with other pictures, if possible such as cannot be stand-ins too."""
     others = [each for each in replies if not suspect.is_in(each)]
     plain = [each for each in others if not origin.is_rival(suspect, each)]
-    return spread(plain or others, len(suspect.replies) if suspect.is_exact else ASKED)
+    return spread(plain or others, min(len(suspect.replies), ASKED) if suspect.is_exact else ASKED)
 
 
 def _likeliest_copies(alike: list[Reply], copies: Iterable[str]) -> list[Reply]:
@@ -77,9 +78,9 @@ def _likeliest_copies(alike: list[Reply], copies: Iterable[str]) -> list[Reply]:
 async def _first_impossible(
     suspect: Suspect, others: Sequence[Reply], ask: Ask
 ) -> tuple[Callable[[], str | None], list[Reply]]:
-    """Find a way to make up addresses that give the suspect, with its first reply. If there is none, neither is that.
+    """Give a maker of impossible URLs, and its first reply. The list is empty if no such URL gave the suspect.
 
-    The host may ignore a word, so one alone changes only in another's URL.
+    The second way changes one word in a URL of another picture. If the host ignores that word, we get that picture.
     """
     own_urls, other_urls = [each.url for each in suspect.replies], [each.url for each in others]
     own_url = random.choice([url for url in own_urls if url not in other_urls] or own_urls)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 
 from cachetools import TTLCache
 
@@ -10,6 +11,7 @@ from img2shards.downloader.worker.stand_ins.look_alikes import LookAlikes, Reply
 from img2shards.fetch.body import Body
 from img2shards.folder.folder import Folder
 from img2shards.folder.stand_ins import StandIn, Trace, host_of, read_stand_ins, updating_stand_ins
+from img2shards.images.decoding.signatures import identify
 from img2shards.images.decoding.sketch import are_alike
 from img2shards.images.identity import picture_id
 from img2shards.records import Failure
@@ -66,6 +68,11 @@ class KnownStandIns:
         stamped = (each for each in self.alike(reply) if each.stamped_size)
         return self._of(reply.url).get(reply.picture) or next(stamped, None)
 
+    def is_looked_at(self, reply: Reply) -> bool:
+        """Whether it has about the size of a stand-in with a stamp."""
+        sizes = (each.stamped_size for each in self._of(reply.url).values())
+        return any(each / _STAMP_GROWTH < reply.size < each * _STAMP_GROWTH for each in sizes)
+
     async def failure_for(self, url: str, target: str, body: Body | None, tries: Tries | None) -> Failure | None:
         """What a known stand-in stands for, or a redirect to one. The scheduler treats a busy host's like a 429.
 
@@ -89,14 +96,13 @@ class KnownStandIns:
         if known := self.find(reply):
             return _BUSY if known.busy else MISSING
         look_alikes = self.look_alikes[host_of(reply.url)]
-        sizes = (each.stamped_size for each in self._of(reply.url).values())
-        if tries.look_alikes or any(each / _STAMP_GROWTH < body.size < each * _STAMP_GROWTH for each in sizes):
-            reply = reply._replace(sketch=await self._make_sketch(reply.url, body))
+        if tries.look_alikes or self.is_looked_at(reply):
+            reply = replace(reply, sketch=await self._make_sketch(reply.url, body))
         if (known := self.find(reply)) is None:
             look_alikes.note_displaced([each for each in tries.look_alikes if not each.is_like(reply)])
             tries.look_alikes = []
             return None
-        verdict = look_alikes.judge(known, reply, tries)
+        verdict, tries.format = look_alikes.judge(known, reply, tries), identify(body.read())
         return {"own": None, "unsure": UNSURE, "stand-in": _BUSY if known.busy else MISSING}[verdict]
 
     async def note_second_try(self, url: str, picture: str) -> None:

@@ -12,6 +12,8 @@ from img2shards.records import Outcome, Sample
 
 ASKED = 4
 """So many URLs that gave a picture are asked again, and as many that gave others."""
+LARGEST_REFUSAL = 2_000_000
+"""A host that sheds load hardly sends more. A larger picture is not fetched or decoded again for an inquiry."""
 _FREE_INQUIRIES = 4
 """After so many that found nothing, each further one doubles the repeats that start another on that host."""
 _MANY_ALIKE = 64
@@ -21,7 +23,7 @@ _LOOKED_AT = 128
 _SAMPLES_PER_INQUIRY = 50
 """Where most of a host's pictures repeat, inquiries that find nothing must stay a small part of its requests."""
 _UNUSUAL = 3
-"""Even there, a picture is looked into that has so many times the usual number of URLs."""
+"""A picture stands out that has so many times the URLs of others."""
 
 
 @dataclass(eq=False)
@@ -32,7 +34,7 @@ class Suspect:
     """Its `picture_id`. If they only gave alike pictures, the sketch of the first."""
     is_exact: bool
     replies: list[Reply]
-    """The latest few."""
+    """A few, from early and late in the list, since neighbouring URLs may have one real picture too."""
     stored_sketch: str = ""
     """That of the image that a sample made of it has."""
     records: dict[str, StandIn] = field(default_factory=dict)
@@ -80,9 +82,12 @@ class Origin:
             if (trace := Trace.of(outcome)).look not in suspect.records:
                 stored = outcome.picture.data if isinstance(outcome, Sample) else b""
                 suspect.records[trace.look] = StandIn(host, name, False, trace, picture_id(stored))
-                suspect.stored_sketch = sketch_of(stored) if reply.sketch else suspect.stored_sketch
+                suspect.stored_sketch = (
+                    sketch_of(stored) if 0 < len(stored) < LARGEST_REFUSAL else suspect.stored_sketch
+                )
             if all(reply.url != each.url for each in suspect.replies):
-                suspect.replies, suspect.count = [*suspect.replies[1 - ASKED :], reply], suspect.count + 1
+                kept = suspect.replies if len(suspect.replies) < 2 * ASKED else suspect.replies[::2]
+                suspect.replies, suspect.count = [*kept, reply], suspect.count + 1
             # It may be that stand-in with a later stamp, however many real pictures have been like it.
             if proven and (gap := distance(proven.sketches[0], reply.sketch)) < self.nearest:
                 self.nearest, suspect.is_urgent = gap, True
@@ -119,15 +124,17 @@ class Origin:
     def some_replies(self) -> list[Reply]:
         return spread(list(self.pictures.values()), _LOOKED_AT)
 
-    def is_odd_repeat(self, reply: Reply) -> bool:
-        return reply.picture in self.suspects and not self.repeats_are_usual
+    def is_odd_repeat(self, suspect: Suspect, reply: Reply) -> bool:
+        """Whether it repeats at a host where few pictures do, and not far less often than the suspect."""
+        repeat = self.suspects.get(reply.picture)
+        return bool(repeat and _UNUSUAL * repeat.count >= suspect.count and not self.repeats_are_usual)
 
     def is_rival(self, suspect: Suspect, reply: Reply) -> bool:
         """Whether it shows another picture that repeats. That may be a stand-in too, and then says nothing of this."""
         if suspect.is_in(reply):
             return False
         alike = (each.is_in(reply) for each in self.suspects.values() if not (each.is_exact or suspect.is_exact))
-        return self.is_odd_repeat(reply) or any(alike)
+        return self.is_odd_repeat(suspect, reply) or any(alike)
 
 
 def spread(replies: list[Reply], count: int) -> list[Reply]:

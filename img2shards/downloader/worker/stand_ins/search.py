@@ -9,9 +9,9 @@ from typing import Any
 from cachetools import TTLCache
 
 from img2shards.downloader.worker.stand_ins.impossible_url import impossible_url
-from img2shards.downloader.worker.stand_ins.inquiry import LARGEST_REFUSAL, STAMP_SECONDS, Ask, ask_all, inquire
+from img2shards.downloader.worker.stand_ins.inquiry import STAMP_SECONDS, Ask, ask_all, inquire
 from img2shards.downloader.worker.stand_ins.known import KnownStandIns
-from img2shards.downloader.worker.stand_ins.look_alikes import Reply
+from img2shards.downloader.worker.stand_ins.look_alikes import ENOUGH_COPIES, Reply, Tries
 from img2shards.downloader.worker.stand_ins.repeats import ASKED, Origin, Suspect, spread
 from img2shards.folder.stand_ins import host_of, origin_of
 from img2shards.records import Outcome, Sample
@@ -27,17 +27,24 @@ class StandInSearch:
         self._known, self._ask = known, ask
         self._origins: dict[str, Origin] = {}
         self._noted = 0
-        self._controls: TTLCache[str, asyncio.Task[None]] = TTLCache(
+        self._controls: TTLCache[tuple[str, ...], asyncio.Task[None]] = TTLCache(
             _MOST_NOTED, STAMP_SECONDS, asyncio.get_running_loop().time
         )
-        """The latest `_collect_copies` of each origin."""
+        """The latest calls of `_collect_copies`, which the rows that wait share."""
 
     def note(self, url: str, picture: str, size: int, outcome: Outcome) -> Coroutine[Any, Any, None] | None:
-        """Take note of a reply, and of what became of it. If that calls for an inquiry, give it to be run."""
-        sketch = outcome.picture.sketch if isinstance(outcome, Sample) and size < LARGEST_REFUSAL else ""
+        """Take note of a reply, and of what became of it. If that calls for any work, give it to be run."""
+        sketch = outcome.picture.sketch if isinstance(outcome, Sample) else ""
         reply = Reply(url, picture, size, sketch)
-        if not picture or self._known.find(reply):  # It may have become known while it was being decoded.
+        if not picture:
             return None
+        if known := self._known.find(reply):  # It may have become known while it was being decoded.
+            is_in_other_format = known.stamped_size and not self._known.is_looked_at(reply)
+            return (
+                self._known.add(known._replace(picture=f"like {picture}", stamped_size=size))
+                if is_in_other_format
+                else None
+            )
         if self._noted > _MOST_NOTED:
             self._forget()
         if (origin := self._origins.get(name := origin_of(url))) is None:
@@ -50,22 +57,24 @@ class StandInSearch:
         origin.is_asked = True
         return self._inquire(origin)
 
-    async def wait_for_next_try(self, url: str, *, is_look_alike: bool) -> None:
+    async def wait_for_next_try(self, url: str, tries: Tries) -> None:
         """Let the stamp move on. If it does not, an impossible address shows that meanwhile."""
         await asyncio.sleep(STAMP_SECONDS + random.random())  # So the tries do not all come in one burst.
-        if is_look_alike:
+        if tries.look_alikes:
+            # A URL may name the format or the quality, so the address must be like those of the rows that share it.
+            latest = tries.look_alikes[-1]
+            key = origin_of(url), tries.format, latest.picture if tries.look_alikes.count(latest) > 1 else ""
             # One that is still in the cache began after the URL's last try, too.
-            if (control := self._controls.get(name := origin_of(url))) is None:
-                control = self._controls[name] = asyncio.create_task(self._collect_copies(url))
+            if (control := self._controls.get(key)) is None:
+                control = self._controls[key] = asyncio.create_task(self._collect_copies(url))
             await control
 
     async def _collect_copies(self, url: str) -> None:
-        """Ask for an impossible address, and for a URL whose picture is quite another, unless the host is busy."""
+        """Get copies from impossible addresses, and from a URL of quite another picture if the host is busy."""
         replies = self._origins.get(origin_of(url), Origin()).some_replies()
         unlike = [each for each in replies if not self._known.find(each)][:1]
-        # With no other URL to show which words name the picture, all may, or just the likeliest.
-        others = [each.url for each in spread(replies, ASKED) if each.url != url]
-        made = [impossible_url(url, others or [""]), None if others else impossible_url(url, [""], one_word=True)]
+        others = [each.url for each in spread(replies, ASKED) if each.url != url] or [""]
+        made = [impossible_url(url, others), impossible_url(url, others, one_word=True)]
         answers = await ask_all(self._ask, [*made, *(each.url for each in unlike)])
         copies = (each for each in answers if self._known.find(each) and not any(map(each.is_like, unlike)))
         self._known.look_alikes[host_of(url)].add_copies(copies)
@@ -95,7 +104,10 @@ class StandInSearch:
         origin.is_asked = False
 
     async def _record(self, origin: Origin, suspect: Suspect, busy: bool, copies: list[Reply]) -> bool:
-        """Give False if nothing is new. A slow stamp shows once two of its states have been found."""
+        """Record a stand-in as stamped if it has shown several states, and otherwise as one exact picture.
+
+        Give False if nothing is new.
+        """
         if self._known.find(first := copies[0]):
             return False
         states = {each.picture: each.sketches[0] for each in self._known.alike(first) if each.busy == busy}
@@ -103,7 +115,7 @@ class StandInSearch:
         exact = origin.suspects.get(first.picture)
         if len(states) > 1 or (busy and not exact):
             records = [
-                each._replace(picture=first.sketch, stored=suspect.stored_sketch, stamped_size=first.size)
+                each._replace(picture=f"like {first.picture}", stored=suspect.stored_sketch, stamped_size=first.size)
                 for each in suspect.records.values()
                 if each.stored
             ]
@@ -117,5 +129,5 @@ class StandInSearch:
         else:
             return False
         for record in records:
-            await self._known.add(record._replace(busy=busy, sketches=tuple(states.values())[:ASKED]))
+            await self._known.add(record._replace(busy=busy, sketches=tuple(states.values())[:ENOUGH_COPIES]))
         return bool(records)
