@@ -82,9 +82,8 @@ class LookAlikes:
             if each.picture == reply.picture or shares_a_mark(reply.sketch, [each.sketch], strangers)
         ]
         is_steady = tries.look_alikes.count(reply) >= (_SIGHTINGS_IN_DOUBT if is_shared else _SIGHTINGS)
-        if is_steady or len({reply, *relatives}) >= (
-            _SIGHTINGS_IN_DOUBT if len(strangers) < ENOUGH_COPIES else _SIGHTINGS
-        ):
+        least_forms = _SIGHTINGS_IN_DOUBT if len(strangers) < ENOUGH_COPIES else _SIGHTINGS
+        if is_steady or len({reply, *relatives}) >= least_forms:
             own = [each for each in earlier if are_same(each.sketch, reply.sketch)] if is_steady else relatives
             self.note_displaced([each for each in earlier if each not in own])
             tries.was_missing &= own != earlier

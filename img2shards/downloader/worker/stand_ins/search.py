@@ -39,12 +39,10 @@ class StandInSearch:
         if not picture:
             return None
         if known := self._known.find(reply):  # It may have become known while it was being decoded.
-            is_in_other_format = known.stamped_size and not self._known.is_looked_at(reply)
-            return (
-                self._known.add(known._replace(picture=f"like {picture}", stamped_size=size))
-                if is_in_other_format
-                else None
-            )
+            if not known.stamped_size or self._known.is_looked_at(reply):
+                return None
+            # In another format it has quite another size, which must be looked at too.
+            return self._known.add(known._replace(picture=f"like {picture}", stamped_size=size))
         if self._noted > _MOST_NOTED:
             self._forget()
         if (origin := self._origins.get(name := origin_of(url))) is None:
