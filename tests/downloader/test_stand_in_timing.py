@@ -39,3 +39,8 @@ def test_a_stand_in_without_a_stamp_costs_the_real_pictures_of_its_template_no_s
     world = World(Site(stands_for, "never", "cards", rows=600), 0, tmp_path)
     assert world.run() == world.right_results()
     assert sum(count > 1 for count in world.shown.values()) < 30
+
+
+def test_a_real_picture_with_a_clock_is_not_taken_for_a_new_state_of_a_known_stand_in(tmp_path):
+    site = Site("busy", "minute", "with a clock", urls_per_picture=2, has_photos=False)
+    assert (world := World(site, 300, tmp_path)).run() == world.right_results()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from img2shards.downloader.worker.stand_ins.look_alikes import Reply
 from img2shards.downloader.worker.stand_ins.repeats import ASKED, Origin, Suspect
-from img2shards.images.decoding.sketch import are_same, shares_a_mark
+from img2shards.images.decoding.sketch import are_alike, are_same, distance, shares_a_mark
 
 ROUNDS = 3
 """The first is cheap, and ends most inquiries. The others rule out chance."""
@@ -23,11 +23,12 @@ class Finding(NamedTuple):
 
 
 class Evidence:
-    """`is_known_busy` says that a picture like the suspect has been shown to stand for refusals."""
+    """`busy_ones` has the sketches of pictures like the suspect that have been shown to stand for refusals."""
 
-    def __init__(self, origin: Origin, suspect: Suspect, earlier: Iterable[Reply], *, is_known_busy: bool) -> None:
+    def __init__(self, origin: Origin, suspect: Suspect, earlier: Iterable[Reply], busy_ones: list[str]) -> None:
         self._origin, self._suspect, self._example = origin, suspect, suspect.replies[0]
-        self._least_urls = 1 if is_known_busy else 2  # One URL's picture may simply have been updated.
+        self._busy_ones = busy_ones
+        self._least_urls = 1 if busy_ones else 2  # One URL's picture may simply have been updated.
         self._given = {each.url: [each] for each in earlier}
         self._impossible: list[Reply] = []
         self._own: dict[str, set[Reply]] = {}
@@ -79,8 +80,17 @@ class Evidence:
                 own = own | {each for each in (first, *later) if each.is_like(first)}
             elif is_given_for_any and len({first, *later}) > len(later) and all(map(self._example.is_like, own)):
                 continue  # A URL that never gives the same twice is likelier to be missing than to have a mark.
-            copies += [each for each in (first, *later) if own and each not in own and each.is_like(self._example)]
+            copies += [each for each in (first, *later) if own and self._is_copy(each, own)]
         return copies
+
+    def _is_copy(self, reply: Reply, own: set[Reply]) -> bool:
+        """A new state of a known stand-in is nearer to that than to its URL's own picture, which may have a clock."""
+        if reply in own or not reply.is_like(self._example):
+            return False
+        gaps = [distance(reply.sketch, each.sketch) for each in own if are_alike(reply.sketch, each.sketch)]
+        return not (gaps and self._busy_ones) or any(
+            distance(reply.sketch, each) < min(gaps) for each in self._busy_ones
+        )
 
     def _may_be_missing(self) -> bool:
         return bool(self._impossible) and not self.has_sign_of_refusals()

@@ -36,7 +36,7 @@ async def inquire(origin: Origin, suspect: Suspect, known: KnownStandIns, ask: A
     if not suspect.is_exact:
         alike = {each.url: each for each in (*unknown, *suspect.replies) if each.is_like(example)}
         rows = _likeliest_copies(list(alike.values()), [*busy_ones, *(each.sketch for each in impossible)])
-    evidence = Evidence(origin, suspect, [*rows, *others], is_known_busy=bool(busy_ones))
+    evidence = Evidence(origin, suspect, [*rows, *others], busy_ones)
     urls = dict.fromkeys(each.url for each in (*rows, *others) if each.size < LARGEST_REFUSAL or each in others)
 
     evidence.add_round(impossible, await ask_all(ask, urls))
