@@ -31,6 +31,11 @@ def test_a_picture_that_differs_only_under_the_stamp_is_kept_though_each_reply_i
     assert Host().gives("a", *(card("x" * 30, quality=quality) for quality in (70, 80, 89)))[-1] == "own"
 
 
+def test_an_address_in_the_line_of_the_stamp_is_no_mark():
+    verdicts = Host().gives("a", *(card(f"/photos/12345678.jpg 12:00:{second}") for second in (11, 28, 40, 57)))
+    assert verdicts[2:] == ["stand-in"] * 2
+
+
 def test_a_picture_with_nothing_that_the_copies_lack_needs_no_second_look():
     assert Host().gives("a", card(7919)) == ["stand-in"]
 

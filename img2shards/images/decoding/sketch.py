@@ -13,6 +13,8 @@ _BANDS, _CELLS_PER_BAND = 16, 8
 _SAMPLES_PER_CELL = 16, 4
 _NOISE = 3
 """When a stamp changes, lossy compression may shift any other cell by so many levels."""
+_LINE_BANDS = 3
+"""A line of text touches no more."""
 _MOST_BANDS, _MOST_CHANGE = 6, 0.3
 """What a stamp may change: so many bands, and this share of all the contrast. Small products on white differ more."""
 
@@ -59,7 +61,11 @@ def shares_a_mark(sketch: str, relatives: Sequence[str], strangers: Sequence[str
         return False
     own = _levels(sketch)
     noise = least_changes(relatives)
-    return bool(((noise <= _NOISE) & (least_changes(strangers) > _NOISE + 2 * noise)).any())
+    # Where just one line has changed, all of it is a stamp, though it may have the picture's address too.
+    changed = np.flatnonzero(noise)
+    is_line = changed.size and np.ptp(changed) < _LINE_BANDS
+    is_stamp = np.convolve(noise > 0, (1, 1, 1), "same") > 0 if is_line else False
+    return bool((np.where(is_stamp, False, noise <= _NOISE) & (least_changes(strangers) > _NOISE + 2 * noise)).any())
 
 
 def closest_group(sketches: Sequence[str], count: int) -> list[int]:

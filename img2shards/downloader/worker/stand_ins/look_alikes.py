@@ -83,12 +83,14 @@ class LookAlikes:
         ]
         is_steady = tries.look_alikes.count(reply) >= (_SIGHTINGS_IN_DOUBT if is_shared else _SIGHTINGS)
         least_forms = _SIGHTINGS_IN_DOUBT if len(strangers) < ENOUGH_COPIES else _SIGHTINGS
-        if is_steady or len({reply, *relatives}) >= least_forms:
+        # A clock may move on without showing in the sketch.
+        forms = {each.sketch for each in (reply, *relatives)}
+        if is_steady or len(forms) >= least_forms or len({reply, *relatives}) >= _SIGHTINGS_IN_DOUBT:
             own = [each for each in earlier if are_same(each.sketch, reply.sketch)] if is_steady else relatives
             self.note_displaced([each for each in earlier if each not in own])
             tries.was_missing &= own != earlier
             return "own"
-        if relatives:
+        if relatives and (known.busy or 2 * len(relatives) >= len(earlier)):
             self._saw_real_one = True
             return "unsure"
         if len(earlier) >= _MOST_UNRELATED:
